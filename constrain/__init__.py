@@ -1,0 +1,1 @@
+"""Constrained generation that you can audit."""

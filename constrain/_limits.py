@@ -1,0 +1,32 @@
+"""The resource limits. They turn a hang or a crash on extreme input into a `LimitError`."""
+
+from dataclasses import dataclass
+
+from constrain.errors import LimitError
+
+
+@dataclass(slots=True)
+class Limits:
+    """Assign to a field of `constrain.limits` to change it for the grammars built from then on."""
+
+    nesting: int = 1_000
+    """Depth of a regex, a grammar's brackets or a schema."""
+
+    schema_expansion: int = 200_000
+    """Alternatives that the `allOf`, `oneOf`, `not` and `if` of one schema may multiply out to."""
+
+    ambiguity: int = 200_000
+    """Partial parses alive at one byte."""
+
+    search_states: int = 1_000_000
+    """Automaton states visited to decide whether an intersection or a difference can still match."""
+
+    grammar_bytes: int = 2 << 30
+    """Memory that the automata and parser states of one grammar may grow to."""
+
+    def exceeded(self, name: str, what: str) -> LimitError:
+        """The error for `what` being past the limit called `name`."""
+        return LimitError(f"{what}: past the limit of {getattr(self, name):,}; raise constrain.limits.{name}")
+
+
+limits = Limits()

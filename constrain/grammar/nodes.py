@@ -1,0 +1,204 @@
+"""The immutable grammar tree that every front end builds and the mask engine runs.
+
+A node stands for a set of byte strings. Nodes compare by identity, and a node used in several places is
+compiled once, so share them.
+
+A subtree is *regular* if it holds no `Rule`, `Members`, `Marked` or `Special`. `Terminal` runs a regular
+subtree as one automaton, whose masks are cached across all grammars of a vocabulary. Outside a `Terminal`,
+the parser runs `Sequence`, `Choice` and `Repeat`, and every other regular node is a terminal of its own.
+Every way to split a text into terminals counts: there is no maximal munch. Branches that match nothing are
+pruned when the grammar is compiled.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, dataclass_transform
+
+_Class = TypeVar("_Class")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def _immutable(cls: type[_Class]) -> type[_Class]:
+    return dataclass(frozen=True, eq=False, slots=True, repr=False)(cls)
+
+
+class Node:
+    """A set of byte strings."""
+
+    __slots__ = ("__weakref__",)
+
+
+@_immutable
+class Literal(Node):
+    """Exactly these bytes."""
+
+    data: bytes
+
+
+@_immutable
+class Chars(Node):
+    """One character from the inclusive code point ranges, as UTF-8. Surrogates never match."""
+
+    ranges: tuple[tuple[int, int], ...]
+
+
+@_immutable
+class ByteRange(Node):
+    """One raw byte from `low` to `high`, inclusive."""
+
+    low: int
+    high: int
+
+
+@_immutable
+class Options(Node):
+    """One of these literals. It scales to millions."""
+
+    options: tuple[bytes, ...]
+
+
+@_immutable
+class Substring(Node):
+    """Any run of consecutive chunks, the empty run included."""
+
+    chunks: tuple[bytes, ...]
+
+
+@_immutable
+class DigitMultiple(Node):
+    """Any bytes whose decimal digits, read as one number with all other bytes skipped, are a multiple of
+    `modulus` (below 2**32). Intersect it with the shape of a number."""
+
+    modulus: int
+
+
+@_immutable
+class Sequence(Node):
+    """The parts, one after another."""
+
+    parts: tuple[Node, ...]
+
+
+@_immutable
+class Choice(Node):
+    """Any of the alternatives."""
+
+    alternatives: tuple[Node, ...]
+
+
+@_immutable
+class Repeat(Node):
+    """`body`, from `low` to `high` times; `None` is no bound. Counts are never unrolled."""
+
+    body: Node
+    low: int = 0
+    high: int | None = None
+
+
+@_immutable
+class Intersection(Node):
+    """What all the parts match. They must be regular."""
+
+    parts: tuple[Node, ...]
+
+
+@_immutable
+class Difference(Node):
+    """What `base` matches and `excluded` does not. Both must be regular."""
+
+    base: Node
+    excluded: Node
+
+
+@_immutable
+class Terminal(Node):
+    """A regular subtree that runs as one automaton.
+
+    `leaves` and `refuses` are sets of up to 32 flags, for lookarounds that reach into a neighbour: a terminal
+    cannot come straight after one that leaves a flag that it refuses. A terminal with flags must not match
+    the empty text. Pruning does not see flags, so whoever sets them must leave a way to go on.
+    """
+
+    body: Node
+    leaves: int = 0
+    refuses: int = 0
+
+
+@_immutable
+class Special(Node):
+    """The special token with this spelling. Its characters, as ordinary text, do not match."""
+
+    spelling: bytes
+
+
+class Rule(Node):
+    """A node that can be used before it is defined, for recursion of any kind. Set `body` once."""
+
+    __slots__ = ("body", "name")
+
+    def __init__(self, name: str, body: Node | None = None) -> None:
+        self.name = name
+        self.body = body
+
+
+@_immutable
+class NamedMember:
+    """A key that may appear once. `needs` holds the indexes of the named members that must appear with it."""
+
+    key: bytes
+    value: Node
+    required: bool = False
+    needs: tuple[int, ...] = ()
+
+
+@_immutable
+class OtherMember:
+    """Any number of members whose keys match the regular, non-empty `key`; at least one if `required`."""
+
+    key: Node
+    value: Node
+    required: bool = False
+
+
+@_immutable
+class Members(Node):
+    """From `low` to `high` members, each `opener key value`, between separators, with no key twice.
+
+    This is the inside of a JSON object, and of an array of unique items (whose values are `EMPTY`). Keys are
+    compared as bytes. The keys of `others` exclude every named key, even one whose value matches nothing.
+    If `ordered`, named members keep their order, and others may come only where no named member is owed.
+
+    To be free of dead ends, `needs` must not be combined with `low` above 1, and the keys of `others` must not
+    run out before `low` or their `required` is met.
+    """
+
+    named: tuple[NamedMember, ...]
+    others: tuple[OtherMember, ...]
+    opener: Node
+    separator: Node
+    ordered: bool
+    low: int = 0
+    high: int | None = None
+
+
+@_immutable
+class Marked(Node):
+    """`body`, with its start and end reported by the matcher. The label says what the span is for."""
+
+    body: Node
+    label: object
+
+
+@_immutable
+class Capture:
+    """The label of a span whose text is kept under `name`. `convert` makes its Python value from the text."""
+
+    name: str
+    list_append: bool = False
+    convert: Callable[[str], object] | None = None
+
+
+EMPTY = Literal(b"")
+NOTHING = Choice(())
+ANY_CHAR = Chars(((0, 0x10FFFF),))
+ANY_TEXT = Repeat(ANY_CHAR)

@@ -1,0 +1,1 @@
+"""The C++ mask engine: token trie, automata, parser and masks."""

@@ -1,31 +1,46 @@
 """What the decode loop and the audit need from a model: token ids in, logits out. Nothing here imports torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain.matching import Vocabulary
+from constrain.backends.feed import Feed, Shift
+
+if TYPE_CHECKING:
+    from constrain.matching import Vocabulary
+
+__all__ = ["Backend", "Batch", "Counters", "Feed", "Identity", "Logits", "Shift", "Stream", "Tokenizer"]
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
-    """Token ids, and how the program cuts them into forward passes.
+class Identity:
+    """Which model this is, for reports and for refusing a state that another model saved."""
 
-    `cuts` holds the offsets at which a pass ends, ascending, the last being `len(ids)`. A backend's logits
-    are a function of the feed alone, whatever it has cached.
-    """
+    name: str
+    revision: str
+    """The hub's commit, or "" if there is none."""
 
-    ids: tuple[int, ...] = ()
-    cuts: tuple[int, ...] = ()
+    precision: str
+    tokenizer_hash: str
+    weights_hash: str
+    """A digest of a sample of the weights. It tells apart models that have no name or the same name."""
 
-    def then(self, ids: Sequence[int]) -> "Feed":
-        """This feed and one more pass."""
-        if not ids:
-            return self
-        return Feed((*self.ids, *ids), (*self.cuts, len(self.ids) + len(ids)))
+    device: str
+    memory_bytes: int
+    """What the weights take."""
+
+
+@dataclass(slots=True)
+class Counters:
+    """The model's work so far. Answers from the cache add nothing."""
+
+    passes: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    """Wall time inside forward passes. On a GPU, only the time to launch them."""
 
 
 class Logits(Protocol):
@@ -34,8 +49,12 @@ class Logits(Protocol):
     def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
         """The top token under the mask and its raw log-probability, or None if the mask is empty.
 
-        The mask is applied on the device. Ties go to the lowest id. NaN raises `NumericsError`.
+        The mask is applied on the device. Ties go to the lowest id. A logit of -inf counts as masked. NaN and
+        +inf raise `NumericsError`.
         """
+
+    def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
+        """The raw log-probabilities of these tokens."""
 
     def numpy(self) -> NDArray[np.float32]:
         """All the logits, read-only, as wide as the vocabulary's `size`."""
@@ -46,6 +65,21 @@ class Stream(Protocol):
 
     def feed(self, ids: Sequence[int]) -> Logits:
         """Evaluate `ids` in exactly one pass, after those fed before."""
+
+    def feed_each(self, ids: Sequence[int]) -> list[Logits]:
+        """Like `feed`, with the logits after each of the ids."""
+
+
+class Batch(Protocol):
+    """Rows that are decoded side by side, by one thread. Drop it to free them."""
+
+    def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """The logits after each feed, from one pass where the model allows it.
+
+        A feed that extends one of the last call goes on from there, and a common prefix is evaluated once. A row
+        that is left out of a call is freed. The cuts are not kept, so unless the backend is exact, the bits are
+        a function of all the calls on this batch, and of nothing else.
+        """
 
 
 class Tokenizer(Protocol):
@@ -70,16 +104,50 @@ class Backend(Protocol):
     """A model. Safe to call from many threads."""
 
     @property
-    def vocabulary(self) -> Vocabulary: ...
+    def vocabulary(self) -> "Vocabulary": ...
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
     @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def counters(self) -> Counters: ...
+
+    @property
     def exact(self) -> bool:
         """Whether logits depend on the ids alone, whatever the cuts."""
 
+    @property
+    def context_size(self) -> int | None:
+        """The longest feed, or None. A longer one raises `ContextOverflowError` before the model runs."""
+
+    @property
+    def can_shift(self) -> bool:
+        """Whether a feed may hold a `Shift`."""
+
     def logits(self, feed: Feed) -> Logits:
-        """The logits after the last id."""
+        """The logits after the last id: a function of the feed alone, whatever is cached."""
+
+    def branches(self, feed: Feed, paths: Sequence[Sequence[int]]) -> Iterator[Logits]:
+        """The logits after `feed` and each path, in order: a function of the arguments alone.
+
+        The paths are evaluated as one tree, a few hundred nodes to a pass, so keep like paths together. An empty
+        path gives `logits(feed)`.
+        """
+
+    def batch(self) -> Batch: ...
 
     def stream(self) -> Stream: ...
+
+    def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
+        """Arrays, fit for `safetensors.numpy`, that spare `import_cache` the evaluation of `feed`. May be empty."""
+
+    def import_cache(self, feed: Feed, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Take back what `export_cache` gave for this feed. Arrays that do not fit raise `StateError`."""
+
+    def clear_cache(self) -> None: ...
+
+    def close(self) -> None:
+        """Free the model and the cache. Evaluating afterwards raises `ModelError`."""

@@ -1,0 +1,81 @@
+"""Parts that backends share: logits in a numpy array, the checks on a feed, and a batch run row by row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrain.backends.base import Backend, Feed, Logits, Shift
+from constrain.errors import ContextOverflowError, NumericsError, UsageError
+
+
+class ArrayLogits:
+    """`Logits` on the host. It takes the array over."""
+
+    def __init__(self, values: NDArray[np.float32]) -> None:
+        self._values = values
+        values.flags.writeable = False
+
+    @cached_property
+    def _log_total(self) -> float:
+        top = float(self._values.max())
+        check_finite(top)
+        return top + math.log(np.exp(self._values - top).sum(dtype=np.float64))
+
+    def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
+        log_total, values = self._log_total, self._values
+        token = int(values.argmax())
+        if mask is not None and not int(mask[token >> 5]) >> (token & 31) & 1:
+            allowed = np.unpackbits(mask.view(np.uint8), count=len(values), bitorder="little")
+            values = np.where(allowed.view(np.bool_), values, np.float32(-np.inf))
+            token = int(values.argmax())
+        value = float(values[token])
+        return None if value == -math.inf else (token, value - log_total)
+
+    def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
+        return self._values[np.asarray(tokens, np.intp)].astype(np.float64) - self._log_total
+
+    def numpy(self) -> NDArray[np.float32]:
+        return self._values
+
+
+class RowByRow:
+    """The `Batch` of a model that cannot evaluate rows together."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
+        return [self._backend.logits(feed) for feed in feeds]
+
+
+def check_finite(top: float) -> None:
+    """Raise unless the largest logit, which is NaN if any logit is, can be chosen from."""
+    if not math.isfinite(top):
+        raise NumericsError(f"the model's top logit is {top}; if it overflowed in fp16, use bf16 or fp32")
+
+
+def check_feed(feed: Feed, context_size: int | None) -> None:
+    """Raise unless there are logits after `feed`."""
+    if not len(feed):
+        raise UsageError("the model needs at least one token to go on from: add a prompt")
+    if isinstance(feed.last, Shift):
+        raise UsageError("a pass must follow a shift before there are logits")
+    check_length(len(feed), context_size)
+
+
+def check_length(length: int, context_size: int | None) -> None:
+    if context_size is not None and length > context_size:
+        raise ContextOverflowError(
+            f"the text is {length:,} tokens long and the model's context holds {context_size:,}; "
+            'shorten it, or set on_overflow to "recompute" or "shift"'
+        )
+
+
+def hash_tokens(tokens: Iterable[bytes]) -> str:
+    """The `tokenizer_hash` of a vocabulary's tokens."""
+    spelled = b"".join(len(token).to_bytes(4, "little") + token for token in tokens)
+    return blake2b(spelled, digest_size=8).hexdigest()

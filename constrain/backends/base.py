@@ -1,4 +1,4 @@
-"""What the decode loop and the audit need from a model: token ids in, logits out. Nothing here imports torch."""
+"""What the decode loop and the audit need from a model: token ids in, logits out. It needs no torch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -69,6 +69,9 @@ class Stream(Protocol):
     def feed_each(self, ids: Sequence[int]) -> list[Logits]:
         """Like `feed`, with the logits after each of the ids."""
 
+    def fork(self) -> "Stream":
+        """An independent copy that goes on from here."""
+
 
 class Batch(Protocol):
     """Rows that are decoded side by side, by one thread. Drop it to free them."""
@@ -76,9 +79,9 @@ class Batch(Protocol):
     def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
         """The logits after each feed, from one pass where the model allows it.
 
-        A feed that extends one of the last call goes on from there, and a common prefix is evaluated once. A row
-        that is left out of a call is freed. The cuts are not kept, so unless the backend is exact, the bits are
-        a function of all the calls on this batch, and of nothing else.
+        A feed that extends one of the last call goes on from there, and a common prefix is evaluated once.
+        A row that is left out of a call is freed. The cuts are not kept, so unless the backend is exact, the
+        bits are a function of all the calls on this batch, and of nothing else.
         """
 
 
@@ -133,8 +136,8 @@ class Backend(Protocol):
     def branches(self, feed: Feed, paths: Sequence[Sequence[int]]) -> Iterator[Logits]:
         """The logits after `feed` and each path, in order: a function of the arguments alone.
 
-        The paths are evaluated as one tree, a few hundred nodes to a pass, so keep like paths together. An empty
-        path gives `logits(feed)`.
+        The paths are evaluated as one tree, a few hundred nodes to a pass, so keep like paths together.
+        An empty path gives `logits(feed)`.
         """
 
     def batch(self) -> Batch: ...
@@ -142,7 +145,7 @@ class Backend(Protocol):
     def stream(self) -> Stream: ...
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
-        """Arrays, fit for `safetensors.numpy`, that spare `import_cache` the evaluation of `feed`. May be empty."""
+        """Arrays for `safetensors.numpy`, maybe none, that spare `import_cache` evaluating `feed`."""
 
     def import_cache(self, feed: Feed, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Take back what `export_cache` gave for this feed. Arrays that do not fit raise `StateError`."""

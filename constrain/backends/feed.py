@@ -1,4 +1,4 @@
-"""A feed: token ids, and how the program cuts them into forward passes. It is all that logits may depend on."""
+"""A feed: token ids, and how the program cuts them into forward passes. Logits depend on nothing else."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from constrain.errors import UsageError
 
 
 class Shift(NamedTuple):
-    """Forget `dropped` tokens after the first `head`, and move the later ones up without evaluating them again."""
+    """Forget `dropped` tokens after the first `head`, and move the later ones up as they are."""
 
     head: int
     dropped: int
@@ -34,7 +34,7 @@ class Feed:
     _length: int
 
     def __init__(self, ids: Sequence[int] = (), cuts: Sequence[int] | None = None) -> None:
-        """`cuts` holds the offsets at which a pass ends, ascending up to `len(ids)`. The default is one pass."""
+        """`cuts` holds the offsets at which a pass ends, ascending to `len(ids)`. By default, one pass."""
         self.parent, self.last, self.key, self._length = None, (), b"", 0
         if not len(ids) and not cuts:
             return

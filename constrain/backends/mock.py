@@ -1,0 +1,256 @@
+"""A scriptable model for tests. It needs no torch, and its logits are a function of the feed alone."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from constrain.backends.base import Counters, Feed, Identity, Logits, Shift
+from constrain.backends.chat import CHATML
+from constrain.backends.common import ArrayLogits, check_feed, hash_tokens
+from constrain.backends.mock_tokenizer import MockTokenizer, default_tokens, to_bytes
+from constrain.errors import ModelError, StateError, UsageError
+from constrain.matching import Vocabulary
+
+Text = str | bytes
+
+_PATTERN_BIAS = 100.0
+_LEAST_PROBABILITY = 1e-12
+_REMEMBERED_PASSES = 100_000
+
+
+class Context:
+    """What a script is asked to continue."""
+
+    def __init__(self, feed: Feed, tokens: Sequence[bytes]) -> None:
+        self.feed = feed
+        self.ids = feed.ids
+        self._tokens = tokens
+
+    @cached_property
+    def data(self) -> bytes:
+        """The ids spelled out, special tokens too."""
+        return b"".join([self._tokens[id_] for id_ in self.ids])
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+Script = Callable[[Context], Mapping[Any, float] | ArrayLike | None]
+
+
+class MockBackend:
+    """Random logits seeded by the context, pushed toward `byte_patterns`, or whatever `script` says.
+
+    Args:
+        byte_patterns: Texts, starting with the BOS, that the model follows while the context is their prefix.
+        force: Give every token off the patterns probability zero. Past their end, only EOS is left.
+        tokens: A toy vocabulary, in the order of its ids. The default is `<s>`, letter pairs and bytes.
+        add_bytes: Append the single bytes that `tokens` lacks.
+        special_tokens: Tokens that are never text. They, `eos` and `bos` are appended if `tokens` lacks them.
+        script: Takes a `Context`. Returns the logits; or {token text or id: probability}, the other tokens
+            sharing what is left; or None for the default logits.
+        size: The width of the logits, if it is more than the number of tokens.
+        chat_template: Jinja text or None. The default is ChatML, whose `<|im_end|>` is a second EOS.
+        cut_noise: The standard deviation of noise that depends on the cuts, as a real model's rounding does.
+        exact: What the backend claims to be.
+    """
+
+    can_shift = True
+
+    def __init__(
+        self,
+        byte_patterns: Text | Sequence[Text] | None = None,
+        force: bool = False,
+        *,
+        tokens: Sequence[Text] | None = None,
+        add_bytes: bool = True,
+        special_tokens: Sequence[Text] = (),
+        eos: Text | Sequence[Text] = "<s>",
+        bos: Text | None = "<s>",
+        script: Script | None = None,
+        size: int | None = None,
+        chat_template: str | None = CHATML,
+        cut_noise: float = 0.0,
+        context_size: int | None = None,
+        exact: bool = False,
+        name: str = "mock",
+        precision: str = "fp32",
+    ) -> None:
+        ends, special = _texts(eos, "eos"), _texts(special_tokens, "special_tokens")
+        if chat_template == CHATML:
+            special.append(b"<|im_start|>")
+            ends.append(b"<|im_end|>")
+        start = None if bos is None else to_bytes(bos)
+        special = [*([start] if start else []), *ends, *special]
+        table = default_tokens() if tokens is None else _texts(tokens, "tokens")
+        known = set(table)
+        singles = [bytes([byte]) for byte in range(256 * add_bytes)]
+        table += [token for token in dict.fromkeys(special + singles) if token not in known]
+
+        self.tokenizer = MockTokenizer(table, special, start, chat_template)
+        ids = self.tokenizer.ids
+        self.vocabulary = Vocabulary(table, [ids[end] for end in ends], [ids[t] for t in special], size=size)
+        self.context_size, self.exact, self.counters = context_size, exact, Counters()
+        self._patterns = _texts(byte_patterns or [], "byte_patterns")
+        self._force, self._script, self._cut_noise = force, script, cut_noise
+        self.identity = Identity(
+            name, "", precision, hash_tokens(table), hash_tokens(self._patterns), "cpu", 0
+        )
+        # Random text should be readable: no broken characters, and no chat markers out of place.
+        self._unlikely = [
+            id_
+            for id_, token in enumerate(table)
+            if token.decode(errors="ignore").encode() != token or (token in special and token not in ends[:1])
+        ]
+        self._evaluated: set[bytes] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def logits(self, feed: Feed) -> Logits:
+        logits = self.evaluate(feed)
+        with self._lock:
+            if len(self._evaluated) > _REMEMBERED_PASSES:
+                self._evaluated.clear()
+            while feed.parent is not None and feed.key not in self._evaluated:
+                self._evaluated.add(feed.key)
+                if not isinstance(feed.last, Shift):
+                    self.counters.passes += 1
+                    self.counters.tokens += len(feed.last)
+                feed = feed.parent
+        return logits
+
+    def evaluate(self, feed: Feed) -> Logits:
+        """The logits after `feed`, counting no work."""
+        if self._closed:
+            raise ModelError("the model has been closed")
+        check_feed(feed, self.context_size)
+        context = Context(feed, self.vocabulary.tokens)
+        answer = self._script(context) if self._script else None
+        if answer is None:
+            values = self._follow_patterns(context)
+        elif isinstance(answer, Mapping):
+            values = self._from_probabilities(answer)
+        else:
+            values = np.array(answer, np.float64)
+        if values.shape != (self.vocabulary.size,):
+            raise UsageError(f"the script gave logits of shape {values.shape}, not ({self.vocabulary.size},)")
+        if self._cut_noise:
+            values += self._cut_noise * self._noise(feed.key)
+        return ArrayLogits(values.astype(np.float32))
+
+    def _noise(self, seed: bytes) -> NDArray[np.float64]:
+        number = int.from_bytes(blake2b(seed, digest_size=8).digest())
+        return np.random.default_rng(number).standard_normal(self.vocabulary.size)
+
+    def _follow_patterns(self, context: Context) -> NDArray[np.float64]:
+        data = context.data
+        wanted = [
+            token
+            for pattern in self._patterns
+            if pattern.startswith(data)
+            for token in self.tokenizer.continuations(pattern, len(data))
+        ]
+        if self._force:
+            values = np.full(self.vocabulary.size, -np.inf)
+            values[wanted or list(self.vocabulary.eos_ids[:1])] = 0.0
+        else:
+            values = self._noise(np.array(context.ids, np.int64).tobytes())
+            values[self._unlikely] = -10.0
+        for rank, token in enumerate(wanted):
+            values[token] += _PATTERN_BIAS * 0.5**rank
+        return values
+
+    def _from_probabilities(self, probabilities: Mapping[Any, float]) -> NDArray[np.float64]:
+        others = max(self.vocabulary.size - len(probabilities), 1)
+        share = max((1 - sum(probabilities.values())) / others, _LEAST_PROBABILITY)
+        values = np.full(self.vocabulary.size, share)
+        for token, probability in probabilities.items():
+            id_ = self.tokenizer.ids.get(to_bytes(token)) if isinstance(token, Text) else token
+            if id_ is None or not 0 <= id_ < len(values):
+                raise UsageError(f"the script names {token!r}, which is not a token of the mock model")
+            values[id_] = probability
+        with np.errstate(divide="ignore"):
+            return np.log(values)
+
+    def count_pass(self, tokens: int) -> None:
+        with self._lock:
+            self.counters.passes += bool(tokens)
+            self.counters.tokens += tokens
+
+    def branches(self, feed: Feed, paths: Sequence[Sequence[int]]) -> Iterator[Logits]:
+        root = self.logits(feed)
+        self.count_pass(len({tuple(path[: end + 1]) for path in paths for end in range(len(path))}))
+        return (self.evaluate(feed.then(path)) if len(path) else root for path in paths)
+
+    def batch(self) -> "_Batch":
+        return _Batch(self)
+
+    def stream(self) -> "_Stream":
+        return _Stream(self, Feed())
+
+    def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
+        return {"ids": np.array(feed.ids, np.int64)}
+
+    def import_cache(self, feed: Feed, arrays: Mapping[str, NDArray[Any]]) -> None:
+        if "ids" not in arrays or tuple(arrays["ids"]) != feed.ids:
+            raise StateError("the saved cache does not belong to these tokens")
+        with self._lock:
+            self._evaluated.add(feed.key)
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._evaluated.clear()
+
+    def close(self) -> None:
+        self._closed = True
+
+
+class _Stream:
+    def __init__(self, backend: MockBackend, feed: Feed) -> None:
+        self._backend, self._feed = backend, feed
+
+    def feed(self, ids: Sequence[int]) -> Logits:
+        feed = self._feed.then(ids)
+        logits = self._backend.evaluate(feed)
+        self._feed = feed
+        self._backend.count_pass(len(ids))
+        return logits
+
+    def feed_each(self, ids: Sequence[int]) -> list[Logits]:
+        earlier = [self._backend.evaluate(self._feed.then(ids[:end])) for end in range(1, len(ids))]
+        return [*earlier, self.feed(ids)]
+
+    def fork(self) -> "_Stream":
+        return _Stream(self._backend, self._feed)
+
+
+class _Batch:
+    """Counts its work as a real batch does: one pass a call, over the tokens that no row has yet."""
+
+    def __init__(self, backend: MockBackend) -> None:
+        self._backend = backend
+        self._seen: dict[int, Any] = {}
+
+    def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
+        results = [self._backend.evaluate(feed) for feed in feeds]
+        new = 0
+        for feed in feeds:
+            node = self._seen
+            for token in feed.ids:
+                new += token not in node
+                node = node.setdefault(token, {})
+        self._backend.count_pass(new)
+        return results
+
+
+def _texts(texts: Text | Sequence[Text], argument: str) -> list[bytes]:
+    items = [texts] if isinstance(texts, Text) else texts
+    if not isinstance(items, Sequence) or not all(isinstance(item, Text) for item in items):
+        raise UsageError(f"{argument} must be a string, bytes, or a list of them")
+    return [to_bytes(item) for item in items]

@@ -1,0 +1,175 @@
+"""Small deterministic automata over classes of characters, and the way back from one to a tree."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from constrain._limits import limits
+from constrain.grammar.build import chars, choice, repeat, sequence
+from constrain.grammar.nodes import EMPTY, NOTHING, Node
+from constrain.grammar.ranges import Ranges, merged
+
+State = TypeVar("State", bound=Hashable)
+Label = TypeVar("Label", bound=Hashable)
+
+
+class Budget:
+    """Counts the work on one regex against `limits.search_states`."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._left = limits.search_states
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise limits.exceeded("search_states", f"the automaton for {self._what}")
+
+
+@dataclass(frozen=True)
+class Dfa(Generic[Label]):
+    """State 0 is the start, and `rows[state][i]` is the state after a character of `classes[i]`."""
+
+    classes: list[Ranges]
+    rows: list[list[int]]
+    labels: list[Label]
+
+    def edges(self, state: int) -> dict[int, Ranges]:
+        """The characters that lead from `state` to each other state, in the order of their lowest."""
+        by_target: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for ranges, target in zip(self.classes, self.rows[state], strict=True):
+            by_target[target] += ranges
+        return {target: merged(ranges) for target, ranges in by_target.items()}
+
+    def minimal(self) -> "Dfa[Label]":
+        block_of = _equivalent_states(self.rows, self.labels)
+        member = {block: state for state, block in enumerate(block_of)}
+        return explore(
+            self.classes,
+            block_of[0],
+            lambda block, index: block_of[self.rows[member[block]][index]],
+            lambda block: self.labels[member[block]],
+        )
+
+    def texts(self, label: Label, budget: Budget) -> Node:
+        """The texts that end in a state with this label."""
+        dfa = Dfa(self.classes, self.rows, [other == label for other in self.labels]).minimal()
+        edges = {
+            (state, target): chars(ranges)
+            for state in range(len(dfa.rows))
+            for target, ranges in dfa.edges(state).items()
+        }
+        return paths(edges, [state for state, accepts in enumerate(dfa.labels) if accepts], budget)
+
+
+def explore(
+    classes: list[Ranges], start: State, step: Callable[[State, int], State], label: Callable[[State], Label]
+) -> Dfa[Label]:
+    """The automaton of all states that `step` reaches, numbered breadth first."""
+    numbers = {start: 0}
+    states = [start]
+    rows = []
+    for state in states:
+        row = []
+        for index in range(len(classes)):
+            target = step(state, index)
+            row.append(numbers.setdefault(target, len(states)))
+            if row[-1] == len(states):
+                states.append(target)
+        rows.append(row)
+    return Dfa(classes, rows, [label(state) for state in states])
+
+
+def _equivalent_states(rows: list[list[int]], labels: list[Label]) -> list[int]:
+    """A block number for each state, by Hopcroft's refinement."""
+    sources: list[list[tuple[int, int]]] = [[] for _ in rows]
+    for state, row in enumerate(rows):
+        for index, target in enumerate(row):
+            sources[target].append((state, index))
+    numbers: dict[Label, int] = {}
+    block_of = [numbers.setdefault(label, len(numbers)) for label in labels]
+    blocks: list[set[int]] = [set() for _ in numbers]
+    for state, block in enumerate(block_of):
+        blocks[block].add(state)
+    splitters = list(range(len(blocks)))
+    while splitters:
+        entering: dict[int, list[int]] = defaultdict(list)
+        for target in blocks[splitters.pop()]:
+            for state, index in sources[target]:
+                entering[index].append(state)
+        for states in entering.values():
+            splitters += _split(blocks, block_of, states)
+    return block_of
+
+
+def _split(blocks: list[set[int]], block_of: list[int], states: list[int]) -> range:
+    """Part `states` from the rest of their blocks. The smaller halves become the new blocks."""
+    touched: dict[int, set[int]] = defaultdict(set)
+    for state in states:
+        touched[block_of[state]].add(state)
+    first_new = len(blocks)
+    for block, inside in touched.items():
+        if len(inside) < len(blocks[block]):
+            smaller = inside if 2 * len(inside) <= len(blocks[block]) else blocks[block] - inside
+            blocks[block] -= smaller
+            for state in smaller:
+                block_of[state] = len(blocks)
+            blocks.append(smaller)
+    return range(first_new, len(blocks))
+
+
+def paths(edges: dict[tuple[int, int], Node], ends: list[int], budget: Budget) -> Node:
+    """The texts along all paths from state 0 to one of `ends`. States are removed in turn, cheapest first."""
+    graph = _Graph(budget)
+    entry, exit_ = -1, -2
+    for (source, target), node in {
+        **edges,
+        (entry, 0): EMPTY,
+        **{(end, exit_): EMPTY for end in ends},
+    }.items():
+        graph.connect(source, target, node, 1)
+    queue = sorted((graph.cost(state), -state) for state in list(graph.before) if state >= 0)
+    while queue:
+        cost, negated = heapq.heappop(queue)
+        if graph.cost(-negated) > cost:
+            heapq.heappush(queue, (graph.cost(-negated), negated))
+        else:
+            graph.remove(-negated)
+    return graph.after[entry].get(exit_, (NOTHING, 0))[0]
+
+
+class _Graph:
+    """Edges that each hold a tree and its size when written out."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.after: dict[int, dict[int, tuple[Node, int]]] = defaultdict(dict)
+        self.before: dict[int, set[int]] = defaultdict(set)
+        self._budget = budget
+
+    def connect(self, source: int, target: int, node: Node, size: int) -> None:
+        if target in self.after[source]:
+            other, other_size = self.after[source][target]
+            node, size = choice([other, node]), size + other_size
+        self.after[source][target] = (node, size)
+        self.before[target].add(source)
+
+    def cost(self, state: int) -> int:
+        """How much removing `state` adds to the total size."""
+        into = [self.after[source][state][1] for source in self.before[state] if source != state]
+        out = [size for target, (_, size) in self.after[state].items() if target != state]
+        loop = self.after[state].get(state, (EMPTY, 0))[1]
+        return sum(into) * (len(out) - 1) + sum(out) * (len(into) - 1) + loop * (len(into) * len(out) - 1)
+
+    def remove(self, state: int) -> None:
+        self._budget.spend(max(self.cost(state), 1))
+        out = self.after.pop(state)
+        loop, loop_size = out.pop(state, (EMPTY, 0))
+        star = repeat(loop)
+        for target in out:
+            self.before[target].discard(state)
+        for source in sorted(self.before.pop(state) - {state}):
+            head, head_size = self.after[source].pop(state)
+            for target, (tail, tail_size) in out.items():
+                self.connect(source, target, sequence([head, star, tail]), head_size + loop_size + tail_size)

@@ -1,0 +1,207 @@
+"""Runs a parsed regex on all texts at once, lookarounds included, so that its states can be listed.
+
+A thread is a place in the program and the claims that its lookaheads have made about the text to come. A
+claim is a set of threads, one of which must reach the end of its program, or none of which may. Threads are
+kept in the order in which a backtracking matcher would try them.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
+from constrain.grammar.ranges import Ranges, partition
+from constrain.grammar.regex.dfa import Budget, explore
+from constrain.grammar.regex.syntax import Lazy, Look, Shapes
+
+Thread: TypeAlias = tuple[int, frozenset["Claim"]]
+# For each lookbehind, the threads of its body that began anywhere in the text so far.
+Behind: TypeAlias = tuple[frozenset[Thread], ...]
+
+
+class Claim(NamedTuple):
+    negated: bool
+    threads: frozenset[Thread]
+
+    def verdict(self) -> bool | None:
+        """Whether the claim holds whatever follows; None if that is still open."""
+        if (MATCH, NO_CLAIMS) in self.threads:
+            return not self.negated
+        return None if self.threads else self.negated
+
+    def holds_at_end(self) -> bool:
+        return self.negated != any(
+            place == MATCH and all(claim.holds_at_end() for claim in claims) for place, claims in self.threads
+        )
+
+
+MATCH = 0
+NO_CLAIMS: frozenset[Claim] = frozenset()
+
+_CHAR, _SPLIT, _AHEAD, _BEHIND, _ENTER, _LEAVE = range(6)
+
+
+class _Instruction(NamedTuple):
+    kind: int
+    then: int
+    # The set of a character, the second way of a split, the body of a look or the way out of a loop.
+    operand: int
+    negated: bool = False
+
+
+class Machine:
+    """The program of one regex, over the classes of characters that it tells apart."""
+
+    def __init__(self, regex: Node, budget: Budget) -> None:
+        self._budget = budget
+        self._program = [_Instruction(_CHAR, MATCH, -1)]
+        self._sets: dict[Ranges, int] = {}
+        self._looks: dict[Look, int] = {}
+        self._lookbehinds: list[int] = []
+        self._shapes = Shapes()
+        self._entry = self._compile(regex, MATCH)
+        classes = partition(list(self._sets))
+        self.classes = list(classes.values())
+        self._memberships = list(classes)
+
+    def _emit(self, kind: int, then: int, operand: int, negated: bool = False) -> int:
+        self._budget.spend(1)
+        self._program.append(_Instruction(kind, then, operand, negated))
+        return len(self._program) - 1
+
+    def _emit_char(self, ranges: Ranges, then: int) -> int:
+        return self._emit(_CHAR, then, self._sets.setdefault(ranges or ((0xD800, 0xD800),), len(self._sets)))
+
+    def _compile(self, node: Node, then: int) -> int:
+        match node:
+            case Literal(data):
+                for code in map(ord, reversed(data.decode())):
+                    then = self._emit_char(((code, code),), then)
+            case Chars(ranges):
+                then = self._emit_char(ranges, then)
+            case Sequence(parts):
+                for part in reversed(parts):
+                    then = self._compile(part, then)
+            case Choice(alternatives):
+                entries = [self._compile(alternative, then) for alternative in alternatives]
+                then = entries.pop() if entries else self._emit_char((), then)
+                for entry in reversed(entries):
+                    then = self._emit(_SPLIT, entry, then)
+            case Repeat():
+                then = self._compile_repeat(node, then)
+            case Look(_, ahead, negated):
+                then = self._emit(_AHEAD if ahead else _BEHIND, then, self._compile_look(node), negated)
+        return then
+
+    def _compile_look(self, look: Look) -> int:
+        if look not in self._looks:
+            entry = self._compile(look.body, MATCH)
+            self._looks[look] = entry if look.ahead else len(self._lookbehinds)
+            if not look.ahead:
+                self._lookbehinds.append(entry)
+        return self._looks[look]
+
+    def _compile_repeat(self, node: Repeat, out: int) -> int:
+        then = out
+        for _ in range(1 if node.high is None else node.high - node.low):
+            split = self._emit(_SPLIT, out, out)
+            again = split if node.high is None else then
+            if self._shapes.of(node.body).shortest:
+                body = self._compile(node.body, again)
+            else:  # as in `re`, a round that matches nothing is the last
+                leave = self._emit(_LEAVE, again, out)
+                body = self._emit(_ENTER, self._compile(node.body, leave), leave)
+            ways = (out, body) if isinstance(node, Lazy) else (body, out)
+            self._program[split] = _Instruction(_SPLIT, *ways)
+            then = split
+        for _ in range(node.low):
+            then = self._compile(node.body, then)
+        return then
+
+    def behind_at_start(self) -> Behind:
+        return self.step_behind((frozenset(),) * len(self._lookbehinds), 0)
+
+    def start(self, behind: Behind) -> list[Thread]:
+        return self._settle([(self._entry, NO_CLAIMS)], behind)
+
+    def step_behind(self, behind: Behind, char_class: int) -> Behind:
+        # Inner lookbehinds come first, so each finds the ones that it needs already stepped.
+        stepped: Behind = ()
+        for entry, threads in zip(self._lookbehinds, behind, strict=True):
+            moved = self.step((thread for thread in threads if thread[0] != MATCH), char_class, stepped)
+            stepped += (frozenset(moved + self._settle([(entry, NO_CLAIMS)], stepped)),)
+        return stepped
+
+    def step(self, threads: Iterable[Thread], char_class: int, behind: Behind) -> list[Thread]:
+        """The threads after one more character; `behind` is already past it. Matches stay matches."""
+        self._budget.spend(1)
+        membership = self._memberships[char_class]
+        moved = []
+        for place, claims in threads:
+            _, then, char_set, _ = self._program[place]
+            if place == MATCH or membership >> char_set & 1:
+                kept = claims and _open_claims(self.step_claim(claim, char_class, behind) for claim in claims)
+                if kept is not None:
+                    moved.append((then, kept))
+        return self._settle(moved, behind)
+
+    def step_claim(self, claim: Claim, char_class: int, behind: Behind) -> Claim:
+        return Claim(claim.negated, frozenset(self.step(claim.threads, char_class, behind)))
+
+    def _settle(self, threads: list[Thread], behind: Behind) -> list[Thread]:
+        """Follow every instruction that reads nothing, best thread first."""
+        no_loops: frozenset[int] = frozenset()
+        stack = [(place, claims, no_loops) for place, claims in reversed(threads)]
+        seen = set()
+        settled: dict[Thread, None] = {}
+        while stack:
+            place, claims, entered = item = stack.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            self._budget.spend(1 + len(claims) + len(entered))
+            kind, then, operand, negated = self._program[place]
+            if kind == _CHAR:
+                settled[place, claims] = None
+            elif kind == _SPLIT:
+                stack += [(operand, claims, entered), (then, claims, entered)]
+            elif kind == _ENTER:
+                stack.append((then, claims, entered | {operand}))
+            elif kind == _LEAVE:
+                stack.append((operand if place in entered else then, claims, entered - {place}))
+            else:
+                claim = Claim(negated, self._look(kind, operand, behind))
+                if (made := _open_claims([claim])) is not None:
+                    stack.append((then, claims | made, entered))
+        return list(settled)
+
+    def _look(self, kind: int, operand: int, behind: Behind) -> frozenset[Thread]:
+        if kind == _AHEAD:
+            return frozenset(self._settle([(operand, NO_CLAIMS)], behind))
+        return frozenset(thread for thread in behind[operand] if thread[0] == MATCH)
+
+
+def _open_claims(claims: Iterable[Claim]) -> frozenset[Claim] | None:
+    """The claims that are still open, or None if one has failed."""
+    kept = []
+    for claim in claims:
+        verdict = claim.verdict()
+        if verdict is None:
+            kept.append(claim)
+        elif not verdict:
+            return None
+    return frozenset(kept)
+
+
+def full_matches(regex: Node, budget: Budget) -> Node:
+    """A tree without lookarounds for the texts that `regex` matches from end to end."""
+    machine = Machine(regex, budget)
+
+    def step(state: tuple[Behind, frozenset[Thread]], char_class: int) -> tuple[Behind, frozenset[Thread]]:
+        behind = machine.step_behind(state[0], char_class)
+        threads = machine.step((thread for thread in state[1] if thread[0] != MATCH), char_class, behind)
+        return behind, frozenset(threads)
+
+    behind = machine.behind_at_start()
+    start = (behind, frozenset(machine.start(behind)))
+    dfa = explore(machine.classes, start, step, lambda state: Claim(False, state[1]).holds_at_end())
+    return dfa.texts(True, budget)

@@ -1,0 +1,115 @@
+"""The two nodes that a parsed regex has on top of the grammar tree's, and measurements of such a tree."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from constrain.errors import GrammarError
+from constrain.grammar.build import chars, choice, literal, repeat, sequence
+from constrain.grammar.nodes import (
+    ANY_CHAR,
+    Choice,
+    Difference,
+    Intersection,
+    Literal,
+    Node,
+    Repeat,
+    Sequence,
+    Substring,
+)
+from constrain.grammar.ranges import Ranges
+
+
+class RegexError(GrammarError):
+    """A fault at an offset of a pattern."""
+
+    def __init__(self, reason: str, pattern: str = "", offset: int = 0) -> None:
+        super().__init__(reason, pattern, offset)
+        self.reason, self.pattern, self.offset = reason, pattern, offset
+
+    def __str__(self) -> str:
+        start, end = max(0, self.offset - 30), self.offset + 30
+        excerpt = "..." * (start > 0) + self.pattern[start:end] + "..." * (end < len(self.pattern))
+        shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in excerpt)
+        column = self.offset - self.pattern.rfind("\n", 0, self.offset)
+        line = self.pattern.count("\n", 0, self.offset) + 1
+        place = f"line {line}, column {column}" if line > 1 else f"column {column}"
+        return f"regex /{shown}/, {place}: {self.reason}"
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Look(Node):
+    """A lookaround. Anchors and word boundaries are spelled with it too."""
+
+    body: Node
+    ahead: bool
+    negated: bool
+
+
+class Lazy(Repeat):
+    """A repeat that prefers fewer rounds."""
+
+    __slots__ = ()
+
+
+START = Look(ANY_CHAR, ahead=False, negated=True)
+END = Look(ANY_CHAR, ahead=True, negated=True)
+END_OF_LAST_LINE = Look(sequence([repeat(literal("\n"), 0, 1), END]), ahead=True, negated=False)
+
+
+def word_edge(word: Ranges, *edges: tuple[bool, bool]) -> Node:
+    """A place that fits one of `edges`: whether a word character lies before it, and whether one lies after."""
+    char = chars(word)
+    return choice(
+        Sequence((Look(char, False, not before), Look(char, True, not after))) for before, after in edges
+    )
+
+
+class Shape(NamedTuple):
+    """Bounds on the length of a match in characters, and the lookarounds on the way, at any depth."""
+
+    shortest: int
+    longest: float
+    looks_ahead: bool = False
+    looks_behind: bool = False
+
+    @property
+    def looks(self) -> bool:
+        return self.looks_ahead or self.looks_behind
+
+
+class Shapes(dict[Node, Shape]):
+    """The shape of each node, measured on first use."""
+
+    def of(self, node: Node) -> Shape:
+        # Not `__missing__`, whose recursion would use up the C stack.
+        if node not in self:
+            self[node] = self._measure(node)
+        return self[node]
+
+    def _measure(self, node: Node) -> Shape:
+        match node:
+            case Literal(data):
+                length = len(data.decode())
+                return Shape(length, length)
+            case Sequence(parts) if parts:
+                shortest, longest, ahead, behind = zip(*[self.of(part) for part in parts], strict=True)
+                return Shape(sum(shortest), sum(longest), any(ahead), any(behind))
+            case Choice(parts) if parts:
+                shortest, longest, ahead, behind = zip(*[self.of(part) for part in parts], strict=True)
+                return Shape(min(shortest), max(longest), any(ahead), any(behind))
+            case Repeat(body, low, high):
+                inner = self.of(body)
+                most = inner.longest and float(inner.longest) * (math.inf if high is None else high)
+                return inner._replace(shortest=inner.shortest * low, longest=most)
+            case Look(body, ahead):
+                inner = self.of(body)
+                return Shape(0, 0, ahead or inner.looks_ahead, not ahead or inner.looks_behind)
+            case Intersection(parts):
+                shortest, longest, _, _ = zip(*[self.of(part) for part in parts], strict=True)
+                return Shape(max(shortest), min(longest))
+            case Difference(base):
+                return self.of(base)
+            case Substring():
+                return Shape(0, math.inf)
+        return Shape(1, 1)

@@ -84,6 +84,12 @@ class Batch(Protocol):
         bits are a function of all the calls on this batch, and of nothing else.
         """
 
+    def logits_each(self, feeds: Sequence[Feed], counts: Sequence[int]) -> list[list[Logits]]:
+        """Like `logits`, with what `Backend.logits_each` gives for each row."""
+
+    def branches(self, feeds: Sequence[Feed], paths: Sequence[Sequence[Sequence[int]]]) -> list[list[Logits]]:
+        """Like `logits`, with what `Backend.branches` gives for each row. The paths ride in the same pass."""
+
 
 class Tokenizer(Protocol):
     """Text to token ids."""
@@ -132,6 +138,9 @@ class Backend(Protocol):
 
     def logits(self, feed: Feed) -> Logits:
         """The logits after the last id: a function of the feed alone, whatever is cached."""
+
+    def logits_each(self, feed: Feed, count: int) -> list[Logits]:
+        """The logits after each of the last `count` ids, which lie in the last pass."""
 
     def branches(self, feed: Feed, paths: Sequence[Sequence[int]]) -> Iterator[Logits]:
         """The logits after `feed` and each path, in order: a function of the arguments alone.

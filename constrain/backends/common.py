@@ -51,6 +51,12 @@ class RowByRow:
     def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
         return [self._backend.logits(feed) for feed in feeds]
 
+    def logits_each(self, feeds: Sequence[Feed], counts: Sequence[int]) -> list[list[Logits]]:
+        return [self._backend.logits_each(feed, count) for feed, count in zip(feeds, counts, strict=True)]
+
+    def branches(self, feeds: Sequence[Feed], paths: Sequence[Sequence[Sequence[int]]]) -> list[list[Logits]]:
+        return [list(self._backend.branches(feed, tree)) for feed, tree in zip(feeds, paths, strict=True)]
+
 
 def check_finite(top: float) -> None:
     """Raise unless the largest logit, which is NaN if any logit is, can be chosen from."""
@@ -65,6 +71,16 @@ def check_feed(feed: Feed, context_size: int | None) -> None:
     if isinstance(feed.last, Shift):
         raise UsageError("a pass must follow a shift before there are logits")
     check_length(len(feed), context_size)
+
+
+def check_count(feed: Feed, count: int) -> None:
+    if not 1 <= count <= len(feed.last):
+        raise UsageError(f"cannot give logits at {count} positions of a pass of {len(feed.last)} ids")
+
+
+def check_paths(feed: Feed, paths: Sequence[Sequence[int]], context_size: int | None) -> None:
+    check_feed(feed, context_size)
+    check_length(len(feed) + max(map(len, paths), default=0), context_size)
 
 
 def check_length(length: int, context_size: int | None) -> None:

@@ -22,7 +22,7 @@ Step = tuple[int, ...] | Shift
 class Feed:
     """An immutable chain of steps. Extending, hashing and comparing take no longer as it grows."""
 
-    __slots__ = ("_length", "key", "last", "parent")
+    __slots__ = ("_length", "is_shifted", "key", "last", "parent")
 
     parent: "Feed | None"
     """This feed without its last step. None if it is empty."""
@@ -31,11 +31,15 @@ class Feed:
     key: bytes
     """A digest of all the steps, the same in every process."""
 
+    is_shifted: bool
+    """Whether any step is a shift."""
+
     _length: int
 
     def __init__(self, ids: Sequence[int] = (), cuts: Sequence[int] | None = None) -> None:
         """`cuts` holds the offsets at which a pass ends, ascending to `len(ids)`. By default, one pass."""
         self.parent, self.last, self.key, self._length = None, (), b"", 0
+        self.is_shifted = False
         if not len(ids) and not cuts:
             return
         ends = [len(ids)] if cuts is None else list(cuts)
@@ -78,6 +82,7 @@ class Feed:
     def _child(self, step: Step, kind: bytes, length: int) -> "Feed":
         child = Feed()
         child.parent, child.last, child._length = self, step, length
+        child.is_shifted = self.is_shifted or isinstance(step, Shift)
         child.key = blake2b(self.key + array("q", step).tobytes(), digest_size=16, person=kind).digest()
         return child
 

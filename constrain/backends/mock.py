@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from constrain.backends.base import Counters, Feed, Identity, Logits, Shift
 from constrain.backends.chat import CHATML
-from constrain.backends.common import ArrayLogits, check_feed, hash_tokens
+from constrain.backends.common import ArrayLogits, check_count, check_feed, hash_tokens
 from constrain.backends.mock_tokenizer import MockTokenizer, default_tokens, to_bytes
 from constrain.errors import ModelError, StateError, UsageError
 from constrain.matching import Vocabulary
@@ -125,6 +126,15 @@ class MockBackend:
                 feed = feed.parent
         return logits
 
+    def logits_each(self, feed: Feed, count: int) -> list[Logits]:
+        return [*self.evaluate_before(feed, count), self.logits(feed)]
+
+    def evaluate_before(self, feed: Feed, count: int) -> list[Logits]:
+        """The logits after each of the last `count` ids but the very last, counting no work."""
+        check_feed(feed, self.context_size)
+        check_count(feed, count)
+        return [self.evaluate(feed.truncated(end)) for end in range(len(feed) - count + 1, len(feed))]
+
     def evaluate(self, feed: Feed) -> Logits:
         """The logits after `feed`, counting no work."""
         if self._closed:
@@ -223,8 +233,7 @@ class _Stream:
         return logits
 
     def feed_each(self, ids: Sequence[int]) -> list[Logits]:
-        earlier = [self._backend.evaluate(self._feed.then(ids[:end])) for end in range(1, len(ids))]
-        return [*earlier, self.feed(ids)]
+        return [*self._backend.evaluate_before(self._feed.then(ids), len(ids)), self.feed(ids)]
 
     def fork(self) -> "_Stream":
         return _Stream(self._backend, self._feed)
@@ -239,6 +248,20 @@ class _Batch:
 
     def logits(self, feeds: Sequence[Feed]) -> list[Logits]:
         results = [self._backend.evaluate(feed) for feed in feeds]
+        self._count(feeds)
+        return results
+
+    def logits_each(self, feeds: Sequence[Feed], counts: Sequence[int]) -> list[list[Logits]]:
+        rows = zip(feeds, counts, self.logits(feeds), strict=True)
+        return [[*self._backend.evaluate_before(feed, count), last] for feed, count, last in rows]
+
+    def branches(self, feeds: Sequence[Feed], paths: Sequence[Sequence[Sequence[int]]]) -> list[list[Logits]]:
+        trees = [[feed.then(path) for path in tree] for feed, tree in zip(feeds, paths, strict=True)]
+        results = [[self._backend.evaluate(leaf) for leaf in tree] for tree in trees]
+        self._count([*feeds, *chain(*trees)])
+        return results
+
+    def _count(self, feeds: Sequence[Feed]) -> None:
         new = 0
         for feed in feeds:
             node = self._seen
@@ -246,7 +269,6 @@ class _Batch:
                 new += token not in node
                 node = node.setdefault(token, {})
         self._backend.count_pass(new)
-        return results
 
 
 def _texts(texts: Text | Sequence[Text], argument: str) -> list[bytes]:

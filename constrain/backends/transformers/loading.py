@@ -1,0 +1,150 @@
+"""Loads a model and its tokenizer by name, in a precision."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from constrain.backends.transformers.describing import DTYPES, precision_of
+from constrain.errors import ConstrainError, ModelError, UsageError
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "gguf_file",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+
+
+@contextmanager
+def model_errors(action: str) -> Iterator[None]:
+    """Turn whatever the libraries raise into one short line."""
+    try:
+        yield
+    except ConstrainError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        raise ModelError(f"cannot {action}: {reason}") from error
+
+
+def load(
+    model: Any, tokenizer: Any, precision: str | None, int8_threshold: float | None, options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """The model and the tokenizer, each from a name, a folder or an object. The weights are fetched last."""
+    if isinstance(model, str | os.PathLike):
+        name = os.path.expanduser(model)
+        _check_name(name, options)
+        tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
+        return _load_model(name, precision, int8_threshold, options), tokenizer
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+        raise UsageError(
+            f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
+        )
+    _check_decoder(model.config, type(model).__name__)
+    if unusable := [*options, *["int8_threshold"] * (int8_threshold is not None)]:
+        raise UsageError(f"{unusable[0]} applies only when a model is loaded by name")
+    if precision not in (None, precision_of(model)):
+        raise UsageError(f"the loaded model is {precision_of(model)}; for {precision}, pass the model's name")
+    if tokenizer is None and not model.config.name_or_path:
+        raise UsageError("this model has no name to find its tokenizer by: pass the tokenizer too")
+    # Dropout would make every pass differ.
+    return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
+
+
+def _load_tokenizer(source: Any, options: dict[str, Any]) -> Any:
+    if isinstance(source, str | os.PathLike):
+        with model_errors(f"load the tokenizer of {str(source)!r}"):
+            return AutoTokenizer.from_pretrained(os.path.expanduser(source), **_hub_options(options))
+    if not hasattr(source, "all_special_ids"):
+        raise UsageError(f"tokenizer must be a name or a transformers tokenizer, not {type(source).__name__}")
+    return source
+
+
+def _check_name(name: str, options: dict[str, Any]) -> None:
+    """Raise, before any weights are fetched, unless `name` is a causal language model."""
+    if Path(name).is_file():
+        raise ModelError(f"{name!r} is a file: give a model's folder, or use models.LlamaCpp for GGUF")
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ModelError(f"cannot load the model {name!r}: there is no such folder")
+    with model_errors(f"load the model {name!r}"):
+        config = AutoConfig.from_pretrained(name, **_hub_options(options))
+    _check_decoder(config, name)
+
+
+def _check_decoder(config: Any, name: str) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise ModelError(f"{name!r} is an encoder-decoder model; only causal language models are supported")
+    if getattr(config, "is_decoder", True) is False and hasattr(config, "type_vocab_size"):
+        raise ModelError(f"{name!r} is an encoder; only causal language models are supported")
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _HUB_OPTIONS if key in options}
+
+
+def _load_model(
+    name: str, precision: str | None, int8_threshold: float | None, options: dict[str, Any]
+) -> Any:
+    """`options` are those of `from_pretrained`, and `device`."""
+    options = dict(options)
+    if "torch_dtype" in options:
+        options["dtype"] = options.pop("torch_dtype")
+    if "device" in options and "device_map" in options:
+        raise UsageError("pass device or device_map, not both")
+    device = options.pop("device", None)
+    placement = options.setdefault("device_map", _default_placement() if device is None else {"": device})
+    on_cpu = str(placement.get("") if isinstance(placement, dict) else placement) == "cpu"
+    _set_precision(options, precision, int8_threshold, on_cpu)
+    with model_errors(f"load the model {name!r}" + (f" in {precision}" if precision else "")):
+        model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"{name!r} lacks {len(missing)} of a language model's weights, such as {missing[0]}")
+    return model
+
+
+def _default_placement() -> str | dict[str, str]:
+    if torch.cuda.device_count() > 1:
+        return "auto"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return {"": "cpu" if accelerator is None else f"{accelerator.type}:0"}
+
+
+def _set_precision(
+    options: dict[str, Any], precision: str | None, threshold: float | None, on_cpu: bool
+) -> None:
+    if precision is None:
+        options.setdefault("dtype", torch.float32 if on_cpu else "auto")
+        return
+    clash = "dtype" if precision in DTYPES and "dtype" in options else "quantization_config"
+    if clash in options:
+        raise UsageError(f"pass precision or {clash}, not both")
+    if precision in DTYPES:
+        options["dtype"] = DTYPES[precision]
+        return
+    # Most CPUs have no 16-bit arithmetic, so there the unquantized parts run several times faster in fp32.
+    dtype = options.setdefault("dtype", torch.float32 if on_cpu else torch.float16)
+    if precision == "int8":
+        settings = {"load_in_8bit": True, "llm_int8_threshold": float(6 if threshold is None else threshold)}
+    else:
+        settings = {"load_in_4bit": True, "bnb_4bit_quant_type": precision, "bnb_4bit_compute_dtype": dtype}
+    with model_errors(f"quantize to {precision}"):
+        options["quantization_config"] = BitsAndBytesConfig(**settings)
+
+
+def check_threshold(threshold: object, precision: str | None) -> None:
+    if threshold is None:
+        return
+    if precision != "int8":
+        raise UsageError('int8_threshold needs precision="int8"')
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
+        raise UsageError(f"int8_threshold must be a number of at least 0, not {threshold!r}")

@@ -1,0 +1,88 @@
+"""The one place where the model is called: under its lock, in exact mode if asked, and counted."""
+
+import inspect
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from constrain.backends.base import Counters
+from constrain.backends.exact import exact, is_exact
+from constrain.backends.transformers.loading import model_errors
+from constrain.errors import ModelError, UsageError
+
+# Backends that share a model share its lock: bitsandbytes' layers keep state between the steps of a pass.
+_LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
+
+
+class Runner:
+    def __init__(self, model: Any, always_exact: bool) -> None:
+        self._model, self._always_exact = model, always_exact
+        self.lock = _LOCKS.setdefault(model, threading.RLock())
+        self._mode: AbstractContextManager[Any] = nullcontext()
+        if always_exact:
+            self._mode = exact(model, all_threads=False)
+        self.counters = Counters()
+        # Wrappers such as PEFT's pass their keywords on to the model inside.
+        inner = next(module for module in model.modules() if hasattr(type(module), "get_input_embeddings"))
+        keywords = inspect.signature(inner.forward).parameters
+        names = ("cache", "past_key_values", "cache_params")
+        self._cache_keyword = next((name for name in names if name in keywords), "")
+        if not self._cache_keyword:
+            raise ModelError(f"{type(model).__name__} keeps no cache between passes, which decoding needs")
+        self._picks_rows = "logits_to_keep" in keywords
+        self._id_count = len(model.get_input_embeddings().weight)
+        # The first and last ids tend to be padding, whose embedding may be zero.
+        self.probe_token = self._id_count // 3
+
+    @property
+    def model(self) -> Any:
+        if self._model is None:
+            raise ModelError("the model has been closed")
+        return self._model
+
+    @property
+    def exact(self) -> bool:
+        return self._always_exact or (self._model is not None and is_exact(self._model))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Every use of the model and of its caches happens inside this."""
+        with self.lock, torch.inference_mode(), model_errors("run the model"), self._mode:
+            yield
+
+    def forward(
+        self, ids: Sequence[int], cache: Any, rows: Sequence[int], **arguments: Any
+    ) -> tuple[torch.Tensor, Any]:
+        """One pass. Returns the logits at `rows`, ascending offsets into `ids`, and the model's cache."""
+        model = self.model
+        if not ids or min(ids) < 0 or max(ids) >= self._id_count:
+            raise UsageError(f"a pass needs one or more token ids from 0 to {self._id_count - 1}")
+        started = time.perf_counter()
+        arguments = {"use_cache": True, "return_dict": True, self._cache_keyword: cache, **arguments}
+        if self._picks_rows:
+            at_end = bool(rows) and rows[0] == len(ids) - len(rows)
+            arguments["logits_to_keep"] = len(rows) if at_end else torch.tensor(rows, dtype=torch.long)
+        output = model(input_ids=torch.tensor([ids], device=model.device), **arguments)
+        logits = output.logits[0] if self._picks_rows else output.logits[0, list(rows)]
+        self.counters.seconds += time.perf_counter() - started
+        self.counters.passes += 1
+        self.counters.tokens += len(ids)
+        return logits, getattr(output, self._cache_keyword, None)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Passes that find out how the model works are no work of the user's, so they are not counted."""
+        counters, self.counters = self.counters, Counters()
+        try:
+            yield
+        finally:
+            self.counters = counters
+
+    def close(self) -> None:
+        with self.lock:
+            self._model, self._mode = None, nullcontext()

@@ -1,0 +1,98 @@
+"""A run on the model's own kind of cache, as plain `generate` makes it, and a prefix cache of such runs."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from constrain.backends.base import Feed, Logits
+from constrain.backends.common import check_length
+from constrain.backends.transformers.logits import split_logits
+from constrain.backends.transformers.runner import Runner
+from constrain.backends.transformers.slots import holds_only_keys
+from constrain.errors import ModelError
+
+
+class ModelStream:
+    def __init__(self, runner: Runner, context_size: int | None) -> None:
+        self._runner, self._context_size = runner, context_size
+        self.cache: Any = None
+        self._length = 0
+
+    def feed(self, ids: Sequence[int]) -> Logits:
+        return self.run(ids, 1)[0]
+
+    def feed_each(self, ids: Sequence[int]) -> list[Logits]:
+        return self.run(ids, len(ids))
+
+    def run(self, ids: Sequence[int], count: int) -> list[Logits]:
+        """One pass, and the logits after its last `count` ids."""
+        rows = range(len(ids) - count, len(ids))
+        check_length(self._length + len(ids), self._context_size)
+        with self._runner.working():
+            logits, self.cache = self._runner.forward([int(id_) for id_ in ids], self.cache, rows)
+            if self.cache is None:
+                raise ModelError("the model keeps no cache between passes, which decoding needs")
+            self._length += len(ids)
+            return split_logits(logits)
+
+    def fork(self) -> "ModelStream":
+        twin = copy.copy(self)
+        with self._runner.working():
+            if holds_only_keys(self.cache):
+                # These layers replace their tensors and never write into them, so both can share.
+                twin.cache = copy.copy(self.cache)
+                twin.cache.layers = [copy.copy(layer) for layer in self.cache.layers]
+            else:
+                twin.cache = copy.deepcopy(self.cache)
+        return twin
+
+
+class SnapshotCache:
+    """The prefix cache of a model whose state cannot be cut back, such as one with recurrent layers.
+
+    It keeps the state after each pass of several tokens and at the tip of each conversation. Any other
+    is reached from the last one before it by the feed's own passes, which gives the same bits.
+    """
+
+    def __init__(self, runner: Runner, budget: int) -> None:
+        self._runner, self._budget = runner, budget
+        self._snapshots: OrderedDict[Feed, tuple[ModelStream, int]] = OrderedDict()
+        self.held_bytes = 0
+
+    def logits(self, feed: Feed, count: int) -> list[Logits]:
+        pending = []
+        while feed.parent is not None and (not pending or feed not in self._snapshots):
+            pending.append(feed)
+            feed = feed.parent
+        stream = self._take(feed) if feed in self._snapshots else ModelStream(self._runner, None)
+        for child in reversed(pending):
+            if len(feed.last) > 1:
+                self._keep(feed, stream.fork())
+            feed, logits = child, stream.run(child.last, count if child is pending[0] else 1)
+        self._keep(feed, stream)
+        return logits
+
+    def _take(self, feed: Feed) -> ModelStream:
+        stream, size = self._snapshots.pop(feed)
+        self.held_bytes -= size
+        return stream
+
+    def _keep(self, feed: Feed, stream: ModelStream) -> None:
+        if feed in self._snapshots:
+            self._take(feed)
+        while self.held_bytes > self._budget:
+            self._take(next(iter(self._snapshots)))
+        size = _tensor_bytes(stream.cache, depth=4)
+        self._snapshots[feed] = stream, size
+        self.held_bytes += size
+
+
+def _tensor_bytes(value: Any, depth: int) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes()
+    value = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    parts = value.values() if isinstance(value, dict) else value
+    return sum(_tensor_bytes(part, depth - 1) for part in parts) if depth else 0

@@ -112,16 +112,9 @@ class Difference(Node):
 
 @_immutable
 class Terminal(Node):
-    """A regular subtree that runs as one automaton.
-
-    `leaves` and `refuses` are sets of up to 32 flags, for lookarounds that reach into a neighbour: a terminal
-    cannot come straight after one that leaves a flag that it refuses. A terminal with flags must not match
-    the empty text. Pruning does not see flags, so whoever sets them must leave a way to go on.
-    """
+    """A regular subtree that runs as one automaton."""
 
     body: Node
-    leaves: int = 0
-    refuses: int = 0
 
 
 @_immutable

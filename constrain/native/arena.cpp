@@ -1,0 +1,232 @@
+// Building patterns. Each constructor simplifies, which is what keeps the number of derivatives finite.
+#include "arena.hpp"
+
+#include <bit>
+
+namespace constrain {
+namespace {
+
+// Shorter option lists become plain literals, whose states other grammars can share.
+constexpr size_t kLongList = 32;
+
+}  // namespace
+
+Arena::Arena(const ByteSet& alphabet, const Limits& first_limits)
+    : limits(first_limits), alphabet_(alphabet), rows_{kNone} {
+  intern_partition({});
+  make({Kind::Nothing});
+  make({Kind::Epsilon});
+  for (size_t byte = 0; byte < 256; ++byte) single_bytes_[byte] = byte_set(ByteSet().set(byte));
+}
+
+size_t Arena::bytes() const {
+  return shapes_.bytes() + states_.capacity() * sizeof(State) + (rows_.capacity() + distances_.capacity()) * 4 +
+         lists_.bytes() + byte_sets_.bytes() + word_list_bytes_ + 2 * partitions_.bytes() + refined_lists_.bytes();
+}
+
+Id Arena::make(const Shape& shape) {
+  if (states_.size() % 4096 == 4095 && bytes() > limits.grammar_bytes) {
+    throw LimitExceeded("grammar_bytes", "the memory of the automata");
+  }
+  const auto [id, is_new] = shapes_.insert(shape);
+  if (is_new) states_.push_back(describe(shape));
+  return id;
+}
+
+Arena::State Arena::describe(const Shape& shape) const {
+  State state;
+  switch (shape.kind) {
+    case Kind::Nothing:
+      state.shortest = kUnbounded;
+      state.liveness = Liveness::Dead;
+      return state;
+    case Kind::Epsilon:
+      break;
+    case Kind::Set: {
+      state.shortest = 1;
+      int count = 0, last = 0;
+      for (int word = 0; const uint32_t bits : byte_sets_[shape.a]) {
+        count += std::popcount(bits);
+        if (bits) last = 32 * word + std::countr_zero(bits);
+        ++word;
+      }
+      if (count == 1) state.literal_byte = static_cast<int16_t>(last);
+      break;
+    }
+    case Kind::Concat: {
+      const State &head = states_[shape.a], &tail = states_[shape.b];
+      state.shortest = add_lengths(head.shortest, tail.shortest);
+      state.plain = head.plain && tail.plain;
+      state.literal_byte = head.literal_byte;
+      break;
+    }
+    case Kind::Any:
+      state.shortest = kUnbounded;
+      for (Id part : lists_[shape.a]) {
+        state.shortest = std::min(state.shortest, states_[part].shortest);
+        state.plain = state.plain && states_[part].plain;
+      }
+      break;
+    case Kind::All:
+      for (Id part : lists_[shape.a]) state.shortest = std::max(state.shortest, states_[part].shortest);
+      state.plain = false;
+      break;
+    case Kind::Repeat:
+      state.shortest = add_lengths(0, states_[shape.a].shortest, shape.b);
+      state.plain = states_[shape.a].plain;
+      break;
+    case Kind::Minus:
+    case Kind::Except:
+      state.shortest = std::max<uint32_t>(states_[shape.a].shortest, nullable(shape.b));
+      state.plain = false;
+      break;
+    case Kind::Words:
+      state.shortest = word_lists_[shape.a].shortest({shape.b, shape.c, shape.d});
+      break;
+    case Kind::Multiple:
+      state.shortest = shape.b != 0;
+      state.plain = false;
+      break;
+  }
+  state.nullable = state.shortest == 0;
+  if (!state.plain && !state.nullable && shape.kind != Kind::Except) state.liveness = Liveness::Doubtful;
+  return state;
+}
+
+Id Arena::byte_set(ByteSet bytes) {
+  bytes &= alphabet_;
+  if (bytes.none()) return kNothing;
+  std::array<uint32_t, 8> bits{};
+  for (size_t word = 0; word < 8; ++word) {
+    bits[word] = static_cast<uint32_t>((bytes >> (32 * word) & ByteSet(UINT32_MAX)).to_ulong());
+  }
+  return make({Kind::Set, byte_sets_.intern(bits)});
+}
+
+Id Arena::literal(std::string_view bytes) {
+  Id pattern = kEpsilon;
+  for (auto byte = bytes.rbegin(); byte != bytes.rend(); ++byte) {
+    pattern = concat(single_bytes_[static_cast<uint8_t>(*byte)], pattern);
+  }
+  return pattern;
+}
+
+bool Arena::spellable(std::string_view bytes) const {
+  return std::ranges::all_of(bytes, [&](char byte) { return alphabet_[static_cast<uint8_t>(byte)]; });
+}
+
+Id Arena::options(std::vector<std::string_view> texts) {
+  std::erase_if(texts, [&](std::string_view text) { return !spellable(text); });
+  if (texts.size() > kLongList) return add_word_list(WordList::of_options(std::move(texts)));
+  std::vector<Id> literals;
+  for (std::string_view text : texts) literals.push_back(literal(text));
+  return any_of(std::move(literals));
+}
+
+Id Arena::substring(const std::vector<std::string_view>& chunks) {
+  // No run can cross a chunk that cannot be spelled.
+  std::vector<Id> stretches{kEpsilon};
+  for (auto start = chunks.begin(); start != chunks.end();) {
+    const auto end = std::find_if(start, chunks.end(), [&](std::string_view chunk) { return !spellable(chunk); });
+    stretches.push_back(add_word_list(WordList::of_chunk_runs({start, end})));
+    start = end == chunks.end() ? end : end + 1;
+  }
+  return any_of(std::move(stretches));
+}
+
+Id Arena::add_word_list(WordList list) {
+  word_list_bytes_ += list.bytes();
+  word_lists_.push_back(std::move(list));
+  return words(size32(word_lists_) - 1, word_lists_.back().all());
+}
+
+Id Arena::words(Id list, WordList::Range range) {
+  return range.low == range.high ? kNothing : make({Kind::Words, list, range.low, range.high, range.depth});
+}
+
+Id Arena::digit_multiple(uint32_t modulus, uint32_t remainder) { return make({Kind::Multiple, modulus, remainder}); }
+
+Id Arena::concat(Id head, Id tail) {
+  if (head == kNothing || tail == kNothing) return kNothing;
+  if (head == kEpsilon) return tail;
+  if (tail == kEpsilon) return head;
+  // Chains lean right, so that equal remainders are equal states.
+  std::vector<Id> links;
+  for (; shapes_[head].kind == Kind::Concat; head = shapes_[head].b) links.push_back(shapes_[head].a);
+  Id chain = make({Kind::Concat, head, tail});
+  for (auto link = links.rbegin(); link != links.rend(); ++link) chain = make({Kind::Concat, *link, chain});
+  return chain;
+}
+
+void Arena::flatten(Kind kind, std::vector<Id>& patterns) const {
+  for (size_t at = 0, given = patterns.size(); at < given; ++at) {
+    const Shape shape = shapes_[patterns[at]];
+    if (shape.kind != kind) continue;
+    const Ids parts = lists_[shape.a];
+    patterns[at] = parts[0];
+    patterns.insert(patterns.end(), parts.begin() + 1, parts.end());
+  }
+  sort_unique(patterns);
+}
+
+Id Arena::any_of(std::vector<Id> patterns) {
+  std::erase(patterns, kNothing);
+  if (patterns.size() > 1) flatten(Kind::Any, patterns);
+  if (patterns.size() < 2) return patterns.empty() ? kNothing : patterns[0];
+  return make({Kind::Any, lists_.intern(patterns)});
+}
+
+Id Arena::all_of(std::vector<Id> patterns) {
+  flatten(Kind::All, patterns);
+  if (patterns.size() == 1 || patterns[0] == kNothing) return patterns[0];
+  if (patterns[0] == kEpsilon) {
+    return std::ranges::all_of(patterns, [&](Id part) { return nullable(part); }) ? kEpsilon : kNothing;
+  }
+  return make({Kind::All, lists_.intern(patterns)});
+}
+
+Id Arena::repeat(Id body, uint32_t low, uint32_t high) {
+  if (low > high) return kNothing;
+  if (body == kNothing) return low == 0 ? kEpsilon : kNothing;
+  if (high == 0 || body == kEpsilon) return kEpsilon;
+  if (nullable(body)) low = 0;
+  if (high == 1 && (low == 1 || nullable(body))) return body;
+  return make({Kind::Repeat, body, low, high});
+}
+
+Id Arena::minus(Id base, Id excluded) {
+  if (base == kNothing || excluded == kNothing) return base;
+  if (base == excluded) return kNothing;
+  if (base == kEpsilon) return nullable(excluded) ? kNothing : kEpsilon;
+  return make({Kind::Minus, base, excluded});
+}
+
+Id Arena::except_words(Id base, Id excluded) {
+  if (base == kNothing || base == kEpsilon || excluded == kNothing) return minus(base, excluded);
+  return make({Kind::Except, base, excluded});
+}
+
+IdPair Arena::relax(Id state) const {
+  const Shape shape = shapes_[state];
+  return shape.kind == Kind::Except ? IdPair{shape.a, shape.b} : IdPair{state, kNothing};
+}
+
+Id Arena::clamp_counts(Id state, uint32_t horizon) {
+  // A count that is being run down sits at the front, behind at most the rest of one character.
+  constexpr size_t kLinksToSearch = 4;
+  std::array<Id, kLinksToSearch> before;
+  Id rest = state;
+  for (size_t seen = 0; seen < kLinksToSearch && rest != kEpsilon; ++seen) {
+    const Shape chain = shapes_[rest];
+    before[seen] = chain.kind == Kind::Concat ? chain.a : rest;
+    rest = chain.kind == Kind::Concat ? chain.b : kEpsilon;
+    const Shape link = shapes_[before[seen]];
+    if (link.kind != Kind::Repeat || link.c <= horizon || (link.c == kUnbounded && link.b <= horizon)) continue;
+    Id clamped = concat(repeat(link.a, std::min(link.b, horizon + 1), kUnbounded), rest);
+    while (seen > 0) clamped = concat(before[--seen], clamped);
+    return clamped;
+  }
+  return state;
+}
+
+}  // namespace constrain

@@ -1,0 +1,168 @@
+// Byte regexes that are their own automaton.
+//
+// Patterns are interned, and stepping a pattern over a byte gives another pattern (its Brzozowski derivative), so
+// a pattern's id is also a DFA state. States and transitions are built on first use, and are shared by every
+// grammar in the arena.
+//
+// Invariant: `step` returns kNothing exactly when no text can follow. Only intersections and differences can be
+// empty without looking it; they are "doubtful" until a search has settled them.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tables.hpp"
+#include "word_list.hpp"
+
+namespace constrain {
+
+using CharRanges = std::vector<std::pair<uint32_t, uint32_t>>;
+
+class Arena {
+ public:
+  static constexpr Id kNothing = 0;
+  static constexpr Id kEpsilon = 1;
+
+  // Bytes outside `alphabet` match nowhere, since no token could spell them.
+  Arena(const ByteSet& alphabet, const Limits& first_limits);
+
+  // Building patterns: arena.cpp and utf8.cpp.
+  Id byte_set(ByteSet bytes);
+  Id literal(std::string_view bytes);
+  Id chars(const CharRanges& ranges);
+  Id options(std::vector<std::string_view> words);
+  Id substring(const std::vector<std::string_view>& chunks);
+  Id digit_multiple(uint32_t modulus, uint32_t remainder = 0);
+  Id concat(Id head, Id tail);
+  Id any_of(std::vector<Id> patterns);
+  Id all_of(std::vector<Id> patterns);
+  Id repeat(Id body, uint32_t low, uint32_t high);
+  Id minus(Id base, Id excluded);
+  // `minus` for a finite set of words and an open-ended base. It is never doubtful, and `relax` takes it apart.
+  Id except_words(Id base, Id words);
+
+  // The base and the words of an `except_words` state; any other state, and kNothing.
+  IdPair relax(Id state) const;
+  // A state that acts like this one for `horizon` bytes, with counts beyond the horizon dropped.
+  Id clamp_counts(Id state, uint32_t horizon);
+
+  // Running them: derivative.cpp.
+  Id step(Id state, uint8_t byte) {
+    const Id next = derive(state, byte);
+    return states_[next].liveness == Liveness::Live || is_live(next) ? next : kNothing;
+  }
+  bool nullable(Id state) const { return states_[state].nullable; }
+  // The byte that a literal begins with; -1 for other patterns.
+  int literal_byte(Id state) const { return states_[state].literal_byte; }
+  ByteSet next_bytes(Id state);
+  // One byte of each class of bytes that neither state tells apart.
+  const std::vector<uint8_t>& distinct_bytes(Id state, Id other);
+
+  // Searching them: search.cpp.
+  bool is_live(Id state);
+  // The length of the shortest text that matches.
+  uint32_t distance(Id state);
+  // Whether endless texts follow every state on the way, until the match is over.
+  bool is_open_ended(Id pattern);
+  std::optional<std::vector<std::string>> list_texts(Id pattern, size_t at_most);
+
+  size_t size() const { return states_.size(); }
+  size_t bytes() const;
+
+  Limits limits;
+
+ private:
+  enum class Kind : uint32_t { Nothing, Epsilon, Set, Concat, Any, All, Repeat, Minus, Except, Words, Multiple };
+  enum class Liveness : uint8_t { Live, Doubtful, Dead };
+  enum class Answer : uint8_t { Unknown, Yes, No };
+
+  // Set: a = byte set. Concat, Minus, Except: a, b. Any, All: a = list. Repeat: a = body, b to c times.
+  // Words: a = word list, b, c, d = its range. Multiple: a = modulus, b = remainder so far.
+  struct Shape {
+    Kind kind;
+    Id a = 0, b = 0, c = 0, d = 0;
+  };
+
+  struct State {
+    Id partition = 0;       // Until the row exists, these two lead every byte to an unknown transition.
+    uint32_t row = 0;
+    uint32_t shortest = 0;  // Exact if `plain`, else a lower bound.
+    int16_t literal_byte = -1;
+    bool nullable = false;
+    bool plain = true;
+    Liveness liveness = Liveness::Live;
+    Answer open_ended = Answer::Unknown;
+  };
+
+  using ClassMap = std::array<uint8_t, 256>;
+
+  Id make(const Shape& shape);
+  State describe(const Shape& shape) const;
+  Id words(Id list, WordList::Range range);
+  Id add_word_list(WordList list);
+  bool spellable(std::string_view bytes) const;
+  void flatten(Kind kind, std::vector<Id>& patterns) const;
+  Id utf8_tail(const CharRanges& ranges, uint32_t base, int length);
+  Id by_next_byte(const std::vector<IdPair>& tails_and_bytes);
+
+  Id derive(Id state, uint8_t byte) {
+    const State& from = states_[state];
+    const Id next = rows_[from.row + class_maps_[from.partition][byte]];
+    return next != kNone ? next : add_transition(state, byte);
+  }
+  Id add_transition(Id state, uint8_t byte);
+  Id derivative(Id state, uint8_t byte);
+  Id partition_of(Id state);
+  Id find_partition(Id state);
+  Id partition_by(Id byte_set_id);
+  Id refine(std::vector<Id> partitions);
+  Id intern_partition(const std::array<uint16_t, 256>& labels);
+
+  Liveness settle(Id state);
+  bool search_for_match(Id start);
+  uint32_t search_for_distance(Id start);
+
+  class Descent;
+
+  ByteSet alphabet_;
+  Interner<Shape> shapes_;
+  std::vector<State> states_;
+  std::vector<Id> rows_;
+  ListInterner lists_;
+  Interner<std::array<uint32_t, 8>> byte_sets_;
+  std::array<Id, 256> single_bytes_;
+  std::deque<WordList> word_lists_;
+  size_t word_list_bytes_ = 0;
+
+  // A partition groups the bytes that a state treats alike; a row has one transition for each class.
+  Interner<ClassMap> partitions_;
+  std::vector<ClassMap> class_maps_;
+  std::deque<std::vector<uint8_t>> representatives_;
+  std::vector<Id> partition_of_set_;
+  ListInterner refined_lists_;
+  std::vector<Id> refinements_;
+
+  std::vector<uint32_t> distances_;
+  size_t depth_ = 0;
+};
+
+// Guards each recursion over a pattern against overflowing the stack.
+class Arena::Descent {
+ public:
+  explicit Descent(Arena& arena) : depth_(arena.depth_) {
+    // A bracket in the source is a few levels here.
+    if (depth_ > 4 * arena.limits.nesting) throw LimitExceeded("nesting", "the depth of a regex");
+    ++depth_;
+  }
+  ~Descent() { --depth_; }
+  Descent(const Descent&) = delete;
+
+ private:
+  size_t& depth_;
+};
+
+}  // namespace constrain

@@ -1,0 +1,214 @@
+#include "closure.hpp"
+
+namespace constrain {
+
+using Step = Frame::Step;
+
+Item Chart::with_key_taken(Item item, Id text) {
+  std::string key;
+  for (; text != 0; text = texts[text - 1].first) key += static_cast<char>(texts[text - 1].second);
+  std::ranges::reverse(key);
+  Frame frame = frames[item.frame];
+  frame.state = progresses.intern(members_of(frame).with_key_taken(arena, progresses[frame.state], key));
+  item.frame = frames.intern(frame);
+  return item;
+}
+
+std::vector<IdPair> Histories::marks_and_offsets(Id history) const {
+  std::vector<IdPair> marks;
+  for (std::vector<Id> pending{history}; !pending.empty();) {
+    const Id at = pending.back();
+    pending.pop_back();
+    if (at == 0) continue;
+    if (nodes_[at].first == kNone) {
+      marks.push_back({nodes_[at].second, nodes_[at].offset});
+    } else {
+      pending.insert(pending.end(), {nodes_[at].second, nodes_[at].first});
+    }
+  }
+  return marks;
+}
+
+void Closure::reset() {
+  accepted = kNone;
+  scans.clear();
+  events.clear();
+  tasks_.clear();
+  done_.clear();
+  waiters_.clear();
+  matched_empty_.clear();
+}
+
+void Closure::add_start() {
+  push(0, chart_.start());
+  run();
+}
+
+void Closure::add(Item item) {
+  push(kNone, item);
+  run();
+}
+
+void Closure::seal() {
+  if (waiters_.empty()) return;
+  // A derivation takes the first waiter as the best; otherwise order must not keep equal rows apart.
+  if (!histories_) std::ranges::sort(waiters_);
+  row_.clear();
+  for (const Waiter& waiter : waiters_) row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
+  const Id row = chart_.rows.intern(row_);
+  const auto resolve = [&](Item& item) { item.origin = item.origin == Chart::kThisRow ? row : item.origin; };
+  for (Scan& each : scans) resolve(each.item);
+  for (Event& each : events) resolve(each.item);
+}
+
+// Depth first, from a stack: whatever is pushed last has the highest priority.
+void Closure::run() {
+  while (!tasks_.empty()) {
+    const auto [part, item] = tasks_.back();
+    tasks_.pop_back();
+    if (!done_.insert({part, item.frame, item.origin}).second) continue;
+    if (done_.size() > chart_.arena.limits.ambiguity) throw LimitExceeded("ambiguity", "the partial parses at one byte");
+    if (part == kNone) {
+      resume(item);
+    } else if (chart_.grammar.parts[part].is_rule && chart_.frames[item.frame].step != Step::Return) {
+      call(part, item);
+    } else {
+      enter(part, item);
+    }
+  }
+}
+
+void Closure::push(Id part, Item item, const Frame& frame) {
+  item.frame = chart_.frames.intern(frame);
+  push(part, item);
+}
+
+void Closure::call(Id rule, Item item) {
+  waiters_.push_back({rule, item.frame, item.origin, item.history});
+  for (const auto [empty_rule, history] : matched_empty_) {
+    if (empty_rule == rule) resume_waiter(waiters_.back(), history);
+  }
+  push(rule, {0, Chart::kThisRow}, {Step::Return, rule});
+}
+
+void Closure::enter(Id part_id, Item item) {
+  const Part& part = chart_.grammar.parts[part_id];
+  switch (part.kind) {
+    case Part::Kind::Terminal:
+      scan(part.detail, Recording::No, item);
+      break;
+    case Part::Kind::Event:
+      if (!(part.detail & kSpecialToken)) {
+        if (histories_) item.history = histories_->passing(item.history, part.detail);
+        push(kNone, item);
+      }
+      events.push_back({part.detail, item});
+      break;
+    case Part::Kind::Sequence:
+      continue_sequence(part_id, 0, item);
+      break;
+    case Part::Kind::Choice:
+      for (auto child = part.children.rbegin(); child != part.children.rend(); ++child) {
+        if (chart_.grammar.is_productive(*child)) push(*child, item);
+      }
+      break;
+    case Part::Kind::Repeat:
+      continue_repeat(part_id, 0, item);
+      break;
+    case Part::Kind::Members: {
+      const Id progress = chart_.progresses.intern(chart_.grammar.member_starts[part.detail]);
+      continue_members({Step::BetweenMembers, part_id, item.frame, progress}, item);
+      break;
+    }
+  }
+}
+
+void Closure::scan(Id pattern, Recording recording, Item item) {
+  if (pattern != Arena::kEpsilon) scans.push_back({pattern, recording, item});
+  if (chart_.arena.nullable(pattern)) push(kNone, item);
+}
+
+void Closure::resume(Item item) {
+  const Frame frame = chart_.frames[item.frame];
+  const Item after{frame.next, item.origin, item.history};
+  switch (frame.step) {
+    case Step::Return:
+      return complete(frame.part, item);
+    case Step::InSequence:
+      return continue_sequence(frame.part, frame.state, after);
+    case Step::InRepeat:
+      return continue_repeat(frame.part, frame.state, after);
+    default:
+      return continue_members(frame, after);
+  }
+}
+
+void Closure::complete(Id rule, Item item) {
+  if (rule == kNone) {
+    accepted = item.history;
+  } else if (item.origin == Chart::kThisRow) {
+    matched_empty_.push_back({rule, item.history});
+    for (auto waiter = waiters_.rbegin(); waiter != waiters_.rend(); ++waiter) {
+      if (waiter->rule == rule) resume_waiter(*waiter, item.history);
+    }
+  } else {
+    const Ids row = chart_.rows[item.origin];
+    for (size_t end = row.size(); end > 0; end -= 4) {
+      const Id* waiter = &row[end - 4];
+      if (waiter[0] != rule) continue;
+      resume_waiter({rule, waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2], waiter[3]}, item.history);
+    }
+  }
+}
+
+void Closure::resume_waiter(const Waiter& waiter, Id inner_history) {
+  push(kNone, {waiter.frame, waiter.origin, histories_ ? histories_->join(waiter.history, inner_history) : 0});
+}
+
+void Closure::continue_sequence(Id part, uint32_t index, Item after) {
+  const std::vector<Id>& children = chart_.grammar.parts[part].children;
+  if (index + 1 < children.size()) {
+    push(children[index], after, {Step::InSequence, part, after.frame, index + 1});
+  } else {
+    push(children.empty() ? kNone : children[index], after);
+  }
+}
+
+void Closure::continue_repeat(Id part_id, uint32_t count, Item after) {
+  const Part& part = chart_.grammar.parts[part_id];
+  const Id body = part.children[0];
+  if (count >= part.low) push(kNone, after);
+  if (count == part.high || !chart_.grammar.is_productive(body)) return;
+  if (count + 1 == part.high) return push(body, after);
+  // Past the lower bound, an unbounded count no longer matters; dropping it lets frames repeat.
+  const uint32_t next_count = part.high == kUnbounded ? std::min(count + 1, part.low) : count + 1;
+  push(body, after, {Step::InRepeat, part_id, after.frame, next_count});
+}
+
+void Closure::continue_members(Frame frame, Item after) {
+  const Members& list = chart_.members_of(frame);
+  const Ids progress = chart_.progresses[frame.state];
+  const auto at = [&](Step step, Id state, Id member = 0) { return Frame{step, frame.part, frame.next, state, member}; };
+  if (frame.step == Step::BetweenMembers) {
+    if (list.can_close(progress)) push(kNone, after);
+    list.for_each_next(chart_.arena, progress, [&](Id, Id) {
+      push(list.is_empty(progress) ? kNone : list.separator, after, at(Step::BeforeOpener, frame.state));
+      return false;
+    });
+  } else if (frame.step == Step::BeforeOpener) {
+    push(list.opener, after, at(Step::BeforeKey, frame.state));
+  } else if (frame.step == Step::BeforeKey) {
+    list.for_each_next(chart_.arena, progress, [&](Id member, Id key) {
+      const Recording recording = list.is_named(member)                                  ? Recording::No
+                                  : chart_.arena.is_open_ended(list.members[member].key) ? Recording::OpenEndedKey
+                                                                                         : Recording::BoundedKey;
+      scan(key, recording, {chart_.frames.intern(at(Step::AfterKey, frame.state, member)), after.origin, after.history});
+      return true;
+    });
+  } else {
+    const Id next = chart_.progresses.intern(list.after(progress, frame.member));
+    push(list.members[frame.member].value, after, at(Step::BetweenMembers, next));
+  }
+}
+
+}  // namespace constrain

@@ -1,0 +1,66 @@
+#include "derivation.hpp"
+
+namespace constrain {
+
+Derivation::Derivation(Arena& arena, Grammar& grammar) : chart_(arena, grammar), closure_(chart_, &histories_) {
+  closure_.add_start();
+  settle();
+}
+
+// Makes the closure's scans the runners of this offset. Of those with the same future, the first wins.
+void Derivation::settle() {
+  closure_.seal();
+  runners_.clear();
+  futures_.clear();
+  for (const Closure::Scan& scan : closure_.scans) {
+    if (futures_.insert({scan.pattern, scan.text, scan.item.frame, scan.item.origin}).second) runners_.push_back(scan);
+  }
+}
+
+void Derivation::take_byte(uint8_t byte) {
+  ++histories_.offset;
+  closure_.reset();
+  for (Closure::Scan scan : runners_) {
+    scan.pattern = chart_.arena.step(scan.pattern, byte);
+    if (scan.pattern == Arena::kNothing) continue;
+    const bool is_key = scan.recording != Recording::No;
+    if (is_key) scan.text = chart_.extend_text(scan.text, byte);
+    if (scan.pattern != Arena::kEpsilon) closure_.scans.push_back(scan);
+    if (chart_.arena.nullable(scan.pattern)) closure_.add(is_key ? chart_.with_key_taken(scan.item, scan.text) : scan.item);
+  }
+  settle();
+}
+
+void Derivation::take_event(Id id) {
+  if (id & kSpecialToken) ++histories_.offset;
+  const std::vector<Closure::Event> events = std::move(closure_.events);
+  closure_.reset();
+  for (const Closure::Event& event : events) {
+    if (event.id == id) closure_.add(event.item);
+  }
+  settle();
+}
+
+// An item's history covers its own rule; the rest is with the items that wait for it.
+Id Derivation::whole_history(Item item) {
+  for (Id history = item.history;;) {
+    Frame frame = chart_.frames[item.frame];
+    while (frame.step != Frame::Step::Return) frame = chart_.frames[frame.next];
+    if (frame.part == kNone) return history;
+    const Id* waiter = chart_.rows[item.origin].data();
+    while (waiter[0] != frame.part) waiter += 4;
+    item = {waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2]};
+    history = histories_.join(waiter[3], history);
+  }
+}
+
+std::vector<IdPair> Derivation::marks_and_offsets() {
+  if (closure_.accepted != kNone) return histories_.marks_and_offsets(closure_.accepted);
+  if (!runners_.empty()) return histories_.marks_and_offsets(whole_history(runners_[0].item));
+  for (const Closure::Event& event : closure_.events) {
+    if (event.id & kSpecialToken) return histories_.marks_and_offsets(whole_history(event.item));
+  }
+  return {};
+}
+
+}  // namespace constrain

@@ -1,0 +1,62 @@
+// What grammars share, and what the matchers of one grammar share.
+//
+// The caches are lazy, so every read may write: `Engine::mutex` guards the engine and all that is built on it. Nobody
+// waits for the GIL while holding it. Ids cannot be evicted singly, so a full cache is dropped whole: splits at once,
+// a parser or an arena by giving newcomers a fresh one, while reference counts keep the old one for its users.
+#pragma once
+
+#include <mutex>
+
+#include "masker.hpp"
+
+namespace constrain {
+
+class Engine {
+ public:
+  Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget)
+      : vocabulary(std::move(tokens)), arena(vocabulary->alphabet, limits), split_budget_(split_budget) {}
+
+  // Whatever an earlier result pointed to may be gone after this call.
+  Splits& splits() {
+    if (!splits_ || splits_->bytes() > split_budget_) splits_ = std::make_unique<Splits>(arena, *vocabulary, counts);
+    return *splits_;
+  }
+  size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
+
+  std::mutex mutex;
+  const std::shared_ptr<const Vocabulary> vocabulary;
+  Arena arena;
+  WalkCounts counts;
+
+ private:
+  size_t split_budget_;
+  std::unique_ptr<Splits> splits_;
+};
+
+struct ParseCache {
+  ParseCache(Engine& engine, Grammar& grammar) : parser(engine.arena, grammar), masker(parser, *engine.vocabulary) {}
+
+  Parser parser;
+  Masker masker;
+};
+
+class CompiledGrammar {
+ public:
+  explicit CompiledGrammar(std::shared_ptr<Engine> shared) : engine(std::move(shared)) {}
+
+  std::shared_ptr<ParseCache> parse_cache() {
+    constexpr size_t kMostParserBytes = 32 << 20;
+    if (!is_ready) throw std::invalid_argument("the grammar is unfinished, or matches nothing");
+    if (!cache_ || cache_->parser.bytes() > kMostParserBytes) cache_ = std::make_shared<ParseCache>(*engine, grammar);
+    return cache_;
+  }
+
+  const std::shared_ptr<Engine> engine;
+  Grammar grammar;
+  bool is_ready = false;
+
+ private:
+  std::shared_ptr<ParseCache> cache_;
+};
+
+}  // namespace constrain

@@ -1,0 +1,63 @@
+// A byte trie of tokens, or of what is left of them. Immutable once built.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common.hpp"
+
+namespace constrain {
+
+// A token from `offset` on.
+struct Suffix {
+  Id token;
+  uint32_t offset;
+};
+
+class Trie {
+ public:
+  // The children of a node are adjacent. Its subtree holds the suffixes [begin, end); those before `own_end` end here.
+  struct Node {
+    uint32_t children = 0, children_end = 0;
+    uint32_t begin, own_end, end;
+  };
+  static constexpr Id kRoot = 0;
+
+  Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members);
+
+  // kNone if there is no such node.
+  Id child(Id node, uint8_t byte) const;
+  Id find(std::string_view prefix) const;
+
+  std::span<const Suffix> ending_at(Id node) const { return slice(nodes[node].begin, nodes[node].own_end); }
+  std::span<const Suffix> under(Id node) const { return slice(nodes[node].begin, nodes[node].end); }
+  size_t bytes() const { return nodes.capacity() * (sizeof(Node) + 1) + suffixes.capacity() * sizeof(Suffix) + 128; }
+
+  std::vector<Node> nodes;
+  std::vector<uint8_t> labels;  // The byte that leads to each node.
+  std::vector<Suffix> suffixes;
+
+ private:
+  std::span<const Suffix> slice(uint32_t begin, uint32_t end) const { return {suffixes.data() + begin, end - begin}; }
+};
+
+// The tokens of a model. Special tokens are kept out of the trie, so no text can be mistaken for one.
+struct Vocabulary {
+  Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special, uint32_t width);
+
+  bool is_ordinary(Id token) const { return token < tokens.size() && !tokens[token].empty(); }
+  std::vector<Id> starting_with(std::string_view prefix) const;
+  // The fewest tokens that spell `text`; false if none do.
+  bool split(std::string_view text, std::vector<Id>& ids) const;
+
+  std::vector<std::string> tokens;  // Empty for special tokens.
+  std::vector<Id> eos_ids;
+  uint32_t size;
+  uint32_t mask_words;
+  Trie trie;
+  uint32_t longest = 0;
+  ByteSet alphabet;
+};
+
+}  // namespace constrain

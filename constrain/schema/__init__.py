@@ -1,1 +1,51 @@
-"""JSON Schema, compiled to the grammar tree."""
+"""JSON Schema, drafts 4 to 2020-12, compiled to a grammar that accepts only valid JSON.
+
+`reader` turns the document into `terms`, `algebra` turns a term into shapes (`strings`, `numbers`, `arrays`,
+`objects`), and `writer` turns shapes into nodes. Each step is taken only for the subschemas that a value can
+reach.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+from constrain.errors import ConstrainWarning, SchemaError, UnsatisfiableError
+from constrain.grammar.depth import deeply
+from constrain.grammar.nodes import NOTHING, Node
+from constrain.schema.layout import choose_layout
+from constrain.schema.loading import is_python_type, load_document, value_reader
+from constrain.schema.reader import Reader
+from constrain.schema.writer import Writer, shared_writer
+
+__all__ = ["compile_schema", "value_reader"]
+
+
+def compile_schema(
+    schema: object,
+    *,
+    whitespace_flexible: bool = False,
+    whitespace_pattern: str | None = None,
+    separators: Sequence[str] | None = None,
+    key_order: str = "declared",
+    lenient: bool = False,
+) -> Node:
+    """The JSON texts that are valid under `schema`.
+
+    `schema` is a dict, a bool, JSON text, any type that pydantic takes, or None for any JSON. A keyword that
+    cannot be enforced raises `SchemaError` with its JSON pointer; with `lenient` it is dropped with a warning
+    instead.
+    """
+    layout = choose_layout(whitespace_flexible, whitespace_pattern, separators, key_order)
+
+    def work() -> tuple[Node, Reader]:
+        reader = Reader(load_document(schema), is_python_type(schema), lenient)
+        return Writer(reader, layout, shared_writer(layout)).document(), reader
+
+    try:
+        node, reader = deeply(work, "the schema")
+    except UnicodeEncodeError as error:
+        raise SchemaError(f"the schema's text {error.object[:40]!a} has half of a surrogate pair") from None
+    for warning in reader.warnings:
+        warnings.warn(warning, ConstrainWarning, stacklevel=2)
+    if node is NOTHING:
+        raise UnsatisfiableError("no JSON value satisfies the schema")
+    return node

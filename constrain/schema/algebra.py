@@ -1,0 +1,234 @@
+"""Turns a term into a union of shapes.
+
+Everything is one operation, `within`: the part of a shape that a term allows. Working inside a shape prunes
+early, since most alternatives of a `oneOf` or a `not` contradict what is already known.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from constrain.errors import SchemaError
+from constrain.grammar.nodes import Choice
+from constrain.schema.objects import ANY_OBJECT, KeyRule, ObjectShape
+from constrain.schema.reader import Reader
+from constrain.schema.strings import ANY_STRING, StringShape
+from constrain.schema.terms import (
+    FALSE,
+    IGNORED,
+    TRUE,
+    All,
+    Leaf,
+    Names,
+    Not,
+    One,
+    Shape,
+    Some,
+    Source,
+    Term,
+    negate,
+)
+from constrain.schema.values import WHOLE_KINDS, where_applicable
+
+Shapes = Sequence[Shape]
+
+_PROBE_DEPTH = 6
+_MOST_EXCEPTIONS = 48
+
+
+@dataclass(slots=True, eq=False)
+class Omitted(Shape):
+    """Stands for valid objects that were left out. It keeps a union that lacks them from passing for
+    empty."""
+
+    kind = "omitted"
+
+    place: str
+
+
+class Algebra:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.effort = reader.effort
+        self._known: dict[tuple[Shape, Term], Shapes] = {}
+        self._empty: dict[Term, bool] = {TRUE: False, FALSE: True}
+        self._complements: dict[Shape, Shapes] = {}
+        self._name_rules: dict[Names, Leaf] = {}
+        self._open: set[Source] = set()
+        self._probes = 0
+
+    def shapes(self, term: Term) -> list[Shape]:
+        """The values of `term`, of all kinds."""
+        body = self._reader.read(term) if type(term) is Source else term
+        if type(body) is Leaf:
+            return [shape for shapes in body.shapes.values() for shape in shapes]
+        kinds: Iterable[str] = WHOLE_KINDS
+        if type(body) is All and body.parts and type(body.parts[0]) is Leaf:
+            kinds = body.parts[0].shapes
+        return [shape for kind in kinds for shape in self.within(WHOLE_KINDS[kind], term)]
+
+    def is_empty(self, term: Term) -> bool:
+        """True only if `term` surely allows nothing. It looks a few levels down; the engine prunes the
+        rest."""
+        empty = self._empty.get(term)
+        if empty is None:
+            if self._probes == _PROBE_DEPTH:
+                return False
+            self._empty[term] = False
+            self._probes += 1
+            outer, self._open = self._open, set()
+            empty = self._empty[term] = not self.shapes(term)
+            self._open = outer
+            self._probes -= 1
+        return empty
+
+    def within(self, shape: Shape, term: Term) -> Shapes:
+        """The values of `shape` that `term` allows."""
+        if term is TRUE or term is IGNORED or type(shape) is Omitted:
+            return (shape,)
+        if type(term) is Leaf and (shape.kind not in term.shapes or shape is WHOLE_KINDS[shape.kind]):
+            return term.shapes.get(shape.kind, ())
+        found = self._known.get((shape, term))
+        if found is None:
+            found = self._known[shape, term] = self._restrict(shape, term)
+        return found
+
+    def _restrict(self, shape: Shape, term: Term) -> Shapes:
+        if type(term) is Source:
+            return self._read(shape, term)
+        if type(term) is Leaf:
+            return self._meet(shape, term.shapes[shape.kind])
+        if type(term) is All:
+            return self._all([shape], sorted(term.parts, key=lambda part: type(part) is Not))
+        if type(term) is Some:
+            return self._some(shape, term.parts)
+        if type(term) is One:
+            return self._one(shape, term)
+        if type(term) is Names:
+            return self.within(shape, self._name_rule(term)) if shape.kind == "object" else (shape,)
+        return self._outside(shape, negate(term))
+
+    def _read(self, shape: Shape, source: Source) -> Shapes:
+        if source in self._open:
+            raise SchemaError(f"{source.place()}: the schema refers to itself without going into a value")
+        self._open.add(source)
+        found = self.within(shape, self._reader.read(source))
+        self._open.remove(source)
+        return found
+
+    def _outside(self, shape: Shape, term: Term) -> Shapes:
+        """The values of `shape` that `term` does not allow."""
+        if not self.within(shape, term):
+            return (shape,)
+        if type(term) is Source:
+            return self.within(shape, negate(self._reader.read(term)))
+        if type(term) is All:
+            return self._some(shape, map(negate, term.parts))
+        if type(term) is Some:
+            return self._all([shape], map(negate, term.parts))
+        if type(term) is One:
+            possible = [part for part in term.parts if self.within(shape, part)]
+            self.effort.spend(len(possible) ** 2 // 2)
+            return self._some(shape, [All(map(negate, possible)), *map(All, combinations(possible, 2))])
+        if type(term) is Names:
+            return self.within(shape, negate(self._name_rule(term))) if shape.kind == "object" else ()
+        assert type(term) is Leaf
+        rest: Shapes = (shape,)
+        for excluded in term.shapes[shape.kind]:
+            rest = _union([found for kept in rest for found in self._without(kept, excluded)])
+        return rest
+
+    def _without(self, shape: Shape, excluded: Shape) -> Shapes:
+        if not self._meet(shape, [excluded]):
+            return (shape,)
+        if excluded not in self._complements:
+            self._complements[excluded] = excluded.complement()
+        return self._meet(shape, self._complements[excluded])
+
+    def _meet(self, shape: Shape, others: Shapes) -> Shapes:
+        whole = WHOLE_KINDS[shape.kind]
+        if shape is whole:
+            return others
+        if whole in others or shape in others:
+            return (shape,)
+        found: list[Shape] = []
+        for other in others:
+            met = shape.meet(other, self.is_empty)
+            self.effort.spend(len(met))
+            found += met
+        return _union(found)
+
+    def _all(self, shapes: Shapes, terms: Iterable[Term]) -> Shapes:
+        for term in terms:
+            if len(shapes) == 1:
+                shapes = self.within(shapes[0], term)
+            else:
+                self.effort.spend(len(shapes))
+                shapes = _union([found for shape in shapes for found in self.within(shape, term)])
+        return shapes
+
+    def _some(self, shape: Shape, terms: Iterable[Term]) -> Shapes:
+        found: list[Shape] = []
+        for term in terms:
+            allowed = self.within(shape, term)
+            if shape in allowed:
+                return (shape,)
+            found += allowed
+        return _union(found)
+
+    def _one(self, shape: Shape, one: One) -> Shapes:
+        branches = [(part, allowed) for part in one.parts if (allowed := self.within(shape, part))]
+        if len(branches) > 1 and (strings := _listed_once([allowed for _, allowed in branches])) is not None:
+            return strings
+        found: list[Shape] = []
+        for index, (_, allowed) in enumerate(branches):
+            most = len(allowed) + _MOST_EXCEPTIONS
+            for other, _ in branches[:index] + branches[index + 1 :]:
+                allowed = _plainest(self._all(allowed, [negate(other)]), most, one.place)
+            found += allowed
+        return _union(found)
+
+    def _name_rule(self, term: Names) -> Leaf:
+        if term not in self._name_rules:
+            outer, self._open = self._open, set()
+            names = [name for name in self.within(ANY_STRING, term.names) if isinstance(name, StringShape)]
+            self._open = outer
+            pattern = (
+                names[0].language() if len(names) == 1 else Choice(tuple(name.language() for name in names))
+            )
+            shape = (
+                ANY_OBJECT
+                if ANY_STRING in names
+                else ObjectShape({}, rules=(KeyRule((pattern,), False, FALSE),))
+            )
+            self._name_rules[term] = where_applicable(shape)
+        return self._name_rules[term]
+
+
+def _union(shapes: list[Shape]) -> Shapes:
+    if len(shapes) < 2:
+        return shapes
+    omitted = [shape for shape in shapes if type(shape) is Omitted]
+    kept = [shape for shape in dict.fromkeys(shapes) if type(shape) is not Omitted]
+    return (type(kept[0]).merge(kept) if len(kept) > 1 else kept) + omitted[:1]
+
+
+def _listed_once(branches: list[Shapes]) -> Shapes | None:
+    """If each branch is a list of strings, those in exactly one. Pair by pair, a long list would be slow."""
+    seen: Counter[str] = Counter()
+    for shapes in branches:
+        if len(shapes) > 1 or not isinstance(shapes[0], StringShape) or shapes[0].options is None:
+            return None
+        seen.update(shapes[0].options)
+    options = frozenset(option for option, count in seen.items() if count == 1)
+    return [StringShape(options)] if options else []
+
+
+def _plainest(shapes: Shapes, most: int, place: str) -> Shapes:
+    """The ways to fail every other branch multiply. Keep those that ask for the fewest members."""
+    if len(shapes) <= most or shapes[0].kind != "object":
+        return shapes
+    objects = [shape for shape in shapes if isinstance(shape, ObjectShape)]
+    objects.sort(key=lambda shape: len(shape.required) + len(shape.witnesses))
+    return [*objects[: most - 1], Omitted(place)]

@@ -1,0 +1,110 @@
+"""Writes the inside of an array."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from constrain.grammar.build import choice, repeat, sequence
+from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, Sequence
+from constrain.schema.algebra import Algebra
+from constrain.schema.arrays import ArrayShape
+from constrain.schema.layout import Layout
+from constrain.schema.reader import Reader
+from constrain.schema.terms import FALSE, Term, both, lower_of, negate
+from constrain.schema.unique import listed_arrays, unique_scalars
+
+_State = tuple[int, tuple[int, ...]]
+"""How many items have been written, and how many of them each count has seen. Both stop where nothing
+changes."""
+
+
+class Items:
+    def __init__(
+        self, reader: Reader, algebra: Algebra, layout: Layout, value: Callable[[Term], Node]
+    ) -> None:
+        self._reader = reader
+        self._algebra = algebra
+        self._layout = layout
+        self._value = value
+
+    def write(self, shape: ArrayShape) -> Node:
+        if shape.rest is FALSE:
+            shape = replace(shape, high=lower_of(shape.high, len(shape.prefix)))
+        if shape.high is not None and shape.high < max(shape.low, 2 if shape.repeating else 0):
+            return NOTHING
+        if shape.repeating or (shape.unique and (shape.high is None or shape.high > 1)):
+            return self._compared(shape)
+        return self._counted(shape) if shape.counts else self._plain(shape)
+
+    def _item(self, term: Term, index: int) -> Node:
+        return Sequence((self._layout.comma, self._value(term))) if index else self._value(term)
+
+    def _plain(self, shape: ArrayShape) -> Node:
+        # The first item has no comma, so it is always written out.
+        first = (shape.prefix or (shape.rest,))[: shape.high]
+        most = None if shape.high is None else shape.high - len(first)
+        node = EMPTY if most == 0 else repeat(self._item(shape.rest, 1), max(shape.low - len(first), 0), most)
+        for index in reversed(range(shape.low, len(first))):
+            node = Repeat(Sequence((self._item(first[index], index), node)), 0, 1)
+        if not shape.low:
+            return node
+        return sequence([*(self._item(term, index) for index, term in enumerate(first[: shape.low])), node])
+
+    def _compared(self, shape: ArrayShape) -> Node:
+        """Arrays whose items must all differ, or must not."""
+        if (node := unique_scalars(shape, self._algebra, self._layout)) is not None:
+            return node
+        if (arrays := listed_arrays(shape, self._algebra)) is not None:
+            return choice(self._plain(array) for array in arrays)
+        reason = (
+            "items can only be compared if they are strings, numbers, booleans or null, or have few values"
+        )
+        if shape.prefix or shape.counts or shape.repeating:
+            reason = "in a tuple, with contains, or negated, it needs a short array of items with few values"
+        self._reader.refuse(shape.unique or shape.repeating or "", reason)
+        return self.write(replace(shape, unique=None, repeating=None))
+
+    def _counted(self, shape: ArrayShape) -> Node:
+        """An automaton over the items, with a rule for each state and a loop where a state leads to
+        itself."""
+        start: _State = (0, (0,) * len(shape.counts))
+        rules = {start: Rule("items")}
+        waiting = [start]
+        while waiting:
+            state = index, seen = waiting.pop()
+            enough = all(number >= count.low for number, count in zip(seen, shape.counts, strict=True))
+            loops: list[Node] = []
+            exits: list[Node] = [EMPTY] if enough and index >= shape.low else []
+            for term, following in self._steps(shape, state):
+                if following == state:
+                    loops.append(self._item(term, index))
+                    continue
+                if following not in rules:
+                    rules[following] = Rule("items")
+                    waiting.append(following)
+                exits.append(Sequence((self._item(term, index), rules[following])))
+            rules[state].body = sequence((repeat(choice(loops)), Choice(tuple(exits))))
+        return rules[start]
+
+    def _steps(self, shape: ArrayShape, state: _State) -> Iterator[tuple[Term, _State]]:
+        index, seen = state
+        if index == shape.high:
+            return
+        steps: list[tuple[Term, tuple[int, ...]]] = [(shape.item(index), ())]
+        for number, count in zip(seen, shape.counts, strict=True):
+            if index < count.start or (count.high is None and number == count.low):
+                steps = [(term, (*numbers, number)) for term, numbers in steps]
+                continue
+            # Without a maximum, an item that matches may go uncounted, which spares the negation.
+            missed = [
+                (term if count.high is None else both(term, negate(count.term)), (*numbers, number))
+                for term, numbers in steps
+            ]
+            counted = [(both(term, count.term), (*numbers, number + 1)) for term, numbers in steps]
+            steps = missed if number == count.high else missed + counted
+            steps = [step for step in steps if not self._algebra.is_empty(step[0])]
+            self._algebra.effort.spend(len(steps))
+        horizon = max(
+            1, len(shape.prefix), shape.low, shape.high or 0, *(count.start for count in shape.counts)
+        )
+        self._algebra.effort.spend(1)
+        yield from ((term, (min(index + 1, horizon), numbers)) for term, numbers in steps)

@@ -1,0 +1,154 @@
+"""Writes the inside of an object."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from constrain.grammar import automata
+from constrain.grammar.nodes import Choice, Members, NamedMember, Node, OtherMember
+from constrain.schema.algebra import Algebra
+from constrain.schema.layout import Layout
+from constrain.schema.objects import KeyRule, ObjectShape
+from constrain.schema.spelling import closed, one_spelling
+from constrain.schema.strings import ANY_STRING, StringShape
+from constrain.schema.terms import FALSE, TRUE, Term, both
+
+_ANY_KEY = one_spelling(ANY_STRING)
+
+
+@dataclass(slots=True, eq=False)
+class _Region:
+    """Keys that no rule tells apart. They match `matched`, and no other pattern of the object."""
+
+    keys: StringShape
+    matched: frozenset[Node]
+    value: Term = TRUE
+
+    def obeys(self, rule: KeyRule) -> bool:
+        return rule.inside != self.matched.isdisjoint(rule.patterns)
+
+
+def write_members(
+    shape: ObjectShape, algebra: Algebra, layout: Layout, value: Callable[[Term], Node]
+) -> Node:
+    """`value` writes a colon and the value after it."""
+
+    def members(shape: ObjectShape, others: tuple[OtherMember, ...]) -> Node:
+        named = _named(shape, value)
+        return Members(named, others, layout.inner.quote, layout.comma, layout.ordered, shape.low, shape.high)
+
+    if not shape.low and not shape.witnesses and not any(rule.patterns for rule in shape.rules):
+        term: Term = TRUE
+        for rule in shape.rules:
+            term = term if rule.inside else both(term, rule.value)
+        return members(shape, () if term is FALSE else (OtherMember(_ANY_KEY, value(term)),))
+
+    regions, names = _name_scarce_keys(shape, _regions(shape, algebra))
+    others = tuple(OtherMember(one_spelling(region.keys), value(region.value)) for region in regions)
+    alternatives = []
+    for named in shape.naming(names):
+        named = replace(
+            named, properties=named.properties | {name: named.value(name) for name in names}, facts=None
+        )
+        for witnesses in _witness_members(named.witnesses, regions, algebra):
+            required = tuple(OtherMember(one_spelling(keys), value(term), True) for keys, term in witnesses)
+            alternatives += [members(case, others + required) for case in _without_needs(named, algebra)]
+    return alternatives[0] if len(alternatives) == 1 else Choice(tuple(alternatives))
+
+
+def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMember, ...]:
+    properties, required = shape.properties, shape.required
+    if shape.declared != tuple(properties):
+        properties = {name: properties[name] for name in shape.declared if name in properties} | properties
+    if not shape.needs:
+        return tuple(
+            [NamedMember(closed(name), value(term), name in required) for name, term in properties.items()]
+        )
+    indexes = {name: index for index, name in enumerate(properties)}
+    needs: dict[str, tuple[int, ...]] = {}
+    for name, needed in shape.needs:
+        needs[name] = (*needs.get(name, ()), indexes[needed])
+    return tuple(
+        NamedMember(closed(name), value(term), name in required, needs.get(name, ()))
+        for name, term in properties.items()
+    )
+
+
+def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
+    """Split the undeclared keys by the patterns that they match, and keep those that can have a value."""
+    regions = [_Region(ANY_STRING, frozenset())]
+    patterns = (pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
+    for pattern in dict.fromkeys(patterns):
+        regions = [part for region in regions for part in _split(region, pattern, algebra)]
+        algebra.effort.spend(len(regions))
+    for region in regions:
+        for rule in filter(region.obeys, shape.rules):
+            region.value = both(region.value, rule.value)
+    return [region for region in regions if not algebra.is_empty(region.value)]
+
+
+def _split(region: _Region, pattern: Node, algebra: Algebra) -> list[_Region]:
+    inside = region.keys.meet(StringShape(patterns=(pattern,)), algebra.is_empty)
+    if not inside:
+        return [region]
+    outside = region.keys.meet(StringShape(avoided=(pattern,)), algebra.is_empty)
+    return [
+        _Region(inside[0], region.matched | {pattern}),
+        *(_Region(keys, region.matched) for keys in outside),
+    ]
+
+
+def _name_scarce_keys(shape: ObjectShape, regions: list[_Region]) -> tuple[list[_Region], list[str]]:
+    """The engine counts on undeclared keys not running out. Regions where they could are turned into
+    names."""
+    wanted = shape.low + len(shape.witnesses)
+    if not wanted:
+        return regions, []
+    ample, names = [], []
+    for region in regions:
+        keys = automata.list_texts(region.keys.language(), wanted + len(shape.properties))
+        if keys is None:
+            ample.append(region)
+        else:
+            names += [key.decode() for key in keys]
+    return ample, names
+
+
+def _witness_members(
+    rules: tuple[KeyRule, ...], regions: list[_Region], algebra: Algebra
+) -> Iterator[list[tuple[StringShape, Term]]]:
+    """Each way to give every witness rule a member in some region. One member may serve several rules."""
+    ways: list[list[tuple[_Region, Term]]] = [[]]
+    for rule in rules:
+        extended = []
+        for way in ways:
+            extended += [
+                [*way, (region, both(region.value, rule.value))] for region in regions if region.obeys(rule)
+            ]
+            extended += [
+                [*way[:index], *way[index + 1 :], (region, both(term, rule.value))]
+                for index, (region, term) in enumerate(way)
+                if region.obeys(rule)
+            ]
+        algebra.effort.spend(len(extended))
+        ways = [way for way in extended if not algebra.is_empty(way[-1][1])]
+        ways = list({frozenset(way): way for way in ways}.values())
+    for way in ways:
+        yield [(region.keys, term) for region, term in way]
+
+
+def _without_needs(shape: ObjectShape, algebra: Algebra) -> list[ObjectShape]:
+    """The engine cannot plan for both needs and a minimum count, so here each needy name is present or
+    absent."""
+    if shape.low < 2 or not shape.needs:
+        return [shape]
+    cases = [replace(shape, needs=())]
+    for name, needed in shape.needs:
+        options = [
+            ObjectShape({name: FALSE}),
+            ObjectShape({name: TRUE, needed: TRUE}, frozenset([name, needed])),
+        ]
+        cases = ObjectShape.merge(
+            [met for case in cases for option in options for met in case.meet(option, algebra.is_empty)]
+        )
+        algebra.effort.spend(len(cases))
+    return cases

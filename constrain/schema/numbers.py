@@ -1,0 +1,116 @@
+"""Sets of numbers, in exact arithmetic. Every number here has a finite decimal expansion."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple
+
+from constrain.schema.terms import IsEmpty, Shape
+
+Number = int | Fraction
+
+_MOST_LISTED = 16
+
+
+class Bound(NamedTuple):
+    value: Number
+    exclusive: bool = False
+
+    def as_upper(self) -> tuple[Number, bool]:
+        """Bounds sort as lower bounds, the tightest last. By this key upper bounds sort the tightest
+        first."""
+        return self.value, not self.exclusive
+
+
+@dataclass(slots=True, eq=False)
+class NumberShape(Shape):
+    """Either exactly the `options`, or the multiples of `step` in a range that none of `avoided` divides.
+
+    With `bare`, integers are written without a fraction, as draft 4 and Python types want them.
+    """
+
+    kind = "number"
+
+    options: frozenset[Number] | None = None
+    low: Bound | None = None
+    high: Bound | None = None
+    step: Number | None = None
+    avoided: frozenset[Number] = frozenset()
+    bare: bool = False
+
+    def allows(self, value: Number) -> bool:
+        if self.options is not None:
+            return value in self.options
+        low, high = self.low, self.high
+        return (
+            (low is None or value > low.value or (value == low.value and not low.exclusive))
+            and (high is None or value < high.value or (value == high.value and not high.exclusive))
+            and (self.step is None or value % self.step == 0)
+            and all(value % divisor for divisor in self.avoided)
+        )
+
+    def meet(self, other: "NumberShape", is_empty: IsEmpty) -> Sequence["NumberShape"]:
+        bare = self.bare or other.bare
+        for finite, rest in ((self, other), (other, self)):
+            if finite.options is not None:
+                return _finite(frozenset(filter(rest.allows, finite.options)), bare)
+        low = max(filter(None, (self.low, other.low)), default=None)
+        high = min(filter(None, (self.high, other.high)), key=Bound.as_upper, default=None)
+        step = common_step(self.step, other.step)
+        return NumberShape(None, low, high, step, self.avoided | other.avoided, bare).tightened()
+
+    def tightened(self) -> tuple["NumberShape", ...]:
+        """The same values, with bounds that are multiples of the step, and as options if they are few."""
+        low, high, step = self.low, self.high, self.step
+        if step is not None:
+            if any(step % divisor == 0 for divisor in self.avoided):
+                return ()
+            low = low and Bound((low.value // step + (low.exclusive or low.value % step != 0)) * step)
+            high = high and Bound((high.value // step - (high.exclusive and high.value % step == 0)) * step)
+        if low and high:
+            if low.value >= high.value:
+                return _finite(frozenset(filter(self.allows, [low.value])), self.bare)
+            if step is not None and (count := (high.value - low.value) // step + 1) <= _MOST_LISTED:
+                values = (low.value + index * step for index in range(count))
+                return _finite(frozenset(filter(self.allows, values)), self.bare)
+        return (replace(self, low=low, high=high),)
+
+    def complement(self) -> Sequence["NumberShape"]:
+        if self.options is not None:
+            points = [None, *(Bound(value, True) for value in sorted(self.options)), None]
+            return [NumberShape(low=low, high=high) for low, high in pairwise(points)]
+        shapes = [NumberShape(avoided=frozenset([self.step]))] if self.step else []
+        if self.low:
+            shapes.append(NumberShape(high=Bound(self.low.value, not self.low.exclusive)))
+        if self.high:
+            shapes.append(NumberShape(low=Bound(self.high.value, not self.high.exclusive)))
+        return shapes
+
+    @classmethod
+    def merge(cls, shapes: list["NumberShape"]) -> list["NumberShape"]:
+        merged = list(
+            {(s.low, s.high, s.step, s.avoided, s.bare): s for s in shapes if not s.options}.values()
+        )
+        for bare in (False, True):
+            options = [shape.options for shape in shapes if shape.options and shape.bare == bare]
+            merged += _finite(frozenset().union(*options), bare)
+        return merged
+
+
+ANY_NUMBER = NumberShape()
+
+
+def _finite(options: frozenset[Number], bare: bool) -> tuple[NumberShape, ...]:
+    return (NumberShape(options, bare=bare),) if options else ()
+
+
+def common_step(first: Number | None, second: Number | None) -> Number | None:
+    """The least common multiple."""
+    if first is None or second is None:
+        return first or second
+    step = Fraction(
+        math.lcm(first.numerator, second.numerator), math.gcd(first.denominator, second.denominator)
+    )
+    return step.numerator if step.denominator == 1 else step

@@ -1,0 +1,198 @@
+"""Numbers as JSON spells them: regular trees for exact ranges and multiples.
+
+An exponent would make a range or a multiple non-regular, so it is only allowed where the sign alone matters.
+"""
+
+import math
+from functools import lru_cache
+
+from constrain.grammar.nodes import (
+    EMPTY,
+    NOTHING,
+    Chars,
+    Choice,
+    Difference,
+    DigitMultiple,
+    Intersection,
+    Literal,
+    Node,
+    Options,
+    Repeat,
+    Sequence,
+)
+from constrain.schema.numbers import Bound, Number, NumberShape
+
+LARGEST_MODULUS = 2**32 - 1
+
+
+@lru_cache(maxsize=128)
+def _digit(first: int, last: int) -> Node:
+    return Chars(((ord("0") + first, ord("0") + last),))
+
+
+def _then(*parts: Node | str) -> Node:
+    return Sequence(tuple(Literal(part.encode()) if isinstance(part, str) else part for part in parts))
+
+
+def _optional(*parts: Node | str) -> Node:
+    return Repeat(_then(*parts), 0, 1)
+
+
+_DIGIT = _digit(0, 9)
+_DIGITS = Repeat(_DIGIT)
+_ZEROS = Repeat(_digit(0, 0))
+_SIGN = _optional("-")
+_WHOLE = Choice((_digit(0, 0), _then(_digit(1, 9), _DIGITS)))
+_FRACTION = _optional(".", _DIGIT, _DIGITS)
+_ZERO_FRACTION = _optional(".0", _ZEROS)
+_EXPONENT = _optional(Options((b"e", b"E")), Repeat(Options((b"+", b"-")), 0, 1), _DIGIT, _DIGITS)
+_SHORTEST = Difference(
+    _then(_SIGN, _WHOLE, _optional(".", _DIGITS, _digit(1, 9))),
+    Literal(b"-0"),
+)
+_ZERO = Bound(0)
+
+
+def decimal_places(value: Number) -> int:
+    places = 0
+    while 10**places % value.denominator:
+        places += 1
+    return places
+
+
+def shortest_numeral(value: Number) -> str:
+    whole, fraction = _split(abs(value))
+    return f"{'-' if value < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"
+
+
+def modulus_of(step: Number) -> int:
+    """The digits of `step` as a whole number."""
+    return int(step * 10 ** decimal_places(step))
+
+
+def one_numeral(shape: NumberShape) -> Node:
+    """The numbers of `shape`, each in its shortest plain spelling only."""
+    return Intersection((numerals(shape), _SHORTEST))
+
+
+def numerals(shape: NumberShape) -> Node:
+    """The spellings of the numbers of `shape`."""
+    if shape.options is not None:
+        return _listed(shape.options, shape.bare)
+    return _numerals(shape.low, shape.high, shape.step, shape.avoided, shape.bare)
+
+
+def _listed(options: frozenset[Number], bare: bool) -> Node:
+    texts = sorted(shortest_numeral(value).encode() for value in options)
+    wholes = Options(tuple(text for text in texts if b"." not in text))
+    fractions = Options(tuple(text for text in texts if b"." in text))
+    return Choice((wholes if bare else _then(wholes, _ZERO_FRACTION), _then(fractions, _ZEROS)))
+
+
+@lru_cache(maxsize=1024)
+def _numerals(
+    low: Bound | None, high: Bound | None, step: Number | None, avoided: frozenset[Number], bare: bool
+) -> Node:
+    whole = step is not None and step.denominator == 1
+    sides = []
+    if high is None or high.value > 0 or high == _ZERO:
+        sides.append(_magnitudes(max(low or _ZERO, _ZERO), high, whole))
+    if low is None or low.value < 0:
+        nearest = max(Bound(-high.value, high.exclusive), _ZERO) if high else _ZERO
+        sides.append(_then("-", _magnitudes(nearest, low and Bound(-low.value, low.exclusive), whole)))
+    node: Node = Choice(tuple(sides))
+    if whole and not bare:
+        node = _then(node, _ZERO_FRACTION)
+    if step is not None and step != 1:
+        node = Intersection((node, _multiples(step)))
+    if avoided:
+        return Difference(node, Choice(tuple(map(_multiples, sorted(avoided)))))
+    return _then(node, _EXPONENT) if step is None and {low, high} <= {None, _ZERO} else node
+
+
+def _multiples(step: Number) -> Node:
+    """A numeral with fewer decimals than the step stands for its digits times a power of ten."""
+    places, modulus = decimal_places(step), modulus_of(step)
+    alternatives = []
+    for written in range(places + 1):
+        node = _then(_SIGN, _WHOLE, _then(".", Repeat(_DIGIT, written, written)) if written else EMPTY)
+        divisor = modulus // math.gcd(modulus, 10 ** (places - written))
+        if divisor > 1:
+            node = Intersection((node, DigitMultiple(divisor)))
+        if written == places:
+            node = _then(node, _ZEROS if places else _ZERO_FRACTION)
+        alternatives.append(node)
+    return Choice(tuple(alternatives))
+
+
+def _split(value: Number) -> tuple[int, str]:
+    """The whole part and the decimals of a number that is not negative."""
+    places = decimal_places(value)
+    whole, fraction = divmod(int(value * 10**places), 10**places)
+    return whole, f"{fraction:0{places}}" if places else ""
+
+
+def _magnitudes(low: Bound, high: Bound | None, whole: bool) -> Node:
+    """Numerals without a sign. If `whole`, the bounds are inclusive integers and there is no fraction."""
+    if whole:
+        return _integers(int(low.value), None if high is None else int(high.value))
+    first, decimals = _split(low.value)
+    above = _decimals_from(decimals, low.exclusive)
+    if high is None:
+        return Choice((_then(str(first), above), _then(_integers(first + 1, None), _FRACTION)))
+    last, decimals = _split(high.value)
+    below = _decimals_to(decimals, high.exclusive)
+    if first == last:
+        return _then(str(first), Intersection((above, below)))
+    between = _then(_integers(first + 1, last - 1), _FRACTION)
+    return Choice((_then(str(first), above), between, _then(str(last), below)))
+
+
+def _integers(low: int, high: int | None) -> Node:
+    """Cover the range with blocks: fixed digits, one digit from a range, then free digits."""
+    blocks = []
+    while high is None or low <= high:
+        text = str(low)
+        free = len(text) - len(text.rstrip("0")) if low else 0
+        if low == 10**free and (high is None or high >= 10 * low - 1):
+            most = None if high is None else len(str(high + 1)) - 2
+            blocks.append(_then(_digit(1, 9), Repeat(_DIGIT, free, most)))
+            if most is None:
+                break
+            low = 10 ** (most + 1)
+            continue
+        while high is not None and low + 10**free - 1 > high:
+            free -= 1
+        first = int(text[-free - 1])
+        count = 10 - first if high is None else min(10 - first, (high + 1 - low) // 10**free)
+        count = count if low else 1
+        blocks.append(_then(text[: -free - 1], _digit(first, first + count - 1), Repeat(_DIGIT, free, free)))
+        low += count * 10**free
+    return Choice(tuple(blocks))
+
+
+def _decimals_from(decimals: str, exclusive: bool) -> Node:
+    """What may follow a whole part, point included, for the fraction to be at least `decimals`."""
+    if not decimals and not exclusive:
+        return _FRACTION
+    greater = [
+        _then(f".{decimals[:index]}", _digit(int(digit) + 1, 9), _DIGITS)
+        for index, digit in enumerate(decimals)
+        if digit != "9"
+    ]
+    return Choice(
+        (*greater, _then(f".{decimals}", _then(_ZEROS, _digit(1, 9)) if exclusive else EMPTY, _DIGITS))
+    )
+
+
+def _decimals_to(decimals: str, exclusive: bool) -> Node:
+    """Likewise, for the fraction to be at most `decimals`."""
+    if not decimals:
+        return NOTHING if exclusive else _ZERO_FRACTION
+    smaller = [
+        _then(f".{decimals[:index]}", _digit(0, int(digit) - 1), _DIGITS)
+        for index, digit in enumerate(decimals)
+        if digit != "0"
+    ]
+    shorter = Options((b"", *(f".{decimals[:index]}".encode() for index in range(1, len(decimals)))))
+    return Choice((*smaller, shorter, NOTHING if exclusive else _then(f".{decimals}", _ZEROS)))

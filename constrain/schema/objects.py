@@ -1,0 +1,173 @@
+"""Sets of objects."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from constrain.grammar import automata
+from constrain.grammar.nodes import Node
+from constrain.schema.terms import (
+    FALSE,
+    TRUE,
+    IsEmpty,
+    Shape,
+    Term,
+    both,
+    conjuncts,
+    lower_of,
+    negate,
+    weakest,
+)
+
+
+@dataclass(slots=True, eq=False)
+class KeyRule:
+    """A value for the keys that match one of `patterns` if `inside`, or else for those that match none."""
+
+    patterns: tuple[Node, ...]
+    inside: bool
+    value: Term
+
+    def covers(self, name: str) -> bool:
+        return self.inside == any(automata.matches(pattern, name.encode()) for pattern in self.patterns)
+
+
+@dataclass(slots=True, eq=False)
+class ObjectShape(Shape):
+    """`properties` says all there is to say about its names, which include those in `required` and `needs`.
+
+    Among the members with other keys, every one obeys the `rules` that cover it, and for each of `witnesses`
+    there is one that it covers and that has its value. `needs` pairs a name with one that must come with it.
+    `declared` lists the names whose order the schema gave; the rest come after them.
+    """
+
+    kind = "object"
+
+    properties: dict[str, Term]
+    required: frozenset[str] = frozenset()
+    declared: tuple[str, ...] = ()
+    rules: tuple[KeyRule, ...] = ()
+    low: int = 0
+    high: int | None = None
+    needs: tuple[tuple[str, str], ...] = ()
+    witnesses: tuple[KeyRule, ...] = ()
+    facts: frozenset[Hashable] | None = None
+
+    def value(self, name: str) -> Term:
+        term = self.properties.get(name)
+        return ruled_value(self.rules, name) if term is None else term
+
+    def meet(self, other: "ObjectShape", is_empty: IsEmpty) -> Sequence["ObjectShape"]:
+        for name in other.required:
+            if is_empty(both(self.value(name), other.value(name))):
+                return ()
+        for name in self.required - other.required:
+            if (term := other.value(name)) is not TRUE and is_empty(both(self.properties[name], term)):
+                return ()
+        met = [
+            mine._joined(theirs)
+            for mine in self.naming(other.properties)
+            for theirs in other.naming(self.properties)
+        ]
+        if self.witnesses or other.witnesses:
+            met = [
+                shape for shape in met if not any(is_empty(shape.properties[name]) for name in shape.required)
+            ]
+        return [shape for shape in met if not shape._is_impossible(is_empty)]
+
+    def naming(self, names: Iterable[str]) -> list["ObjectShape"]:
+        """Shapes for the same objects in which no witness is one of `names`: each may have been any of
+        them."""
+        added = [name for name in names if name not in self.properties] if self.witnesses else ()
+        if not added:
+            return [self]
+        properties = self.properties | {name: self.value(name) for name in added}
+        shapes = [replace(self, properties=properties, witnesses=(), facts=None)]
+        for witness in self.witnesses:
+            covered = [name for name in added if witness.covers(name)]
+            shapes = self.merge([split for shape in shapes for split in shape._witnessed(witness, covered)])
+        return shapes
+
+    def _witnessed(self, witness: KeyRule, names: list[str]) -> Iterable["ObjectShape"]:
+        yield replace(self, witnesses=(*self.witnesses, witness), facts=None)
+        for name in names:
+            if (term := both(self.properties[name], witness.value)) is not FALSE:
+                yield self.having(name, term)
+
+    def having(self, name: str, term: Term) -> "ObjectShape":
+        """With `name` present and in `term`, or absent if `term` is `FALSE`."""
+        required = self.required if term is FALSE else self.required | {name}
+        return replace(self, properties=self.properties | {name: term}, required=required, facts=None)
+
+    def _joined(self, other: "ObjectShape") -> "ObjectShape":
+        properties = dict(self.properties)
+        if other.rules:
+            for name in self.properties.keys() - other.properties.keys():
+                properties[name] = both(properties[name], ruled_value(other.rules, name))
+        for name, term in other.properties.items():
+            properties[name] = both(self.value(name), term)
+        return ObjectShape(
+            properties,
+            self.required | other.required,
+            tuple(dict.fromkeys(self.declared + other.declared)) if other.declared else self.declared,
+            self.rules + tuple(rule for rule in other.rules if rule not in self.rules),
+            max(self.low, other.low),
+            lower_of(self.high, other.high),
+            self.needs + tuple(need for need in other.needs if need not in self.needs),
+            self.witnesses + tuple(witness for witness in other.witnesses if witness not in self.witnesses),
+        )
+
+    def _is_impossible(self, is_empty: IsEmpty) -> bool:
+        if self.high is not None and max(self.low, len(self.required) + bool(self.witnesses)) > self.high:
+            return True
+        return any(
+            is_empty(both(rule.value, witness.value))
+            for witness in self.witnesses
+            for rule in self.rules
+            if (not rule.patterns and not rule.inside)
+            or (rule.patterns, rule.inside) == (witness.patterns, witness.inside)
+        )
+
+    def complement(self) -> Sequence["ObjectShape"]:
+        # A required name fails by being absent or wrong, which one shape can say.
+        shapes = [
+            ObjectShape({name: negate(term)}, frozenset() if name in self.required else frozenset([name]))
+            for name, term in self.properties.items()
+            if term is not TRUE or name in self.required
+        ]
+        for rule in self.rules:
+            witness = KeyRule(rule.patterns, rule.inside, negate(rule.value))
+            shapes.append(ObjectShape(dict.fromkeys(self.properties, TRUE), witnesses=(witness,)))
+        shapes += [ObjectShape({name: TRUE, needed: FALSE}, frozenset([name])) for name, needed in self.needs]
+        if self.low:
+            shapes.append(ObjectShape({}, high=self.low - 1))
+        if self.high is not None:
+            shapes.append(ObjectShape({}, low=self.high + 1))
+        return shapes
+
+    @classmethod
+    def merge(cls, shapes: list["ObjectShape"]) -> list["ObjectShape"]:
+        return [shapes[index] for index in weakest([shape._facts() for shape in shapes])]
+
+    def _facts(self) -> frozenset[Hashable]:
+        if self.facts is None:
+            facts: list[Hashable] = [
+                (name, part) for name, term in self.properties.items() for part in conjuncts(term)
+            ]
+            facts += [*self.required, *self.rules, *self.needs, *self.witnesses, (self.declared,)]
+            facts += [bound for bound in enumerate((self.low or None, self.high)) if bound[1] is not None]
+            if self.witnesses:
+                facts += [(name, None) for name in self.properties]
+            self.facts = frozenset(facts)
+        return self.facts
+
+
+ANY_OBJECT = ObjectShape({})
+
+
+def ruled_value(rules: Iterable[KeyRule], name: str) -> Term:
+    """What the rules that cover `name` ask of its value."""
+    term: Term = TRUE
+    for rule in rules:
+        if rule.covers(name) if rule.patterns else not rule.inside:
+            term = both(term, rule.value)
+    return term

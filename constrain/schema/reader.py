@@ -1,0 +1,243 @@
+"""Reads a schema document into terms, one subschema at a time and only where a value can reach it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from constrain._limits import limits
+from constrain.errors import SchemaError
+from constrain.schema.containers import (
+    ARRAY_KEYWORDS,
+    OBJECT_KEYWORDS,
+    list_at,
+    mapping_at,
+    read_array,
+    read_object,
+    subschema_at,
+    subschemas_at,
+)
+from constrain.schema.effort import Effort
+from constrain.schema.keywords import (
+    BARE_TYPE_LEAVES,
+    NUMBER_KEYWORDS,
+    STRING_KEYWORDS,
+    TYPE_LEAVES,
+    read_scalar,
+    read_types,
+    scalar_leaf,
+)
+from constrain.schema.objects import ObjectShape
+from constrain.schema.references import References
+from constrain.schema.terms import (
+    FALSE,
+    IGNORED,
+    TRUE,
+    All,
+    Leaf,
+    Names,
+    One,
+    Scope,
+    Shape,
+    Some,
+    Source,
+    Term,
+    negate,
+    pointer,
+)
+from constrain.schema.unevaluated import Applied, unevaluated
+from constrain.schema.values import Unenforceable, Unreadable, describe, enumeration, only, where_applicable
+
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_APPLICATORS = frozenset([*_REFERENCES, "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"])
+_UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+_SCALAR = STRING_KEYWORDS | NUMBER_KEYWORDS | {"type"}
+_COMPOUND = _APPLICATORS | {"not", "enum", "const", "propertyNames", *_UNEVALUATED}
+_KEYWORDS = _SCALAR | _COMPOUND | ARRAY_KEYWORDS | OBJECT_KEYWORDS
+
+_DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
+
+
+def _draft(document: Any) -> int:
+    uri = document.get("$schema") if isinstance(document, dict) else None
+    if not isinstance(uri, str):
+        return 2020
+    if "/draft-03/" in uri:
+        raise SchemaError("#/$schema: draft 3 is not supported; drafts 4 to 2020-12 are")
+    return next((draft for name, draft in _DRAFTS.items() if name in uri), 2020)
+
+
+class Reader:
+    """`bare_integers` keeps `1.0` from being an integer. `warnings` collects what was left out, in order."""
+
+    def __init__(self, document: Any, bare_integers: bool, lenient: bool) -> None:
+        draft = _draft(document)
+        self.effort = Effort()
+        self.warnings: dict[str, None] = {}
+        self._lenient = lenient
+        self._reference_alone = draft <= 7
+        self._bare = bare_integers or draft == 4
+        self._types = BARE_TYPE_LEAVES if self._bare else TYPE_LEAVES
+        self._references = References(document, draft)
+        self._sources: dict[tuple[int, Scope], Source] = {}
+        self._targets: dict[tuple[str, str, Scope], Term] = {}
+        self.root = self._term(document, self._references.root_scope, None, ("#",))
+
+    def refuse(self, place: str, reason: str) -> None:
+        """Raise for a keyword that cannot be enforced, unless the caller asked to go on without it."""
+        if not self._lenient:
+            raise SchemaError(f"{place}: {reason}. Pass lenient=True to go on without it") from None
+        self.warnings[f"{place} is not enforced: {reason}"] = None
+
+    def read(self, source: Source) -> Term:
+        """What a subschema says, with its own subschemas still unread."""
+        self.effort.place = source.place
+        if source.body is None:
+            try:
+                source.body = self._body(source)
+            except Unenforceable as error:
+                self.refuse(source.place(error.keyword), error.reason)
+                source.body = self._read_without(source, error.keyword)
+            except Unreadable as error:
+                raise SchemaError(f"{source.place(error.keyword)}: {error.reason}") from None
+        return source.body
+
+    def _read_without(self, source: Source, keyword: str) -> Term:
+        dropped = {keyword}
+        if keyword in (*_REFERENCES, "patternProperties"):
+            # What these two cover depends on the keyword that is gone.
+            dropped |= {*_UNEVALUATED} if keyword in _REFERENCES else {*_UNEVALUATED, "additionalProperties"}
+        if keyword not in source.raw or (keyword == "$ref" and self._reference_alone):
+            return IGNORED
+        source.raw = {name: value for name, value in source.raw.items() if name not in dropped}
+        return All((self.read(source), IGNORED))
+
+    def child(self, raw: Any, parent: Source, path: tuple[object, ...]) -> Term:
+        return self._term(raw, parent.scope, parent, path)
+
+    def _term(self, raw: Any, scope: Scope, parent: Source | None, path: tuple[object, ...]) -> Term:
+        if not isinstance(raw, dict):
+            if isinstance(raw, bool):
+                return TRUE if raw else FALSE
+            raise SchemaError(f"{pointer(parent, path)}: expected a schema, found {describe(raw)}")
+        keywords = _KEYWORDS.intersection(raw)
+        if keywords <= _SCALAR:
+            if not keywords:
+                return TRUE
+            if (leaf := self._shared_leaf(raw, keywords)) is not None:
+                return leaf
+        if self._references.id_keyword in raw:
+            scope = self._references.enter(scope, raw)
+        if parent and "$ref" in keywords and (len(keywords) == 1 or self._reference_alone):
+            # Skipping a bare reference lets all its uses share one term. A bad one is reported when it is
+            # read.
+            with suppress(Unreadable):
+                return self._target("$ref", raw["$ref"], scope)
+        source = self._sources.get((id(raw), scope))
+        if source is None:
+            source = self._sources[id(raw), scope] = Source(raw, scope, parent, path)
+            if source.depth > limits.nesting:
+                raise limits.exceeded("nesting", f"{source.place()}: the depth of this schema")
+        return source
+
+    def _shared_leaf(self, raw: dict[str, Any], keywords: frozenset[str]) -> Leaf | None:
+        name = raw.get("type")
+        if not isinstance(name, str):
+            return None
+        if len(keywords) == 1:
+            return self._types.get(name)
+        try:
+            return scalar_leaf(self._bare, **{keyword: raw[keyword] for keyword in keywords})
+        except (Unreadable, TypeError):  # a wrong or unhashable value, which the long way reports
+            return None
+
+    def _target(self, keyword: str, reference: Any, scope: Scope) -> Term:
+        term = self._targets.get((keyword, reference, scope)) if isinstance(reference, str) else None
+        if term is None:
+            raw, inner = self._references.resolve(keyword, reference, scope)
+            term = self._targets[keyword, reference, scope] = self._term(raw, inner, None, (reference,))
+        return term
+
+    def _body(self, source: Source) -> Term:
+        raw = source.raw
+        if self._reference_alone and "$ref" in raw:
+            return self._target("$ref", raw["$ref"], source.scope)
+        leaf = self._leaf(source)
+        if _COMPOUND.isdisjoint(raw):
+            return leaf
+        parts: list[Term] = [leaf]
+        for keyword in raw:
+            if keyword in _COMPOUND:
+                parts += self._compound(source, keyword)
+            elif keyword == "properties" and len(parts) > 1:
+                parts += _declare_later(leaf)
+        return All(parts)
+
+    def _leaf(self, source: Source) -> Leaf:
+        raw = source.raw
+        shapes: dict[str, tuple[Shape, ...]] = {}
+        for kind, widest in read_types(raw, self._bare).items():
+            if kind == "object" and not OBJECT_KEYWORDS.isdisjoint(raw):
+                found = read_object(source, self.child)
+            elif kind == "array" and not ARRAY_KEYWORDS.isdisjoint(raw):
+                found = read_array(source, self.child)
+            else:
+                found = read_scalar(raw, widest)
+            if found:
+                shapes[kind] = found
+        return Leaf(shapes)
+
+    def _compound(self, source: Source, keyword: str) -> list[Term]:
+        raw = source.raw
+        if keyword in ("enum", "const"):
+            return [enumeration(keyword, list_at(raw, keyword) if keyword == "enum" else [raw[keyword]])]
+        if keyword == "not":
+            return [negate(subschema_at(source, keyword, self.child))]
+        if keyword == "propertyNames":
+            return [Names(subschema_at(source, keyword, self.child))]
+        if keyword in _UNEVALUATED:
+            return [unevaluated(source, keyword, self.applied, self.child, self.effort)]
+        return [applied.term for applied in self._apply(source, keyword)]
+
+    def applied(self, source: Source) -> Iterator[Applied]:
+        """The keywords of `source` that apply subschemas to the value itself."""
+        for keyword in _APPLICATORS.intersection(source.raw):
+            yield from self._apply(source, keyword)
+
+    def _apply(self, source: Source, keyword: str) -> Iterator[Applied]:
+        raw = source.raw
+        if keyword in _REFERENCES:
+            target = self._target(keyword, raw[keyword], source.scope)
+            yield Applied(target, [[(target,)]])
+        elif keyword == "allOf":
+            yield from (Applied(part, [[(part,)]]) for part in subschemas_at(source, keyword, self.child))
+        elif keyword == "anyOf":
+            parts = subschemas_at(source, keyword, self.child)
+            yield Applied(Some(parts), ([(part,), (negate(part),)] for part in parts))
+        elif keyword == "oneOf":
+            parts = subschemas_at(source, keyword, self.child)
+            yield Applied(One(parts, source.place(keyword)), [[(part,) for part in parts]])
+        elif keyword == "if":
+            test, then, otherwise = (
+                subschema_at(source, name, self.child) for name in ("if", "then", "else")
+            )
+            yield _conditional(test, then, otherwise)
+        else:
+            for name, value in mapping_at(raw, keyword).items():
+                if keyword == "dependentSchemas" or isinstance(value, dict | bool):
+                    present = only(ObjectShape({name: TRUE}, frozenset([name])))
+                    yield _conditional(present, self.child(value, source, (keyword, name)), TRUE)
+
+
+def _conditional(test: Term, then: Term, otherwise: Term) -> Applied:
+    cases = [(test, then), (negate(test), otherwise)]
+    return Applied(TRUE if then is otherwise is TRUE else Some(map(All, cases)), [cases])
+
+
+def _declare_later(leaf: Leaf) -> list[Term]:
+    """Keys come in the order in which the schema mentions them, so these come after those of earlier
+    keywords."""
+    for shape in leaf.shapes.get("object", ()):
+        if isinstance(shape, ObjectShape) and shape.declared:
+            declared, shape.declared = shape.declared, ()
+            return [where_applicable(ObjectShape({}, declared=declared))]
+    return []

@@ -1,0 +1,156 @@
+"""Finds what `$ref`, `$dynamicRef` and `$recursiveRef` point to, within one document. Nothing is fetched.
+
+A plain pointer needs no URIs. The document is only indexed for other references and for nested `$id`s.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote, urljoin
+
+from constrain.schema.terms import Scope
+from constrain.schema.values import Unenforceable, Unreadable, describe
+
+_MAPS = frozenset(
+    ["$defs", "definitions", "properties", "patternProperties", "dependencies", "dependentSchemas"]
+)
+_DATA = frozenset(["const", "default", "enum", "example", "examples"])
+_RECURSIVE = ""  # the name under which `$recursiveAnchor` is a dynamic anchor
+_MISSING = object()
+
+
+@dataclass(slots=True)
+class _Resource:
+    uri: str
+    anchors: dict[str, Any] = field(default_factory=dict)
+    dynamic: dict[str, Any] = field(default_factory=dict)
+
+
+class References:
+    def __init__(self, root: Any, draft: int) -> None:
+        self._root = root
+        self._draft = draft
+        self.id_keyword = "id" if draft == 4 else "$id"
+        self._scopes: dict[tuple[int, ...], Scope] = {}
+        self.root_scope = self._scopes[id(root),] = Scope(root)
+
+    def enter(self, scope: Scope, raw: Any) -> Scope:
+        """The scope inside `raw`, a subschema met in `scope`."""
+        return self._scope(scope, raw) if self._starts_resource(raw) else scope
+
+    def resolve(self, keyword: str, reference: object, scope: Scope) -> tuple[Any, Scope]:
+        """The subschema that a reference points to, and the scope inside it."""
+        if not isinstance(reference, str):
+            raise Unreadable(keyword, f"expected a URI, found {describe(reference)}")
+        address, _, fragment = reference.partition("#")
+        resource = self._find_resource(keyword, address, scope) if address else scope.resource
+        fragment = unquote(fragment)
+        target, resource = self._find(resource, fragment)
+        if target is _MISSING and not address:
+            # Generators often give subschemas an id, and still mean their pointers to start at the root.
+            target, resource = self._find(self._root, fragment)
+        if target is _MISSING:
+            raise Unreadable(keyword, f"nothing is at {reference[:80]!r}")
+        if keyword != "$ref" and fragment in self._info(resource).dynamic:
+            resource = dict(self._dynamic(scope)).get(fragment, resource)
+            target = self._info(resource).dynamic[fragment]
+        return target, self._scope(scope, resource)
+
+    def _find_resource(self, keyword: str, address: str, scope: Scope) -> Any:
+        resource = self._index[1].get(_joined(self._info(scope.resource).uri, address))
+        if resource is None:
+            reason = f"{address[:80]!r} is not in this document, and nothing is fetched; put it under $defs"
+            raise Unenforceable(keyword, reason)
+        return resource
+
+    def _find(self, resource: Any, fragment: str) -> tuple[Any, Any]:
+        if fragment and not fragment.startswith("/"):
+            return self._info(resource).anchors.get(fragment, _MISSING), resource
+        target = resource
+        for step in fragment.split("/")[1:]:
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"), _MISSING)
+            elif (
+                isinstance(target, list | tuple)
+                and step.isdecimal()
+                and len(step) < 10
+                and int(step) < len(target)
+            ):
+                target = target[int(step)]
+            else:
+                return _MISSING, resource
+            if self._starts_resource(target):
+                resource = target
+        return target, resource
+
+    def _starts_resource(self, raw: Any) -> bool:
+        identifier = raw.get(self.id_keyword) if isinstance(raw, dict) else None
+        return (
+            isinstance(identifier, str)
+            and identifier[:1] not in ("", "#")
+            and (self._draft > 7 or "$ref" not in raw or raw is self._root)
+        )
+
+    def _scope(self, outer: Scope, resource: Any) -> Scope:
+        if resource is outer.resource:
+            return outer
+        dynamic = self._dynamic(outer) if self._draft > 7 else ()
+        key = (id(resource), *(hash((name, id(owner))) for name, owner in dynamic))
+        return self._scopes.setdefault(key, Scope(resource, dynamic))
+
+    def _dynamic(self, scope: Scope) -> tuple[tuple[str, Any], ...]:
+        """For each dynamic anchor, the outermost resource on the way here that has it."""
+        owners = dict.fromkeys(self._info(scope.resource).dynamic, scope.resource) | dict(scope.dynamic)
+        return tuple((name, owners[name]) for name in sorted(owners))
+
+    def _info(self, resource: Any) -> _Resource:
+        return self._index[0].get(id(resource)) or _Resource("")
+
+    @cached_property
+    def _index(self) -> tuple[dict[int, _Resource], dict[str, Any]]:
+        """The resources by identity, and their subschemas by URI."""
+        resources: dict[int, _Resource] = {}
+        by_uri: dict[str, Any] = {}
+        seen = set()
+        stack = [(self._root, _Resource(""))]
+        while stack:
+            raw, resource = stack.pop()
+            if id(raw) in seen:
+                continue
+            seen.add(id(raw))
+            if self._starts_resource(raw):
+                resource = _Resource(_joined(resource.uri, raw[self.id_keyword].partition("#")[0]))
+            if raw is self._root or self._starts_resource(raw):
+                resources[id(raw)] = resource
+                by_uri.setdefault(resource.uri, raw)
+            self._note_anchors(raw, resource)
+            stack += [(child, resource) for child in _subschemas(raw)]
+        return resources, by_uri
+
+    def _note_anchors(self, raw: dict[str, Any], resource: _Resource) -> None:
+        identifier = raw.get(self.id_keyword, raw.get("id"))
+        if isinstance(identifier, str) and "#" in identifier:
+            resource.anchors.setdefault(identifier.partition("#")[2], raw)
+        if isinstance(name := raw.get("$anchor"), str):
+            resource.anchors[name] = raw
+        if isinstance(name := raw.get("$dynamicAnchor"), str):
+            resource.anchors[name] = resource.dynamic[name] = raw
+        if raw.get("$recursiveAnchor") is True:
+            resource.dynamic.setdefault(_RECURSIVE, raw)
+
+
+def _joined(base: str, address: str) -> str:
+    try:
+        return urljoin(base, address)
+    except ValueError:
+        return address
+
+
+def _subschemas(raw: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for keyword, value in raw.items():
+        if isinstance(value, dict) and keyword in _MAPS:
+            value = list(value.values())
+        if keyword not in _DATA:
+            children = value if isinstance(value, list | tuple) else (value,)
+            yield from (child for child in children if isinstance(child, dict))

@@ -1,0 +1,158 @@
+"""Sets of strings, as automata over their decoded characters."""
+
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+from functools import lru_cache
+
+from constrain.grammar import automata
+from constrain.grammar.nodes import (
+    ANY_CHAR,
+    ANY_TEXT,
+    Chars,
+    Choice,
+    Difference,
+    Intersection,
+    Literal,
+    Node,
+    Options,
+    Repeat,
+    Sequence,
+)
+from constrain.schema.terms import IsEmpty, Shape, lower_of
+
+_MOST_KEPT_APART = 3
+
+
+@dataclass(slots=True, eq=False)
+class StringShape(Shape):
+    """Either exactly the `options`, or a length, all of `patterns` and none of `avoided`."""
+
+    kind = "string"
+
+    options: frozenset[str] | None = None
+    low: int = 0
+    high: int | None = None
+    patterns: tuple[Node, ...] = ()
+    avoided: tuple[Node, ...] = ()
+
+    def allows(self, text: str) -> bool:
+        if self.options is not None:
+            return text in self.options
+        return (
+            self.low <= len(text)
+            and (self.high is None or len(text) <= self.high)
+            and all(automata.matches(pattern, text.encode()) for pattern in self.patterns)
+            and not any(automata.matches(pattern, text.encode()) for pattern in self.avoided)
+        )
+
+    def meet(self, other: "StringShape", is_empty: IsEmpty) -> Many["StringShape"]:
+        if self.options is not None and other.options is not None:
+            return _finite(self.options & other.options)
+        for finite, rest in ((self, other), (other, self)):
+            if finite.options is not None:
+                return _finite(frozenset(filter(rest.allows, finite.options)))
+        met = StringShape(
+            None,
+            max(self.low, other.low),
+            lower_of(self.high, other.high),
+            tuple(dict.fromkeys(self.patterns + other.patterns)),
+            tuple(dict.fromkeys(self.avoided + other.avoided)),
+        )
+        if met.high is not None and met.low > met.high:
+            return ()
+        if (met.patterns or met.avoided) and automata.is_empty(met.language()):
+            return ()
+        return (met,)
+
+    def complement(self) -> Many["StringShape"]:
+        if self.options is not None:
+            return (StringShape(avoided=(self.language(),)),)
+        shapes = [StringShape(avoided=(pattern,)) for pattern in self.patterns]
+        if self.low:
+            shapes.append(StringShape(high=self.low - 1))
+        if self.high is not None:
+            shapes.append(StringShape(low=self.high + 1))
+        return shapes
+
+    @classmethod
+    def merge(cls, shapes: list["StringShape"]) -> list["StringShape"]:
+        options = frozenset().union(*(shape.options for shape in shapes if shape.options))
+        others = [shape for shape in shapes if shape.options is None]
+        if len(others) > _MOST_KEPT_APART:
+            others = [StringShape(patterns=(Choice(tuple(shape.language() for shape in others)),))]
+        return [*_finite(options), *others]
+
+    def language(self) -> Node:
+        """The decoded texts, as a regular tree."""
+        if self.options is not None:
+            return Options(tuple(sorted(option.encode() for option in self.options)))
+        return _language(self.low, self.high, self.patterns, self.avoided)
+
+
+ANY_STRING = StringShape()
+
+
+def _finite(options: frozenset[str]) -> tuple[StringShape, ...]:
+    return (StringShape(options),) if options else ()
+
+
+@lru_cache(maxsize=1024)
+def _language(low: int, high: int | None, patterns: tuple[Node, ...], avoided: tuple[Node, ...]) -> Node:
+    first, *rest = patterns or (ANY_TEXT,)
+    if low or high is not None:
+        first = _bounded(first, low, high)
+    node = Intersection((first, *rest)) if rest else first
+    return Difference(node, Choice(avoided)) if avoided else node
+
+
+def _bounded(pattern: Node, low: int, high: int | None) -> Node:
+    """The texts of `pattern` with these lengths. An intersection is the last resort: each count is a new
+    state."""
+    shortest, longest = _lengths(pattern)
+    if low <= shortest:
+        low = 0
+    if high is not None and longest is not None and longest <= high:
+        high = None
+    if not low and high is None:
+        return pattern
+    return _with_counts(pattern, low, high) or Intersection((pattern, Repeat(ANY_CHAR, low, high)))
+
+
+def _with_counts(pattern: Node, low: int, high: int | None) -> Node | None:
+    """Fold the lengths into a pattern whose only part of varying length is one repeated character."""
+    parts = list(pattern.parts) if isinstance(pattern, Sequence) else [pattern]
+    lengths = [_lengths(part) for part in parts]
+    varying = [index for index, (shortest, longest) in enumerate(lengths) if shortest != longest]
+    if len(varying) != 1:
+        return None
+    repeat = parts[varying[0]]
+    if not isinstance(repeat, Repeat) or _lengths(repeat.body) != (1, 1):
+        return None
+    fixed = sum(shortest for shortest, _ in lengths) - repeat.low
+    fewest, most = max(repeat.low, low - fixed), lower_of(repeat.high, None if high is None else high - fixed)
+    if most is not None and most < fewest:
+        return Choice(())
+    parts[varying[0]] = Repeat(repeat.body, fewest, most)
+    return Sequence(tuple(parts)) if len(parts) > 1 else parts[0]
+
+
+def _lengths(node: Node, depth: int = 12) -> tuple[int, int | None]:
+    """Bounds, not always tight, on the characters in a match."""
+    if isinstance(node, Chars):
+        return 1, 1
+    if isinstance(node, Literal):
+        return len(node.data.decode()), len(node.data.decode())
+    if depth == 0:
+        return 0, None
+    if isinstance(node, Repeat):
+        shortest, longest = _lengths(node.body, depth - 1)
+        return shortest * node.low, None if longest is None or node.high is None else longest * node.high
+    if isinstance(node, Sequence | Choice):
+        parts = node.parts if isinstance(node, Sequence) else node.alternatives
+        bounds = [_lengths(part, depth - 1) for part in parts] or [(0, 0)]
+        lows, highs = [low for low, _ in bounds], [high for _, high in bounds if high is not None]
+        low, high = (
+            (sum(lows), sum(highs)) if isinstance(node, Sequence) else (min(lows), max(highs, default=0))
+        )
+        return low, high if len(highs) == len(bounds) else None
+    return 0, None

@@ -1,0 +1,196 @@
+"""Schemas as Boolean formulas over shapes.
+
+A shape is a conjunction of constraints on values of one kind. A `Leaf` lists the shapes that it allows, and
+the other terms combine leaves. The terms inside a shape are always conjunctions of terms that the reader
+made, or of their negations. There are finitely many of those, which is why recursive schemas come to an end.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+
+class Term:
+    """A set of JSON values."""
+
+    __slots__ = ("inverse",)
+
+    inverse: "Term | None"
+
+
+IsEmpty = Callable[[Term], bool]
+"""True only of terms that surely allow no value. It may fail to notice some."""
+
+
+class Shape:
+    """Values of one kind that meet several constraints. Shapes are never changed, and compare by identity."""
+
+    __slots__ = ()
+
+    kind: ClassVar[str]
+
+    def meet(self, other: Self, is_empty: IsEmpty) -> Sequence[Self]:
+        """Shapes for the values that are in both."""
+        raise NotImplementedError
+
+    def complement(self) -> Sequence[Self]:
+        """Shapes for the other values of this kind. Only the shapes of leaves are asked."""
+        raise NotImplementedError
+
+    @classmethod
+    def merge(cls, shapes: list[Self]) -> list[Self]:
+        """The same union in fewer shapes, where that is cheap to find."""
+        raise NotImplementedError
+
+
+class Leaf(Term):
+    """The values of these shapes, which are listed by kind."""
+
+    __slots__ = ("shapes",)
+
+    def __init__(self, shapes: dict[str, tuple[Shape, ...]]) -> None:
+        self.shapes = shapes
+        self.inverse = None
+
+
+class Not(Term):
+    """The values outside `inverse`. Use `negate`, which makes one per term."""
+
+    __slots__ = ()
+
+    def __init__(self, inverse: Term) -> None:
+        self.inverse = inverse
+
+
+class All(Term):
+    """The values in every part. Equal parts make equal terms."""
+
+    __slots__ = ("members", "parts")
+
+    def __init__(self, parts: Iterable[Term]) -> None:
+        self.parts = tuple(parts)
+        self.members = frozenset(self.parts)
+        self.inverse = None
+
+    def __hash__(self) -> int:
+        return hash(self.members)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is All and self.members == other.members
+
+
+class Some(Term):
+    """The values in at least one part."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Iterable[Term]) -> None:
+        self.parts = tuple(parts)
+        self.inverse = None
+
+
+class One(Term):
+    """The values in exactly one part. `place` is the keyword's JSON pointer."""
+
+    __slots__ = ("parts", "place")
+
+    def __init__(self, parts: Iterable[Term], place: str) -> None:
+        self.parts = tuple(parts)
+        self.place = place
+        self.inverse = None
+
+
+class Names(Term):
+    """Objects whose keys are all in `names`, and all other values."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, names: Term) -> None:
+        self.names = names
+        self.inverse = None
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """Where references start from: the enclosing schema with an `$id`, and the dynamic anchors in force."""
+
+    resource: Any
+    dynamic: tuple[tuple[str, Any], ...] = ()
+
+
+class Source(Term):
+    """A subschema, read into `body` when it is first needed. It lies at `path` below `parent`."""
+
+    __slots__ = ("body", "depth", "parent", "path", "raw", "scope")
+
+    def __init__(
+        self, raw: dict[str, Any], scope: Scope, parent: "Source | None", path: tuple[object, ...]
+    ) -> None:
+        self.raw = raw
+        self.scope = scope
+        self.parent = parent
+        self.path = path
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.body: Term | None = None
+        self.inverse = None
+
+    def place(self, *path: object) -> str:
+        return pointer(self, path)
+
+
+def pointer(parent: Source | None, path: tuple[object, ...]) -> str:
+    """The JSON pointer of `path` below `parent`, shortened if long. A root's path starts with a URI."""
+    while parent is not None:
+        parent, path = parent.parent, parent.path + path
+    text = "/".join([str(path[0]), *(str(step).replace("~", "~0").replace("/", "~1") for step in path[1:])])
+    return text if len(text) <= 160 else f"{text[:60]}...{text[-90:]}"
+
+
+TRUE = All(())
+FALSE = Leaf({})
+TRUE.inverse, FALSE.inverse = FALSE, TRUE
+
+# Stands in for what `lenient` drops. It allows everything, and so does its negation.
+IGNORED = All((TRUE,))
+IGNORED.inverse = IGNORED
+
+
+def negate(term: Term) -> Term:
+    if term.inverse is None:
+        term.inverse = Not(term)
+    return term.inverse
+
+
+def conjuncts(term: Term) -> tuple[Term, ...]:
+    return term.parts if type(term) is All and term is not IGNORED else (term,)
+
+
+def both(first: Term, second: Term) -> Term:
+    """The conjunction. It is `first` itself where `second` plainly adds nothing."""
+    if second is TRUE or first is second or first is FALSE:
+        return first
+    if first is TRUE or second is FALSE:
+        return second
+    parts = conjuncts(first)
+    added = tuple(part for part in conjuncts(second) if part not in parts)
+    if any(part.inverse in parts for part in added):
+        return FALSE
+    return All(parts + added) if added else first
+
+
+def lower_of(first: int | None, second: int | None) -> int | None:
+    """The tighter of two upper bounds, where None is no bound."""
+    return second if first is None else first if second is None else min(first, second)
+
+
+_MOST_COMPARED = 400
+
+
+def weakest(facts: Sequence[frozenset[Hashable]]) -> list[int]:
+    """Of some conjunctions of facts, the indexes of those that no other one includes, in order."""
+    firsts: dict[frozenset[Hashable], int] = {}
+    for index, conjunction in enumerate(facts):
+        firsts.setdefault(conjunction, index)
+    if len(firsts) > _MOST_COMPARED:
+        return list(firsts.values())
+    return [index for conjunction, index in firsts.items() if not any(map(conjunction.__gt__, firsts))]

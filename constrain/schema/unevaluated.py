@@ -1,0 +1,105 @@
+"""`unevaluatedProperties` and `unevaluatedItems`.
+
+What counts as evaluated depends on which subschemas a value passes. So the keyword becomes a list of cases,
+each with a condition, under which it is an ordinary `additionalProperties` or `items`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from constrain.grammar.nodes import Node
+from constrain.schema.arrays import ArrayShape
+from constrain.schema.containers import Child, item_keywords, list_at, mapping_at, subschema_at
+from constrain.schema.effort import Effort
+from constrain.schema.keywords import read_pattern
+from constrain.schema.objects import KeyRule, ObjectShape
+from constrain.schema.terms import TRUE, All, Shape, Some, Source, Term
+from constrain.schema.values import where_applicable
+
+
+class Applied(NamedTuple):
+    """A keyword that applies subschemas to the value itself.
+
+    A value in `term` falls into exactly one case of each of `splits`. A case lists the terms that it passes.
+    """
+
+    term: Term
+    splits: Iterable[Sequence[tuple[Term, ...]]]
+
+
+class _Case(NamedTuple):
+    """Where all of `condition` holds, this much is evaluated."""
+
+    condition: tuple[Term, ...] = ()
+    everything: bool = False
+    names: tuple[str, ...] = ()
+    patterns: tuple[Node, ...] = ()
+    first_items: int = 0
+    contained: tuple[Term, ...] = ()
+
+    def joined(self, other: "_Case") -> "_Case":
+        return _Case(
+            self.condition + other.condition,
+            self.everything or other.everything,
+            self.names + other.names,
+            self.patterns + other.patterns,
+            max(self.first_items, other.first_items),
+            self.contained + other.contained,
+        )
+
+
+def unevaluated(
+    root: Source, keyword: str, applied: Callable[[Source], Iterable[Applied]], child: Child, effort: Effort
+) -> Term:
+    """What `keyword` adds to the rest of `root`."""
+    value = subschema_at(root, keyword, child)
+
+    def product(firsts: list[_Case], seconds: list[_Case]) -> list[_Case]:
+        effort.spend(len(firsts) * len(seconds))
+        return [first.joined(second) for first in firsts for second in seconds]
+
+    def passing(terms: tuple[Term, ...]) -> list[_Case]:
+        found = [_Case(terms)]
+        for term in terms:
+            if isinstance(term, Source):
+                found = product(found, cases(term))
+        return found
+
+    def cases(source: Source) -> list[_Case]:
+        found = [_evaluated_here(source, keyword, child)]
+        if found[0].everything or (keyword in source.raw and source is not root):
+            return [_Case(everything=True)]
+        for split in (split for keywords in applied(source) for split in keywords.splits):
+            alternatives = [case for terms in split for case in passing(terms)]
+            if any(any(case[1:]) for case in alternatives):
+                found = product(found, alternatives)
+        return found
+
+    if value is TRUE:
+        return TRUE
+    return Some(All((*case.condition, _rest(case, keyword, value))) for case in cases(root))
+
+
+def _evaluated_here(source: Source, keyword: str, child: Child) -> _Case:
+    raw = source.raw
+    if keyword == "unevaluatedProperties":
+        patterns = tuple(
+            read_pattern("patternProperties", text) for text in mapping_at(raw, "patternProperties")
+        )
+        return _Case((), "additionalProperties" in raw, tuple(mapping_at(raw, "properties")), patterns)
+    first, rest = item_keywords(raw)
+    contained = (subschema_at(source, "contains", child),) if "contains" in raw else ()
+    return _Case((), rest in raw, first_items=len(list_at(raw, first)), contained=contained)
+
+
+def _rest(case: _Case, keyword: str, value: Term) -> Term:
+    if case.everything:
+        return TRUE
+    shape: Shape
+    if keyword == "unevaluatedProperties":
+        shape = ObjectShape(dict.fromkeys(case.names, TRUE), rules=(KeyRule(case.patterns, False, value),))
+    else:
+        shape = ArrayShape(
+            (TRUE,) * case.first_items, Some((value, *case.contained)) if case.contained else value
+        )
+    return where_applicable(shape)

@@ -1,0 +1,130 @@
+"""`uniqueItems`, which no grammar can say in general.
+
+The engine remembers the keys of an object, so scalars can be written as keys with one spelling each. Any
+other array must have so few values that they can all be listed.
+"""
+
+import json
+import math
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from constrain.grammar import automata
+from constrain.grammar.build import choice
+from constrain.grammar.nodes import EMPTY, Members, NamedMember, Node, Options, OtherMember, Sequence
+from constrain.schema.algebra import Algebra
+from constrain.schema.arrays import ArrayShape
+from constrain.schema.layout import Layout, after
+from constrain.schema.numbers import NumberShape
+from constrain.schema.numerals import one_numeral
+from constrain.schema.objects import ObjectShape
+from constrain.schema.spelling import QUOTE, one_spelling
+from constrain.schema.strings import StringShape
+from constrain.schema.terms import FALSE, Shape, Term
+from constrain.schema.values import ConstantShape, enumeration, identity
+
+_MOST_LISTED = 2000
+_DEEPEST_LISTED = 8
+_ABSENT = object()
+
+
+def unique_scalars(shape: ArrayShape, algebra: Algebra, layout: Layout) -> Node | None:
+    """The inside of a plain list of distinct scalars, or None if `shape` is something else."""
+    if shape.prefix or shape.counts or shape.repeating:
+        return None
+    items = algebra.shapes(shape.rest)
+    spellings: list[Node] = []
+    only_strings = all(isinstance(item, StringShape) for item in items)
+    for item in items:
+        if isinstance(item, StringShape):
+            spellings.append(one_spelling(item) if only_strings else Sequence((QUOTE, one_spelling(item))))
+        elif isinstance(item, NumberShape):
+            spellings.append(one_numeral(item))
+        elif isinstance(item, ConstantShape):
+            spellings.append(Options(tuple(json.dumps(option).encode() for option in item.options)))
+        else:
+            return None
+    keys = choice(spellings)
+    opener = layout.inner.quote if only_strings else after(layout.inner.space, EMPTY)
+    listed = automata.list_texts(keys, max(shape.low, _MOST_LISTED))
+    named = tuple(NamedMember(key, EMPTY) for key in listed or ())
+    others = (OtherMember(keys, EMPTY),) if listed is None else ()
+    return Members(named, others, opener, layout.comma, False, shape.low, shape.high)
+
+
+def listed_arrays(shape: ArrayShape, algebra: Algebra) -> list[ArrayShape] | None:
+    """Each array of `shape` as a shape of its own, or None if there are too many."""
+    arrays = _Lister(algebra).arrays(shape, 0)
+    if arrays is None:
+        return None
+    loose = replace(shape, unique=None, repeating=None)
+    found = []
+    for array in arrays:
+        if (len(set(map(identity, array))) == len(array)) == bool(shape.unique):
+            found += [
+                met
+                for met in algebra.within(loose, enumeration("const", [array]))
+                if isinstance(met, ArrayShape)
+            ]
+    return found
+
+
+class _Lister:
+    """Lists values that include all those of a term, and maybe others. Each method gives None for too
+    many."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra = algebra
+
+    def _values(self, term: Term, depth: int) -> list[Any] | None:
+        if depth > _DEEPEST_LISTED:
+            return None
+        found: list[Any] = []
+        for shape in self._algebra.shapes(term):
+            values = self._of_shape(shape, depth + 1)
+            if values is None or len(found) + len(values) > _MOST_LISTED:
+                return None
+            found += values
+        return found
+
+    def _of_shape(self, shape: Shape, depth: int) -> list[Any] | None:
+        if isinstance(shape, ArrayShape):
+            return self.arrays(shape, depth)
+        if isinstance(shape, ObjectShape):
+            return self._objects(shape, depth)
+        if isinstance(shape, StringShape | NumberShape | ConstantShape) and shape.options is not None:
+            return sorted(shape.options, key=repr)
+        return None
+
+    def arrays(self, shape: ArrayShape, depth: int) -> list[Any] | None:
+        found: list[Any] = []
+        arrays: list[list[Any]] = [[]]
+        while arrays:
+            length = len(arrays[0])
+            found += arrays if length >= shape.low else []
+            if length == shape.high:
+                break
+            items = self._values(shape.item(length), depth)
+            if items is None or length + len(found) + len(arrays) * len(items) > _MOST_LISTED:
+                return None
+            arrays = [[*array, item] for array in arrays for item in items]
+            if shape.unique:
+                arrays = [array for array in arrays if len(set(map(identity, array))) > length]
+        return found
+
+    def _objects(self, shape: ObjectShape, depth: int) -> list[Any] | None:
+        if not any(rule.value is FALSE and not rule.patterns and not rule.inside for rule in shape.rules):
+            return None
+        columns: list[list[Any]] = []
+        for name, term in shape.properties.items():
+            values = self._values(term, depth)
+            if values is None:
+                return None
+            columns.append(values if name in shape.required else [_ABSENT, *values])
+        if math.prod(map(len, columns)) > _MOST_LISTED:
+            return None
+        return [
+            {name: value for name, value in zip(shape.properties, row, strict=True) if value is not _ABSENT}
+            for row in product(*columns)
+        ]

@@ -1,0 +1,116 @@
+"""Writes shapes out as a grammar."""
+
+import json
+from functools import lru_cache
+
+from constrain.grammar.nodes import NOTHING, Choice, Node, Options, Rule, Sequence, Terminal
+from constrain.schema.algebra import Algebra, Omitted
+from constrain.schema.arrays import ArrayShape
+from constrain.schema.items import Items
+from constrain.schema.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
+from constrain.schema.layout import OUTERMOST, Layout, Openers, after
+from constrain.schema.members import write_members
+from constrain.schema.numbers import NumberShape
+from constrain.schema.numerals import numerals
+from constrain.schema.objects import ObjectShape
+from constrain.schema.reader import Reader
+from constrain.schema.spelling import string_body
+from constrain.schema.strings import StringShape
+from constrain.schema.terms import FALSE, TRUE, Shape, Term
+from constrain.schema.values import ConstantShape
+
+# References can chain far deeper than any schema nests, so deep values wait their turn behind a rule.
+_DEEPEST = 24
+
+
+class Writer:
+    def __init__(self, reader: Reader, layout: Layout, shared: "Writer | None") -> None:
+        self._reader = reader
+        self._layout = layout
+        self._algebra = Algebra(reader)
+        self._items = Items(reader, self._algebra, layout, self._value)
+        self._values: dict[Term, Node | None] = dict(shared._values) if shared else {FALSE: NOTHING}
+        self._member_values: dict[Term, Node] = dict(shared._member_values) if shared else {FALSE: NOTHING}
+        self._written: dict[Shape, Node] = {}
+        self._waiting: list[tuple[Rule, Term]] = []
+        self._depth = 0
+
+    def document(self) -> Node:
+        node = self._union(self._reader.root, OUTERMOST)
+        while self._waiting:
+            rule, term = self._waiting.pop()
+            rule.body = self._union(term, self._layout.inner)
+        return node
+
+    def _value(self, term: Term) -> Node:
+        """A value inside an array or object, with the whitespace before it."""
+        if term not in self._values:
+            if self._depth == _DEEPEST:
+                rule = self._values[term] = Rule("value")
+                self._waiting.append((rule, term))
+                return rule
+            self._values[term] = None
+            self._depth += 1
+            body = self._union(term, self._layout.inner)
+            self._depth -= 1
+            if isinstance(recursive := self._values[term], Rule):
+                recursive.body = body
+            else:
+                self._values[term] = body
+        node = self._values[term]
+        if node is None:
+            node = self._values[term] = Rule("value")
+        return node
+
+    def _member_value(self, term: Term) -> Node:
+        node = self._member_values.get(term)
+        if node is None:
+            node = self._member_values[term] = Sequence((self._layout.colon, self._value(term)))
+        return node
+
+    def _union(self, term: Term, openers: Openers) -> Node:
+        nodes = [self._shape(shape, openers) for shape in self._algebra.shapes(term)]
+        return nodes[0] if len(nodes) == 1 else Choice(tuple(nodes)) if nodes else NOTHING
+
+    def _shape(self, shape: Shape, openers: Openers) -> Node:
+        if type(shape) is StringShape:
+            return Sequence((openers.quote, string_body(shape)))
+        if type(shape) is NumberShape:
+            body = numerals(shape)
+            return (
+                after(openers.space, body)
+                if shape.options is None
+                else Terminal(Sequence((openers.space, body)))
+            )
+        if type(shape) is ConstantShape:
+            return after(openers.space, _constants(shape.options))
+        if type(shape) is Omitted:
+            self._reader.warnings[
+                f"{shape.place}: the branches overlap in too many ways, so some valid objects with keys"
+                " of several branches are left out; additionalProperties: false or a const key would part them"
+            ] = None
+            return NOTHING
+        inside = self._written.get(shape)
+        if type(shape) is ObjectShape:
+            if inside is None:
+                inside = write_members(shape, self._algebra, self._layout, self._member_value)
+            self._written[shape] = inside
+            return Sequence((openers.brace, inside, self._layout.closing_brace))
+        assert type(shape) is ArrayShape
+        if inside is None:
+            inside = self._written[shape] = self._items.write(shape)
+        return Sequence((openers.bracket, inside, self._layout.closing_bracket))
+
+
+@lru_cache(maxsize=8)
+def _constants(options: frozenset[bool | None]) -> Node:
+    return Options(tuple(sorted(json.dumps(option).encode() for option in options)))
+
+
+@lru_cache(maxsize=64)
+def shared_writer(layout: Layout) -> Writer:
+    """Has written the plain types and "any value", which most schemas are largely made of."""
+    writer = Writer(Reader(True, bare_integers=False, lenient=False), layout, None)
+    for term in (TRUE, *TYPE_LEAVES.values(), *BARE_TYPE_LEAVES.values()):
+        writer._member_value(term)
+    return writer

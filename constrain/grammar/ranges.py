@@ -1,6 +1,8 @@
 """Sets of characters, as sorted, disjoint and inclusive ranges of code points."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import pairwise
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -37,22 +39,28 @@ def of_text(text: str) -> Ranges:
     return merged((ord(char), ord(char)) for char in text)
 
 
-def holds(ranges: Ranges, code: int) -> bool:
-    return any(low <= code <= high for low, high in ranges)
+def meet(first: Ranges, second: Ranges) -> bool:
+    """Whether the sets share a character."""
+    few, many = sorted((first, second), key=len)
+    for low, high in few:
+        index = bisect_left(many, (high + 1,))
+        if index and many[index - 1][1] >= low:
+            return True
+    return False
 
 
 def partition(sets: list[Ranges]) -> dict[int, Ranges]:
-    """Split all characters into the classes that no set tells apart. Bit i of a key: the class is in set i."""
-    toggles = {0: 0, 0xD800: 0, 0xE000: 0, LAST_CODE_POINT + 1: 0}
+    """The classes of characters that no set tells apart, lowest first. Bit i of a key stands for set i."""
+    toggles = {0: 0, LAST_CODE_POINT + 1: 0}
     for index, ranges in enumerate(sets):
         for low, high in ranges:
-            toggles[low] = toggles.get(low, 0) ^ 1 << index
-            toggles[high + 1] = toggles.get(high + 1, 0) ^ 1 << index
+            for edge in (low, high + 1):
+                # Surrogates are in no text, so they may go with the character before them.
+                edge = 0xE000 if 0xD800 <= edge < 0xE000 else edge
+                toggles[edge] = toggles.get(edge, 0) ^ 1 << index
     classes: dict[int, list[tuple[int, int]]] = {}
-    edges = sorted(toggles)
     members = 0
-    for low, end in zip(edges, edges[1:], strict=False):
+    for low, end in pairwise(sorted(toggles)):
         members ^= toggles[low]
-        if not 0xD800 <= low < 0xE000:  # surrogates are in no text
-            classes.setdefault(members, []).append((low, end - 1))
+        classes.setdefault(members, []).append((low, end - 1))
     return {members: merged(ranges) for members, ranges in classes.items()}

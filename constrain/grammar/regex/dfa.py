@@ -53,6 +53,17 @@ class Dfa(Generic[Label]):
             lambda block: self.labels[member[block]],
         )
 
+    def example(self, label: Label) -> str | None:
+        """A shortest text that ends in a state with this label."""
+        texts = {0: ""}
+        for state, row in enumerate(self.rows):
+            if self.labels[state] == label:
+                return texts[state]
+            for ranges, target in zip(self.classes, row, strict=True):
+                if target not in texts:
+                    texts[target] = texts[state] + chr(ranges[0][0])
+        return None
+
     def texts(self, label: Label, budget: Budget) -> Node:
         """The texts that end in a state with this label."""
         dfa = Dfa(self.classes, self.rows, [other == label for other in self.labels]).minimal()

@@ -18,7 +18,7 @@ from constrain.grammar.nodes import (
     Sequence,
 )
 from constrain.grammar.regex.dfa import Budget
-from constrain.grammar.regex.machine import full_matches
+from constrain.grammar.regex.machine import Machine, full_matches
 from constrain.grammar.regex.syntax import END, START, Look, Shapes
 
 
@@ -60,7 +60,9 @@ class _Rewriter:
         if isinstance(first, Look) and first.ahead:
             condition = self.whole(sequence([first.body, ANY_TEXT]))
             return _restricted(self.whole(sequence(rest)), condition, first.negated)
-        return self.whole(sequence(rest)) if first is START else full_matches(regex, self._budget)
+        if first is START:
+            return self.whole(sequence(rest))
+        return full_matches(Machine(regex, self._budget)).texts(True, self._budget)
 
     def _behind(self, before: list[Node], node: Node, closed: bool) -> list[Node]:
         """`before`, which may be changed, with `node` added and its lookbehinds gone."""

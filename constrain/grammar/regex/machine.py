@@ -8,9 +8,10 @@ kept in the order in which a backtracking matcher would try them.
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
+from constrain.errors import GrammarError
 from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
 from constrain.grammar.ranges import Ranges, partition
-from constrain.grammar.regex.dfa import Budget, explore
+from constrain.grammar.regex.dfa import Budget, Dfa, explore
 from constrain.grammar.regex.syntax import Lazy, Look, Shapes
 
 Thread: TypeAlias = tuple[int, frozenset["Claim"]]
@@ -69,7 +70,7 @@ class Machine:
         return len(self._program) - 1
 
     def _emit_char(self, ranges: Ranges, then: int) -> int:
-        return self._emit(_CHAR, then, self._sets.setdefault(ranges or ((0xD800, 0xD800),), len(self._sets)))
+        return self._emit(_CHAR, then, self._sets.setdefault(ranges, len(self._sets)))
 
     def _compile(self, node: Node, then: int) -> int:
         match node:
@@ -90,6 +91,10 @@ class Machine:
                 then = self._compile_repeat(node, then)
             case Look(_, ahead, negated):
                 then = self._emit(_AHEAD if ahead else _BEHIND, then, self._compile_look(node), negated)
+            case _:
+                raise GrammarError(
+                    "&, ~ and %regex cannot be ignored, or joined to a lazy repeat or lookaround"
+                )
         return then
 
     def _compile_look(self, look: Look) -> int:
@@ -192,9 +197,8 @@ def _open_claims(claims: Iterable[Claim]) -> frozenset[Claim] | None:
     return frozenset(kept)
 
 
-def full_matches(regex: Node, budget: Budget) -> Node:
-    """A tree without lookarounds for the texts that `regex` matches from end to end."""
-    machine = Machine(regex, budget)
+def full_matches(machine: Machine) -> Dfa[bool]:
+    """The automaton of the texts that the regex matches from end to end, in whatever way."""
 
     def step(state: tuple[Behind, frozenset[Thread]], char_class: int) -> tuple[Behind, frozenset[Thread]]:
         behind = machine.step_behind(state[0], char_class)
@@ -203,5 +207,4 @@ def full_matches(regex: Node, budget: Budget) -> Node:
 
     behind = machine.behind_at_start()
     start = (behind, frozenset(machine.start(behind)))
-    dfa = explore(machine.classes, start, step, lambda state: Claim(False, state[1]).holds_at_end())
-    return dfa.texts(True, budget)
+    return explore(machine.classes, start, step, lambda state: Claim(False, state[1]).holds_at_end())

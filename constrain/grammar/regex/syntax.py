@@ -58,7 +58,7 @@ END_OF_LAST_LINE = Look(sequence([repeat(literal("\n"), 0, 1), END]), ahead=True
 
 
 def word_edge(word: Ranges, *edges: tuple[bool, bool]) -> Node:
-    """A place that fits one of `edges`: whether a word character lies before it, and whether one lies after."""
+    """A place that fits one of `edges`: is there a word character before it, and is there one after?"""
     char = chars(word)
     return choice(
         Sequence((Look(char, False, not before), Look(char, True, not after))) for before, after in edges
@@ -66,12 +66,13 @@ def word_edge(word: Ranges, *edges: tuple[bool, bool]) -> Node:
 
 
 class Shape(NamedTuple):
-    """Bounds on the length of a match in characters, and the lookarounds on the way, at any depth."""
+    """Bounds on the length of a match in characters, and what the regex uses at any depth."""
 
     shortest: int
     longest: float
     looks_ahead: bool = False
     looks_behind: bool = False
+    lazy: bool = False
 
     @property
     def looks(self) -> bool:
@@ -93,20 +94,21 @@ class Shapes(dict[Node, Shape]):
                 length = len(data.decode())
                 return Shape(length, length)
             case Sequence(parts) if parts:
-                shortest, longest, ahead, behind = zip(*[self.of(part) for part in parts], strict=True)
-                return Shape(sum(shortest), sum(longest), any(ahead), any(behind))
+                shortest, longest, *uses = zip(*[self.of(part) for part in parts], strict=True)
+                return Shape(sum(shortest), sum(longest), *map(any, uses))
             case Choice(parts) if parts:
-                shortest, longest, ahead, behind = zip(*[self.of(part) for part in parts], strict=True)
-                return Shape(min(shortest), max(longest), any(ahead), any(behind))
+                shortest, longest, *uses = zip(*[self.of(part) for part in parts], strict=True)
+                return Shape(min(shortest), max(longest), *map(any, uses))
             case Repeat(body, low, high):
                 inner = self.of(body)
                 most = inner.longest and float(inner.longest) * (math.inf if high is None else high)
-                return inner._replace(shortest=inner.shortest * low, longest=most)
+                lazy = inner.lazy or isinstance(node, Lazy)
+                return inner._replace(shortest=inner.shortest * low, longest=most, lazy=lazy)
             case Look(body, ahead):
                 inner = self.of(body)
-                return Shape(0, 0, ahead or inner.looks_ahead, not ahead or inner.looks_behind)
+                return Shape(0, 0, ahead or inner.looks_ahead, not ahead or inner.looks_behind, inner.lazy)
             case Intersection(parts):
-                shortest, longest, _, _ = zip(*[self.of(part) for part in parts], strict=True)
+                shortest, longest, *_ = zip(*[self.of(part) for part in parts], strict=True)
                 return Shape(max(shortest), min(longest))
             case Difference(base):
                 return self.of(base)

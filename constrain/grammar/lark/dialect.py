@@ -1,0 +1,206 @@
+"""Rewrites llguidance's additions to Lark as plain Lark, so that the lark library can load either.
+
+An addition that stands for a value or an operator becomes a string literal that no grammar would hold, and
+`Notes` says what each such literal means. `Notes` also keeps the places that lark's loader forgets.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from constrain._limits import limits
+from constrain.errors import GrammarError
+from constrain.grammar.build import LARGEST_COUNT
+from constrain.grammar.source import Source, brief
+
+AND, NOT = '"\0&"', '"\0~"'
+UNBOUNDED = LARGEST_COUNT + 1
+
+_STRING = r'"(?:\\.|[^"\\\n])*+"i?'
+_REGEX = r"/(?!/)(?:\\[\s\S]|[^/\\])*+/[imslux]*"
+_NAME = r"[A-Za-z_]\w*(?:-\w+)*"
+_TOKEN = re.compile(
+    "|".join(
+        f"(?P<{kind}>{form})"
+        for kind, form in {
+            "comment": r"(?://|#).*",
+            "literal": f"{_STRING}|{_REGEX}",
+            "head": rf"^[ \t]*[!?]*(?P<rule>{_NAME})[ \t]*\[(?P<options>(?:{_STRING}|{_REGEX}|[^]\"/])*+)\]"
+            r"(?=[ \t]*(?:\.[ \t]*-?\d+[ \t]*)?:)",
+            "name": _NAME,
+            "data": r"%(?:json|regex|llguidance)\b\s*",
+            "directive": r"%\w+",
+            "counts": r"\{ *(?=[\d,])(?P<low>\d*) *(?P<comma>,?) *(?P<high>\d*) *\}",
+            "tilde": r"~[ \t]*(?P<least>[+-]?\d+)(?:[ \t]*\.\.[ \t]*(?P<most>[+-]?\d+))?",
+            "special": r"<[^<>\s]+>",
+            "mark": r"[&~@()\[\]{}]|::(?=\S)",
+        }.items()
+    ),
+    re.ASCII | re.MULTILINE,
+)
+_OPTION = re.compile(rf"\s*(\w+)\s*(?:=\s*({_STRING}|{_REGEX}|[-+.\w]+)\s*)?(?:,|\Z)")
+_LARK_DIRECTIVES = ("%ignore", "%import", "%override", "%extend", "%declare")
+# The other grammar options tune llguidance's own engine, and leave the language as it is.
+_GRAMMAR_OPTIONS = ("ignore_once", "allow_initial_skip", "no_forcing")
+
+
+class Place(NamedTuple):
+    source: Source
+    offset: int
+
+
+class Insert(NamedTuple):
+    """What a made-up literal stands for: a `%json` schema, a `%regex` or a `special` token."""
+
+    kind: str
+    value: Any
+
+
+@dataclass
+class Notes:
+    """What was taken out of a grammar and the files that it imports."""
+
+    extended: bool = False
+    """Whether the grammar uses any of llguidance's additions."""
+
+    inserts: dict[str, Insert] = field(default_factory=dict)
+    rule_options: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    grammar_options: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+    """Where each name and literal is defined, or else first used."""
+
+    def error(self, reason: str, spelling: str, shift: int = 0) -> GrammarError:
+        # Lark puts the name of their file before imported names.
+        place = self.places.get(spelling) or self.places.get(spelling.rpartition("__")[2])
+        return place.source.error(reason, place.offset + shift) if place else GrammarError(reason)
+
+
+class Translation:
+    """The plain Lark `text` of one source."""
+
+    _DEFINES = re.compile(r"[ \t]*(?:\{[\w, ]*\}[ \t]*)?(?:\.[ \t]*-?\d+[ \t]*)?:")
+
+    def __init__(self, source: Source, notes: Notes, imported: bool = False) -> None:
+        self.source = source = source._replace(text=source.text.replace("\r\n", "\n"))
+        self._notes = notes
+        self._imported = imported
+        self._depth = self._offset = 0
+        self._definitions: list[str] = []
+        self._shifts = [(0, 0)]
+        pieces = []
+        length = 0
+        while token := _TOKEN.search(source.text, self._offset):
+            skipped, self._offset = source.text[self._offset : token.start()], token.end()
+            plain = self._plain(token)
+            notes.extended |= plain != token[0]
+            pieces += [skipped, plain]
+            length += len(skipped) + len(plain)
+            self._shifts.append((length, self._offset))
+        self.text = "".join([*pieces, source.text[self._offset :], *self._definitions])
+
+    def original_offset(self, offset: int) -> int:
+        plain, original = self._shifts[bisect_right(self._shifts, offset, key=lambda shift: shift[0]) - 1]
+        return min(original + offset - plain, len(self.source.text))
+
+    def _plain(self, token: re.Match[str]) -> str:
+        text, start = token[0], token.start()
+        match token.lastgroup:
+            case "literal":
+                return self._noted(text, start)
+            case "name":
+                return self._noted(
+                    text.replace("-", "_"), start, bool(self._DEFINES.match(token.string, token.end()))
+                )
+            case "head":
+                return self._rule_head(token)
+            case "data":
+                return self._data(text.strip(), start)
+            case "directive" if text not in _LARK_DIRECTIVES:
+                raise self.source.error(f"{brief(text)} is not supported", start)
+            case "counts":
+                high = token["high"] if token["comma"] else token["low"]
+                return "~{}..{}".format(*self._counts(token["low"] or "0", high, start))
+            case "tilde":
+                self._counts(token["least"], token["most"] or token["least"], start)
+            case "special":
+                if text.startswith("<["):
+                    raise self.source.error(
+                        "token ids are not supported; spell the token, as in <|end|>", start
+                    )
+                return self._insert(Insert("special", text), start)
+            case "mark":
+                return self._mark(text, start)
+        return text
+
+    def _noted(self, spelling: str, offset: int, defines: bool = False) -> str:
+        if defines or spelling not in self._notes.places:
+            self._notes.places[spelling] = Place(self.source, offset)
+        return spelling
+
+    def _insert(self, insert: Insert, offset: int) -> str:
+        spelling = f'"\0{len(self._notes.inserts)}"'
+        self._notes.inserts[spelling] = insert
+        return self._noted(spelling, offset)
+
+    def _counts(self, low: str, high: str, offset: int) -> tuple[int, int]:
+        if any(len(count) > 20 or not 0 <= int(count or 0) <= LARGEST_COUNT for count in (low, high)):
+            raise self.source.error(f"a count must be from 0 to {LARGEST_COUNT:,}", offset)
+        if high and int(high) < int(low):
+            raise self.source.error("the counts run backwards", offset)
+        return int(low), int(high or UNBOUNDED)
+
+    def _mark(self, mark: str, offset: int) -> str:
+        if mark in ("@", "::"):
+            what = "references to other grammars (@name)" if mark == "@" else "parametric rules (::)"
+            raise self.source.error(f"{what} are not supported", offset)
+        if mark in "&~":
+            return " " + self._noted(AND if mark == "&" else NOT, offset) + " "
+        self._depth += 1 if mark in "([{" else -1
+        if self._depth > limits.nesting:
+            raise limits.exceeded("nesting", f"the depth of the grammar at {self.source.place(offset)}")
+        return mark
+
+    def _data(self, directive: str, start: int) -> str:
+        try:
+            value, self._offset = json.JSONDecoder().raw_decode(self.source.text, self._offset)
+        except json.JSONDecodeError as error:
+            raise self.source.error(f"{directive} needs JSON: {error.msg}", error.pos) from None
+        except ValueError:
+            raise self.source.error(f"a number in this {directive} is too long", start) from None
+        if directive != "%llguidance":
+            return self._insert(Insert(directive, value), start) + " "
+        if not isinstance(value, dict):
+            raise self.source.error("%llguidance needs a JSON object", start)
+        for name, setting in value.items():
+            if name not in _GRAMMAR_OPTIONS and setting is not False:
+                raise self.source.error(f"the option {brief(name)} is not supported", start)
+        self._notes.grammar_options |= value
+        return ""
+
+    def _rule_head(self, token: re.Match[str]) -> str:
+        name = self._noted(token["rule"].replace("-", "_"), token.start("rule"), defines=True)
+        if self._imported or not name.islower():
+            raise self.source.error(
+                "only the rules of the main grammar can have options", token.start("rule")
+            )
+        options = self._notes.rule_options[name] = {}
+        offset, end = token.span("options")
+        while token.string[offset:end].strip():
+            if not (option := _OPTION.match(token.string, offset, end)):
+                raise self.source.error("expected an option such as capture or max_tokens=10", offset)
+            key, value = option.groups()
+            if key in ("stop", "suffix") and value:
+                value = self._terminal_for(value, option.start(2))
+            options[key] = value
+            offset = option.end()
+        return token.string[token.start() : token.start("rule")] + name
+
+    def _terminal_for(self, value: str, offset: int) -> str:
+        """The name of a terminal that matches `value`, which is a literal or such a name already."""
+        if value[0] not in '"/':
+            return self._noted(value.replace("-", "_"), offset)
+        name = f"OPTION__{len(self._definitions)}"
+        self._definitions.append(f"\n{name}: {self._noted(value, offset)}")
+        return self._noted(name, offset)

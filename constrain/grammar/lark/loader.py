@@ -1,0 +1,72 @@
+"""Has the lark library load a grammar and its imports, and puts its complaints in the user's terms."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from lark.exceptions import LarkError, UnexpectedInput
+from lark.load_grammar import Grammar, GrammarBuilder
+
+from constrain.errors import GrammarError
+from constrain.grammar.lark.dialect import Notes, Translation
+from constrain.grammar.source import Source, brief, read_source
+
+# Lark loads a file again for each file that imports it, and for ever if they form a cycle.
+_MOST_LOADS = 100
+_NAME_IN_MESSAGE = re.compile(
+    r"'(\w+)'|`(\w+)`|\bin (\w+)\)|(?:defined:|nonexisting \w+|extend \w+|Error at|parameters:) (\w+)"
+)
+
+
+class _Builder(GrammarBuilder):
+    def validate(self) -> None:
+        """Names are checked where they are used, since lark's check takes exponential time on some terminals."""
+
+
+class Loader:
+    def __init__(self, source: Source, folder: Path | None) -> None:
+        self.notes = Notes()
+        self._folder = folder
+        self._main = self._latest = Translation(source, self.notes)
+        self._loads: Counter[Path] = Counter()
+
+    def load(self) -> Grammar:
+        builder = _Builder(False, [self._import])
+        try:
+            builder.load_grammar(self._main.text, str(self._folder / "main") if self._folder else "<string>")
+            return builder.build()
+        except GrammarError:
+            raise
+        except FileNotFoundError as error:
+            missing = Path(error.filename)
+            raise self.notes.error(
+                f"cannot find {missing} to import; base_path says where to look", missing.stem
+            ) from None
+        except (LarkError, AssertionError, ValueError, OSError) as error:
+            raise self._reworded(error) from None
+
+    def _import(self, beside: object, name: str) -> tuple[str, str]:
+        """A file of the user's. An OSError sends lark on to its own grammars."""
+        folder = self._folder if beside is None else beside
+        if not isinstance(folder, str | os.PathLike) or not (path := Path(folder, name)).is_file():
+            raise FileNotFoundError(name)
+        self._loads[path] += 1
+        if self._loads[path] > _MOST_LOADS:
+            raise self.notes.error(f"{name} imports itself", path.stem)
+        self._latest = Translation(read_source(path), self.notes, imported=True)
+        return str(path), self._latest.text
+
+    def _reworded(self, error: Exception) -> GrammarError:
+        message = str(error).partition("\n")[0]
+        cause = error if isinstance(error, UnexpectedInput) else error.__context__
+        if isinstance(cause, UnexpectedInput):
+            source = self._latest.source
+            offset = self._latest.original_offset(cause.pos_in_stream or 0)
+            diagnosis, found, _ = message.partition(", at line")
+            hint = f" ({diagnosis[0].lower()}{diagnosis[1:]})" if found and cause is not error else ""
+            return source.error(source.unexpected(offset) + hint, offset)
+        name = _NAME_IN_MESSAGE.search(message)
+        reason = re.sub(r"\w{41,}", lambda word: brief(word[0]), message)[:200]
+        reason = reason or "lark cannot load this grammar; is a %declared name used in a terminal?"
+        return self.notes.error(reason, name[name.lastindex or 0] if name else "")

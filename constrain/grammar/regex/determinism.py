@@ -1,0 +1,87 @@
+"""A quick proof that a greedy regex, given a text that it can match in full, does so as its first way.
+
+It holds where the next character settles every choice. It spares most terminals an automaton, in which
+counted repeats and long lists of words would be costly.
+"""
+
+from itertools import pairwise
+
+from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
+from constrain.grammar.ranges import Ranges, meet, merged, of_text
+from constrain.grammar.regex.dfa import Budget
+from constrain.grammar.regex.syntax import Shapes
+
+
+def is_deterministic(regex: Node, shapes: Shapes, budget: Budget) -> bool:
+    """False means only that there is no such proof. `regex` has no lazy repeat and no lookaround."""
+    return _Proof(shapes, budget).holds(regex, ())
+
+
+class _Proof:
+    def __init__(self, shapes: Shapes, budget: Budget) -> None:
+        self._shapes = shapes
+        self._budget = budget
+        self._firsts: dict[Node, Ranges] = {}
+
+    def holds(self, node: Node, after: Ranges) -> bool:
+        """`after` has the characters that the rest of the regex can begin with."""
+        self._budget.spend(1)
+        shape = self._shapes.of(node)
+        if shape.shortest == shape.longest:
+            return True
+        match node:
+            case Sequence(parts):
+                for part in reversed(parts):
+                    if not self.holds(part, after):
+                        return False
+                    after = self._first_with(part, after)
+                return True
+            case Choice(alternatives):
+                settled = self._begin_apart(alternatives, after) or self._longest_wins(alternatives, after)
+                return settled and False not in [self.holds(other, after) for other in alternatives]
+            case Repeat(body, low, high):
+                if not self._shapes.of(body).shortest or (low != high and meet(self._first(body), after)):
+                    return False
+                return self.holds(body, after if high == 1 else merged(self._first(body) + after))
+        return False
+
+    def _begin_apart(self, alternatives: tuple[Node, ...], after: Ranges) -> bool:
+        if not all(self._shapes.of(alternative).shortest for alternative in alternatives[:-1]):
+            return False
+        firsts = sorted(span for other in alternatives for span in self._first_with(other, after))
+        return all(lower[1] < higher[0] for lower, higher in pairwise(firsts))
+
+    def _longest_wins(self, alternatives: tuple[Node, ...], after: Ranges) -> bool:
+        words = [alternative.data for alternative in alternatives if isinstance(alternative, Literal)]
+        if len(words) < len(alternatives):
+            shapes = [self._shapes.of(alternative) for alternative in alternatives]
+            return not after and all(first.shortest >= second.longest for first, second in pairwise(shapes))
+        rank = {word: index for index, word in enumerate(words)}
+        lengths = {len(word) for word in words}
+        return not any(
+            word[:length] in rank and (after or rank[word[:length]] < rank[word])
+            for word in words
+            for length in lengths
+            if length < len(word)
+        )
+
+    def _first_with(self, node: Node, after: Ranges) -> Ranges:
+        return self._first(node) if self._shapes.of(node).shortest else merged(self._first(node) + after)
+
+    def _first(self, node: Node) -> Ranges:
+        if node not in self._firsts:
+            first: Ranges = ()
+            match node:
+                case Literal(data):
+                    first = of_text(data.decode()[:1])
+                case Chars(ranges):
+                    first = ranges
+                case Sequence(parts):
+                    for part in reversed(parts):
+                        first = self._first_with(part, first)
+                case Choice(alternatives):
+                    first = merged([span for other in alternatives for span in self._first(other)])
+                case Repeat(body):
+                    first = self._first(body)
+            self._firsts[node] = first
+        return self._firsts[node]

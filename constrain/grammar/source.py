@@ -1,0 +1,50 @@
+"""The text of a grammar, from a string or a file, and places in it for error messages."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from constrain.errors import GrammarError, UsageError
+
+
+class Source(NamedTuple):
+    text: str
+    path: Path | None = None
+
+    def place(self, offset: int) -> str:
+        line = self.text.count("\n", 0, offset) + 1
+        column = offset - self.text.rfind("\n", 0, offset)
+        return f"{self.path.name + ', ' if self.path else ''}line {line}, column {column}"
+
+    def error(self, reason: str, offset: int) -> GrammarError:
+        return GrammarError(f"{self.place(offset)}: {reason}")
+
+    def unexpected(self, offset: int) -> str:
+        """A few words on what stands at `offset`."""
+        found = self.text[offset : offset + 20].partition("\n")[0].rstrip()
+        return f"unexpected {found!r}" if found else "unexpected end of line"
+
+
+def read_source(source: str | os.PathLike[str]) -> Source:
+    """A string is the grammar itself, and a path names its file."""
+    if isinstance(source, str):
+        return Source(source.removeprefix("\ufeff"))
+    if not isinstance(source, os.PathLike):
+        raise UsageError(f"a grammar must be a string or a pathlib.Path, not {type(source).__name__}")
+    path = Path(source)
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
+    except OSError as error:
+        raise GrammarError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise GrammarError(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    return Source(text.replace("\r\n", "\n").replace("\r", "\n"), path)
+
+
+def brief(text: str) -> str:
+    """A name or literal, cut to fit in a message."""
+    return text if len(text) <= 40 else text[:37] + "..."

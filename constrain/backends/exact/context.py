@@ -1,0 +1,87 @@
+"""The context manager of exact mode, and the test that it runs on a model before trusting it."""
+
+import threading
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from constrain.backends.exact.feeding import feed_batch, feed_chunks, same_bits
+from constrain.backends.exact.patches import REPLACED_ATTENTION, find_patches, is_requested
+from constrain.errors import ExactnessError, UsageError
+
+Model = TypeVar("Model", bound=Module)
+
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+class ExactContext(Generic[Model]):
+    """See `constrain.exact`."""
+
+    def __init__(self, model: Model, all_threads: bool) -> None:
+        if not isinstance(model, Module) or not any(isinstance(m, PreTrainedModel) for m in model.modules()):
+            raise UsageError(f"exact() takes a loaded transformers model, not {type(model).__name__}")
+        self._model = model
+        self._all_threads = all_threads
+        self._patches = find_patches(model)
+        self._checked = False
+        self._checking = threading.Lock()
+
+    def __enter__(self) -> Model:
+        with self._checking:
+            if not self._checked and not is_requested(self._model):
+                self._check()
+                self._checked = True
+        self._patches.acquire(self._thread())
+        return self._model
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.release(self._thread())
+
+    def _thread(self) -> int | None:
+        return None if self._all_threads else threading.get_ident()
+
+    def _check(self) -> None:
+        try:
+            _check_structure(self._model)
+            _check_functions(next(self._model.parameters()).device)
+            with self._patches.exact_pass(supervised=True) as operations:
+                _check_logits(self._model)
+        except (ExactnessError, TypeError, AttributeError) as error:
+            raise ExactnessError(f"{type(self._model).__name__} cannot be made exact: {error}") from error
+        self._patches.supervised = operations.needed
+
+
+def _check_structure(model: Any) -> None:
+    """Refuse what a test on a few tokens would not notice."""
+    if model.config.is_encoder_decoder:
+        raise ExactnessError("it is an encoder-decoder model")
+    if (attention := model.config._attn_implementation) not in REPLACED_ATTENTION:
+        raise ExactnessError(f"it uses {attention}; load it with attn_implementation='sdpa' or 'eager'")
+    for name, module in model.named_modules():
+        kinds = getattr(module, "rope_type", ())
+        if any(kind in str(kinds) for kind in _LENGTH_DEPENDENT_ROPE):
+            raise ExactnessError(f"{name} scales its rotary embedding by the length of the call ({kinds})")
+
+
+def _check_functions(device: torch.device) -> None:
+    """The functions that exact mode leaves to torch must not depend on an element's place in a tensor."""
+    if device.type == "mps":
+        raise ExactnessError("its device, mps, has no float64")
+    x = torch.linspace(0.01, 15.0, 7 * 64, dtype=torch.float32, device=device)
+    for function in (torch.exp, torch.log, torch.erf, torch.cos, torch.sin, torch.rsqrt):
+        if not same_bits(function(x), torch.cat([function(piece) for piece in x.split(7)])):
+            raise ExactnessError(f"torch.{function.__name__} rounds by position in a tensor on {device}")
+
+
+def _check_logits(model: Any) -> None:
+    random = torch.Generator().manual_seed(0)
+    size = model.config.get_text_config().vocab_size
+    ids = torch.randint(size, (12,), generator=random, device="cpu").tolist()
+    ids, mate = ids[:5], ids[5:]
+    whole = feed_chunks(model, ids, [5])
+    if not same_bits(whole, feed_chunks(model, ids, [2, 3, 5])):
+        raise ExactnessError("its logits still change with the chunking")
+    if not same_bits(whole, feed_batch(model, [mate, ids], pad_left=True)[1]):
+        raise ExactnessError("its logits still change with padding and batch mates")

@@ -1,0 +1,66 @@
+"""Exact forward passes for the int8 and 4-bit layers of bitsandbytes."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from constrain.backends.exact.linear import in_tiles, linear
+from constrain.errors import ExactnessError
+
+_FUSED_TILE = 16
+_INT8_TERMS_IN_FLOAT32 = 1024
+_CPU_MULTIPLIES_INT8 = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
+def int8_forward(layer: Any, x: Tensor) -> Tensor:
+    """LLM.int8 with the outliers of each row chosen from that row alone."""
+    # The layer's first stock pass moves these from the parameter to the state.
+    weight, scales = layer.weight.CB, layer.weight.SCB
+    if weight is None or scales is None:
+        weight, scales = layer.state.CB, layer.state.SCB
+    if weight is None or layer.state.has_fp16_weights:
+        raise ExactnessError("an int8 layer keeps 16-bit weights; load it without llm_int8_has_fp16_weight")
+
+    rows = x.reshape(-1, x.shape[-1]).float()
+    outliers = None
+    if layer.state.threshold > 0:
+        large = rows.abs() >= layer.state.threshold
+        if len(columns := large.any(0).nonzero().squeeze(1)):
+            outliers = _outlier_product(rows[:, columns] * large[:, columns], weight[:, columns])
+            rows = rows.masked_fill(large, 0.0)
+    steps = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127.0)
+    result = _int8_product((rows / steps).round_().to(torch.int8), weight).float().mul_(steps)
+    if outliers is not None:
+        result.add_(outliers)
+    result.mul_(scales / 127.0)
+    if layer.bias is not None:
+        result.add_(layer.bias.to(x.dtype))
+    return result.to(x.dtype).view(*x.shape[:-1], -1)
+
+
+def _outlier_product(outliers: Tensor, weight: Tensor) -> Tensor:
+    """Multiples of 2**-12 times int8 weights add up exactly, so other rows' columns add only zeros."""
+    return (outliers.mul_(4096.0).round_().double() @ weight.double().T).float().div_(4096.0)
+
+
+def _int8_product(rows: Tensor, weight: Tensor) -> Tensor:
+    if rows.is_cpu and not _CPU_MULTIPLIES_INT8:
+        # float32 is then much the fastest, and holds this many terms without rounding.
+        parts = zip(*(matrix.split(_INT8_TERMS_IN_FLOAT32, 1) for matrix in (rows, weight)), strict=True)
+        return torch.stack([left.float() @ right.float().T for left, right in parts]).long().sum(0)
+    product: Tensor = torch.ops.bitsandbytes.int8_linear_matmul.default(rows, weight)
+    return product
+
+
+def four_bit_forward(layer: Any, x: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    if x.is_cpu and getattr(layer, "support_avx512bf16_for_cpu", False):
+        # On these processors the layer repacks its weight into a form that only its own kernel reads.
+        tiles = (_FUSED_TILE,) * -(-x.shape[:-1].numel() // _FUSED_TILE)
+        return in_tiles(partial(type(layer).forward, layer), x, tiles)
+    dtype = layer.compute_dtype or x.dtype
+    weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(dtype)
+    return linear(x.to(dtype), weight, layer.bias).to(x.dtype)

@@ -55,7 +55,7 @@ class Matcher:
         self._native = _engine.Matcher(self._compiled.grammar)
 
     def fill_mask(self, out: NDArray[np.int32]) -> None:
-        """Write the allowed tokens into `int32[ceil(size / 32)]`: token `t` is bit `t % 32` of word `t // 32`."""
+        """Fill `int32[ceil(size / 32)]`: token `t` is bit `t % 32` of word `t // 32`, and 1 is allowed."""
         self._native.fill_mask(out)
 
     @staticmethod
@@ -64,7 +64,7 @@ class Matcher:
         _engine.fill_masks([matcher._native for matcher in matchers], out)
 
     def fill_mask_after(self, prefix: bytes, out: NDArray[np.int32]) -> None:
-        """The mask of the ordinary tokens that begin with `prefix`, run past it, and go on as allowed here."""
+        """The mask of the tokens that begin with `prefix`, run past it, and go on as allowed here."""
         self._native.fill_mask_after(prefix, out)
 
     def accept(self, token: int) -> bool:
@@ -120,7 +120,8 @@ class Matcher:
     def completion(self) -> list[bytes | int]:
         """A shortest way to a valid end, as runs of bytes and ids of special tokens."""
         pieces: list[bytes | int] = []
-        for is_byte, moves in groupby(self._native.completion(), key=lambda move: move < 256):
+        for is_byte, run in groupby(self._native.completion(), key=lambda move: move < 256):
+            moves = list(run)
             pieces += [bytes(moves)] if is_byte else [move - _engine.SPECIAL_TOKEN for move in moves]
         return pieces
 
@@ -130,7 +131,7 @@ class Matcher:
         return [Boundary(marked[mark // 2], mark % 2 == 1) for mark in self._native.marks_here()]
 
     def commit(self, boundary: Boundary) -> bool:
-        """Keep only the parses that pass this boundary here. If none does, return False and change nothing."""
+        """Keep only the parses that pass this boundary here. If none does, just return False."""
         opening = self._compiled.mark_of.get(boundary.node)
         return opening is not None and self._native.commit(opening + boundary.closing)
 

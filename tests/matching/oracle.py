@@ -1,6 +1,6 @@
 """A brute-force reference for the mask engine, which shares no code with it.
 
-A grammar's language is written out as a set of strings, up to a length. With no cut-off, that gives exact masks.
+A language is written out as a set of strings, up to a length. If that is all of it, masks are exact.
 """
 
 from itertools import permutations, product

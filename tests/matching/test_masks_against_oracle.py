@@ -110,8 +110,8 @@ def test_members(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_recursive_grammars(seed):
-    """An endless language is written out to a length. A mask must hold what that shows to be viable, and all else
-    in it must lead to a text of the language."""
+    """An endless language is written out to a length. A mask must hold what that shows to be viable, and
+    all else in it must lead to a text of the language."""
     rng, longest = random.Random(seed), 7
     for _ in range(40):
         grammar = random_grammars.recursive_grammar(rng)

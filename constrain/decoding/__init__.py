@@ -1,1 +1,39 @@
-"""Logits and masks to tokens."""
+"""From a context and a grammar to text: healing, sampling, the decode loop and the scoring of options."""
+
+from constrain.decoding.batching import generate_many
+from constrain.decoding.context import Context
+from constrain.decoding.labels import Gen, Heat, Limit, Select, gen_node, limited, select_node, tempered
+from constrain.decoding.prompts import special_spellings
+from constrain.decoding.records import Step, Token, Trace
+from constrain.decoding.result import Result, SpanResult
+from constrain.decoding.running import Run, generate
+from constrain.decoding.scoring import OptionScores, score_options
+from constrain.decoding.settings import Sampling, Settings, check_choice, check_count, check_number
+
+__all__ = [
+    "Context",
+    "Gen",
+    "Heat",
+    "Limit",
+    "OptionScores",
+    "Result",
+    "Run",
+    "Sampling",
+    "Select",
+    "Settings",
+    "SpanResult",
+    "Step",
+    "Token",
+    "Trace",
+    "check_choice",
+    "check_count",
+    "check_number",
+    "gen_node",
+    "generate",
+    "generate_many",
+    "limited",
+    "score_options",
+    "select_node",
+    "special_spellings",
+    "tempered",
+]

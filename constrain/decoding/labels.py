@@ -1,0 +1,170 @@
+"""The labels of `Marked` nodes that steer the decode loop, and the functions that build such nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from constrain.decoding.settings import check_choice, check_count, check_number
+from constrain.errors import BudgetError, GrammarError, UsageError
+from constrain.grammar import automata, nodes
+from constrain.grammar.nodes import Capture, Marked, Node
+from constrain.matching import text_matcher
+
+_ANY_BYTES = nodes.Repeat(nodes.ByteRange(0, 255))
+_FREE_TEXT = nodes.Terminal(nodes.ANY_TEXT)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stop:
+    """What ends a `gen` and is then left out."""
+
+    pattern: Node
+    runway: Node
+    """The gen's text, the stop and then anything: what the model may write, though only the first stays."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Gen:
+    """A span that the model may end wherever it is complete."""
+
+    stop: Stop | None = None
+    stop_name: str | None = None
+    """The capture that the text of the stop belongs in."""
+
+    steer: bool = False
+    """Whether text that does not continue the span is masked, so that only a special token or the stop ends
+    it."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Select:
+    """A choice. It ends as a `Gen` does, and is fed a token to a pass, as free generation is."""
+
+    options: tuple[bytes, ...] | None
+    """None if an option is a grammar."""
+
+    method: str = "greedy"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Limit:
+    """A span that at most `max_tokens` tokens may overlap."""
+
+    max_tokens: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Heat:
+    """A span with sampling settings of its own. None keeps those of the span around it."""
+
+    temperature: float | None
+    top_p: float | None = None
+
+
+def limited(body: Node, max_tokens: int | None) -> Node:
+    """`body` within a budget of tokens."""
+    if max_tokens is None:
+        return body
+    limit = Limit(check_count("max_tokens", max_tokens))
+    if limit.max_tokens:
+        return Marked(body, limit)
+    # The grammar itself must keep out a token that begins before the span.
+    if not text_matcher(body).can_end:
+        raise BudgetError("max_tokens is 0, but the constraint does not match the empty text")
+    return Marked(_emptied(body), limit)
+
+
+def _emptied(node: Node) -> Node:
+    """The empty text, with the captures that `node` is sure to make."""
+    if isinstance(node, nodes.Sequence):
+        return nodes.Sequence(tuple(map(_emptied, node.parts)))
+    if isinstance(node, Marked):
+        body = _emptied(node.body)
+        return Marked(body, node.label) if isinstance(node.label, Capture) else body
+    return nodes.EMPTY
+
+
+def tempered(body: Node, temperature: float | None, top_p: float | None = None) -> Node:
+    """`body`, sampled with these settings."""
+    if temperature is None and top_p is None:
+        return body
+    heat = Heat(
+        None if temperature is None else check_number("temperature", temperature, 0),
+        None if top_p is None else check_number("top_p", top_p, 0, 1),
+    )
+    return Marked(body, heat)
+
+
+def gen_node(
+    body: Node | None = None,
+    *,
+    stop: Node | None = None,
+    suffix: str = "",
+    capture: Capture | None = None,
+    stop_name: str | None = None,
+    steer: bool = False,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+) -> Node:
+    """The node of a `gen`. `body`, which is any text by default, and `stop` must be regular.
+
+    The text ends at the first point where it is a match of `body` followed by `stop` or `suffix`. The stop is
+    left out. The suffix always follows, outside the capture and the budget.
+    """
+    after = nodes.Literal(suffix.encode())
+    if suffix:
+        stop = after if stop is None else nodes.Choice((stop, after))
+    if stop is None:
+        node: Node = Marked(_FREE_TEXT if body is None else body, Gen(None, stop_name, steer))
+    else:
+        if automata.matches(stop, b""):
+            raise GrammarError("a stop must not match the empty text")
+        text = nodes.ANY_TEXT if body is None else body
+        runway = nodes.Sequence((text, stop, _ANY_BYTES))
+        label = Gen(Stop(nodes.Terminal(stop), nodes.Terminal(runway)), stop_name, steer)
+        node = Marked(nodes.Terminal(nodes.Difference(text, runway)), label)
+    node = tempered(limited(node, max_tokens), temperature, top_p)
+    if capture is not None:
+        node = Marked(node, capture)
+    return nodes.Sequence((node, after)) if suffix else node
+
+
+def select_node(alternatives: Sequence[bytes | Node], *, method: str = "greedy") -> Marked:
+    """The node of a `select` over texts and grammars."""
+    check_choice("method", method, ("greedy", "likelihood"))
+    if not alternatives:
+        raise GrammarError("select needs at least one option")
+    texts = tuple(each for each in alternatives if isinstance(each, bytes))
+    if len(texts) == len(alternatives):
+        return Marked(nodes.Options(texts), Select(texts, method))
+    if method == "likelihood":
+        raise UsageError('select(method="likelihood") needs options that are plain texts, not grammars')
+    parts = tuple(nodes.Literal(each) if isinstance(each, bytes) else each for each in alternatives)
+    return Marked(nodes.Choice(parts), Select(None))
+
+
+def steering_nodes(grammar: Node) -> list[Marked]:
+    """The nodes of a grammar that carry one of these labels, in the order in which they are written."""
+    found, seen, stack = [], set(), [grammar]
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            if isinstance(node, Marked) and isinstance(node.label, Gen | Select | Limit | Heat):
+                found.append(node)
+            stack += reversed(_children(node))
+    return found
+
+
+def _children(node: Node) -> Sequence[Node]:
+    """The parts of a node that may hold a `Marked`."""
+    match node:
+        case nodes.Sequence():
+            return node.parts
+        case nodes.Choice():
+            return node.alternatives
+        case Marked() | nodes.Repeat() | nodes.Rule() if node.body is not None:
+            return (node.body,)
+        case nodes.Members():
+            return [member.value for member in node.named] + [member.value for member in node.others]
+    return ()

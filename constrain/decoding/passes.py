@@ -1,0 +1,92 @@
+"""When the model is asked, and how forced text shares a pass.
+
+Text that is decided is fed as a *draft*, in the same pass as the token before it. The logits at each of its
+places are still read, so the model's own top token wins wherever it is valid. If it departs from the draft,
+the pass is never closed, and its ids go in again with what follows.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from constrain.backends.base import Backend, Logits
+from constrain.decoding.output import Output
+from constrain.decoding.overflow import Window
+from constrain.decoding.prompts import spell
+from constrain.decoding.records import Machine, Path, Request
+from constrain.decoding.tape import Tape
+from constrain.errors import VocabularyError
+from constrain.matching import Matcher
+
+_LONGEST_DRAFT = 64
+_LONGEST_FORCED = 1024
+"""How many bytes of forced text are split at a time."""
+
+
+def forced_tokens(backend: Backend, matcher: Matcher) -> list[int]:
+    """The tokenizer's split of the text that must come next, up to where an allowed token could run past
+    it."""
+    forced = matcher.forced_bytes()[:_LONGEST_FORCED]
+    if not forced:
+        return []
+    vocabulary = backend.vocabulary
+    try:
+        ids = spell(backend, forced)
+    except VocabularyError:
+        # Only a token that runs past the forced text can spell it.
+        return []
+    mask, rest = vocabulary.new_mask(), forced
+    matcher.accept_bytes(forced)
+    try:
+        for index, token in enumerate(ids):
+            if len(rest) < vocabulary.longest:
+                matcher.fill_mask_after(rest, mask)
+                if mask.any():
+                    return ids[:index]
+            rest = rest[len(vocabulary.tokens[token]) :]
+    finally:
+        matcher.rollback(1)
+    return ids
+
+
+class Reader:
+    """Gets the logits at the end of an output's tape, from the last pass if that holds them."""
+
+    def __init__(self, output: Output, window: Window) -> None:
+        self._output = output
+        self._window = window
+        self._asked = Tape()
+        self._rows: list[Logits] = []
+        self._tree: dict[Path, Logits] = {}
+        self._root = 0
+
+    def learn(self, tree: dict[Path, Logits]) -> None:
+        """Take the logits after some paths from where the tape ends now."""
+        self._tree, self._root = tree, len(self._output.tape)
+
+    def forget(self) -> None:
+        """Free the logits. A result keeps its decoder for long."""
+        self._rows, self._tree = [], {}
+
+    def read(self, draft: Callable[[], Sequence[int]]) -> Machine[tuple[Logits, tuple[int, ...]]]:
+        """The logits, and the later ids that shared their pass."""
+        tape = self._output.tape
+        if self._tree and (path := tuple(islice(reversed(tape), len(tape) - self._root))[::-1]) in self._tree:
+            return self._tree[path], ()
+        if not self._holds(tape):
+            self.forget()
+            room = min(self._window.room(len(tape)), _LONGEST_DRAFT)
+            ahead = draft()[:room] if tape.pending else ()
+            self._asked = tape.extended(ahead)
+            self._rows = list((yield Request(self._window.fit(self._asked.feed), len(ahead) + 1)) or ())
+        left = len(self._asked) - len(tape)
+        if not left:
+            self._output.tape = tape.cut()
+        return self._rows[-1 - left], self._asked.pending[len(tape.pending) :] if left else ()
+
+    def _holds(self, tape: Tape) -> bool:
+        asked = self._asked
+        if not 0 <= len(asked) - len(tape) < len(self._rows):
+            return False
+        if not tape.pending:
+            return tape.closed == asked.feed
+        return tape.closed == asked.closed and tape.pending == asked.pending[: len(tape.pending)]

@@ -1,0 +1,129 @@
+"""Driving the decode loop with a model, to its end or step by step."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from threading import Lock
+
+from constrain.backends.base import Logits
+from constrain.decoding.context import Context
+from constrain.decoding.loop import Decoder
+from constrain.decoding.records import Request, Step
+from constrain.decoding.result import Finished, Result
+from constrain.decoding.settings import Settings
+from constrain.grammar.nodes import Node
+
+
+class Driver:
+    """Holds a decoder between its requests, and finishes it when a result needs its tokens."""
+
+    def __init__(
+        self,
+        context: Context,
+        grammar: Node,
+        settings: Settings,
+        given: bytes,
+        *,
+        inspect: bool,
+        batched: bool,
+    ) -> None:
+        self._job, self._given = (context, grammar, settings), given
+        self._inspect, self._batched = inspect, batched
+        self._lock = Lock()
+        self._finished: Finished | None = None
+        self._restart()
+
+    def _restart(self) -> None:
+        self.decoder = Decoder(*self._job, inspect=self._inspect)
+        self.decoder.writer.begin_with(self._given)
+        self._machine = self.decoder.run(batched=self._batched)
+        self._steps: list[Step] = []
+        self._request: Request | None = None
+        self._broken = False
+
+    def steps(self) -> Iterator[Step]:
+        """The steps that are left, with the model asked as they need."""
+        while self._finished is None:
+            if self._broken:
+                # An exception has ended the generator. A new one makes the same picks.
+                self._restart()
+            answer = None if self._request is None else self._request.ask(self._job[0].backend)
+            if step := self._send(answer):
+                yield step
+
+    def advance(self, answer: Iterable[Logits] | None = None) -> Request | Result:
+        """Go on until the model is needed for the text, or the text is known."""
+        self._send(answer)
+        while self._request is None and self._finished is None:
+            self._send(None)
+        tail = b"" if self._request is None else self.decoder.decided_tail()
+        if tail is None and self._request is not None:
+            return self._request
+        return Result(self.decoder, tail or b"", self.finish)
+
+    def finish(self) -> Finished:
+        with self._lock:
+            for _ in self.steps():
+                pass
+        assert self._finished is not None
+        return self._finished
+
+    def _send(self, answer: Iterable[Logits] | None) -> Step | None:
+        """Let the loop go on to its next step or request, or to its end."""
+        self._request, self._broken = None, True
+        try:
+            event = self._machine.send(answer)
+        except StopIteration:
+            self._finished = Finished(self.decoder, tuple(self._steps))
+            return None
+        self._broken = False
+        if isinstance(event, Request):
+            self._request = event
+            return None
+        self._steps.append(replace(event, logits=None, mask=None, moves=()) if self._inspect else event)
+        return event
+
+
+class Run:
+    """A run that is watched: iterate over it for its steps. It is a function of its arguments alone.
+
+    The output begins with `given`. With `inspect`, each step also carries the logits, the mask and the
+    matcher's moves.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        grammar: Node,
+        settings: Settings,
+        *,
+        given: bytes = b"",
+        inspect: bool = False,
+    ) -> None:
+        self._driver = Driver(context, grammar, settings, given, inspect=inspect, batched=False)
+
+    def __iter__(self) -> Iterator[Step]:
+        return self._driver.steps()
+
+    @property
+    def visible(self) -> str:
+        """The text so far, but for the beginning of a stop or of a character.
+
+        Only a budget or a select by likelihood can take some of it back.
+        """
+        decoder = self._driver.decoder
+        return codecs.utf_8_decode(decoder.output.data[: decoder.writer.visible], "replace", False)[0]
+
+    @property
+    def result(self) -> Result:
+        """The result, after any steps that are left."""
+        return Result(self._driver.finish().decoder, b"", self._driver.finish)
+
+
+def generate(context: Context, grammar: Node, settings: Settings) -> Result:
+    """Run a grammar after a context."""
+    driver = Driver(context, grammar, settings, b"", inspect=False, batched=False)
+    outcome = driver.advance()
+    while isinstance(outcome, Request):
+        outcome = driver.advance(outcome.ask(context.backend))
+    return outcome

@@ -1,0 +1,182 @@
+"""The probability of each option of a select, from one evaluation of the options' shared token tree.
+
+The tree holds the tokenizer's split of each option: after the prompt's own tokens, and from each opening of
+healing. Every token at every node either leads to another node or ends a path. A path counts for the longest
+option that its text begins with, unless that option ends in mid-word inside a token; otherwise it lies
+outside. So each path is counted once, and the options and the outside add up to 1.
+"""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrain.backends.base import Logits
+from constrain.decoding.context import Context
+from constrain.decoding.healing import find_openings, healed_spelling, heals_in_one_pass, running_past
+from constrain.decoding.overflow import Window, started
+from constrain.decoding.prompts import spell, splits_word
+from constrain.decoding.records import Machine, Path, Request
+from constrain.decoding.settings import Settings
+from constrain.decoding.tape import State
+from constrain.errors import GrammarError, NumericsError
+
+
+@dataclass(frozen=True, slots=True)
+class OptionScores:
+    """In the order of the options. Of equal options, the first has all their probability."""
+
+    log_probs: tuple[float, ...]
+    """The log-probability that the model, left free, goes on with each option."""
+
+    @property
+    def probabilities(self) -> tuple[float, ...]:
+        """The probabilities given that one of the options comes. They add up to 1."""
+        total = _log_sum(self.log_probs)
+        return tuple(math.exp(each - total) for each in self.log_probs)
+
+    @property
+    def outside(self) -> float:
+        """The probability that none of the options comes."""
+        return max(0.0, -math.expm1(_log_sum(self.log_probs)))
+
+    @property
+    def best(self) -> int:
+        """The index of the likeliest option; the first, in a tie."""
+        return int(np.argmax(self.log_probs))
+
+
+def score_options(context: Context, options: Sequence[bytes], settings: Settings) -> OptionScores:
+    """Score the options as continuations of `context`, by the model's raw probabilities."""
+    tree = OptionTree(context, context.state, options, settings)
+    return tree.scores(chain.from_iterable(request.ask(context.backend) for request in tree.requests()))
+
+
+class OptionTree:
+    """The paths after which logits are needed. They, and the texts here, begin at healing's first opening."""
+
+    def __init__(self, context: Context, state: State, options: Sequence[bytes], settings: Settings) -> None:
+        if not options:
+            raise GrammarError("select needs at least one option")
+        self._backend, self._vocabulary = context.backend, context.backend.vocabulary
+        self._window = Window(context.backend, settings)
+        openings = find_openings(self._vocabulary, state) if settings.heal else []
+        self._own, self._tail = (openings[0].own, openings[0].prefix) if openings else ((), b"")
+        self._openings = {self._own[: len(self._own) - len(each.own)]: each for each in openings}
+        self._heals_in_one_pass = heals_in_one_pass(context, openings)
+        self._tape = started(context.backend, state.tape)
+        self._count = len(options)
+        self._indexes: dict[bytes, int] = {}
+        for index, option in enumerate(options):
+            self._indexes.setdefault(self._tail + option, index)
+        self._texts = sorted(self._indexes)
+        self._children: dict[Path, set[int]] = {(): set()}
+        self._grow(self._own)
+        for text, following in zip(self._texts, [*self._texts[1:], None], strict=True):
+            self._add(
+                text[len(self._tail) :], has_longer=following is not None and following.startswith(text)
+            )
+        self.paths = sorted(self._children)
+
+    def _add(self, option: bytes, *, has_longer: bool) -> None:
+        spellings = [(*self._own, *spell(self._backend, option))]
+        for path, opening in self._openings.items():
+            if healed := healed_spelling(self._backend, opening, option):
+                spellings.append((*path, *healed))
+        for spelling in spellings:
+            # An option's last token needs logits after it only if a longer option may follow.
+            self._grow(spelling if has_longer else spelling[:-1])
+
+    def _grow(self, path: Path) -> None:
+        for length, token in enumerate(path):
+            self._children[path[:length]].add(token)
+            self._children.setdefault(path[: length + 1], set())
+
+    @property
+    def request(self) -> Request:
+        """One request for the logits after every path."""
+        root = self._tape.truncated(len(self._tape) - len(self._own))
+        return Request(self._window.fit(root.feed, max(map(len, self.paths))), paths=self.paths)
+
+    def requests(self) -> list[Request]:
+        """Requests for the same logits that go on from the passes which a run makes anyway."""
+        own = len(self._own)
+        on_own_path = all(path[:own] == self._own[: len(path)] for path in self.paths)
+        feed = self._window.fit(self._tape.feed, max(map(len, self.paths)) - own)
+        if not (self._heals_in_one_pass and on_own_path and len(feed.last) > own):
+            return [self.request]
+        later = [path[own:] for path in self.paths[own + 1 :]]
+        return [Request(feed, own + 1)] + [Request(feed, paths=later)] * bool(later)
+
+    def ask(self) -> Machine[Iterable[Logits]]:
+        answers = []
+        for request in self.requests():
+            answers.append((yield request) or ())
+        return chain.from_iterable(answers)
+
+    def scores(self, rows: Iterable[Logits]) -> OptionScores:
+        """The scores, from the logits after each path."""
+        reached: dict[Path, float] = {(): 0.0}
+        credits: list[list[float]] = [[] for _ in range(self._count)]
+        past_prompt = []
+        for path, logits in zip(self.paths, rows, strict=True):
+            children = list(self._children[path])
+            after = (logits.log_probs(children) + reached[path]).tolist()
+            reached |= {(*path, token): value for token, value in zip(children, after, strict=True)}
+            if opening := self._openings.get(path):
+                swaps = running_past(self._vocabulary, opening.prefix)
+                past_prompt.append(reached[path] + _log_sum(logits.log_probs(swaps)))
+            for index, tokens in self._endings(path).items():
+                credits[index].append(reached[path] + _log_sum(logits.log_probs(tokens)))
+        totals = [_log_sum(each) for each in credits]
+        if max(totals) == -math.inf:
+            raise NumericsError("the model gives probability zero to every option")
+        # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
+        given = _log_sum([*past_prompt, reached[self._own]])
+        return OptionScores(tuple(min(0.0, total - given) for total in totals))
+
+    def _endings(self, path: Path) -> dict[int, list[int]]:
+        """By option, the tokens that end a path at this node and count for it."""
+        tokens = self._vocabulary.tokens
+        text = b"".join(tokens[token] for token in path)
+        owners: dict[int, int] = {}
+        if opening := self._openings.get(path):
+            if self._tail in self._indexes:
+                owners = dict.fromkeys(
+                    running_past(self._vocabulary, opening.prefix), self._indexes[self._tail]
+                )
+        elif len(text) < len(self._tail):
+            return {}
+        elif (so_far := self._option_so_far(path, text)) is not None:
+            owners = dict.fromkeys(range(self._vocabulary.size), so_far)
+        # In sorted order, a longer option comes after its prefixes and takes their tokens over.
+        for at in range(bisect_right(self._texts, max(text, self._tail)), len(self._texts)):
+            option = self._texts[at]
+            if not option.startswith(text):
+                break
+            for token in self._vocabulary.starting_with(option[len(text) :]):
+                if not splits_word(tokens[token], len(option) - len(text)):
+                    owners[token] = self._indexes[option]
+        grouped = defaultdict(list)
+        for token, index in owners.items():
+            if token not in self._children[path]:
+                grouped[index].append(token)
+        return grouped
+
+    def _option_so_far(self, path: Path, text: bytes) -> int | None:
+        """The longest option that a path has completed already."""
+        edges = {len(self._tail), *accumulate(len(self._vocabulary.tokens[token]) for token in path)}
+        for end in range(len(text), len(self._tail) - 1, -1):
+            if text[:end] in self._indexes and (end in edges or not splits_word(text, end)):
+                return self._indexes[text[:end]]
+        return None
+
+
+def _log_sum(values: Sequence[float] | NDArray[np.float64]) -> float:
+    top = float(np.max(values, initial=-np.inf))
+    return top if top == -math.inf else top + math.log(np.exp(np.subtract(values, top)).sum())

@@ -1,0 +1,172 @@
+"""Writing a pick, and all the ways in which a span ends: a stop, a token that does not continue it, its
+budget.
+
+The cursor and the output hold the same text, but for the beginning of a stop that the grammar cannot take.
+"""
+
+from typing import NamedTuple
+
+from constrain.backends.base import Backend
+from constrain.decoding import budget
+from constrain.decoding.cursor import Cursor, OpenSpan, Track
+from constrain.decoding.labels import Gen, Limit
+from constrain.decoding.output import Output
+from constrain.decoding.prompts import splits_word
+from constrain.decoding.stops import Sighting, find_stop
+from constrain.errors import MatchError, VocabularyError
+from constrain.grammar.nodes import Marked, Node
+
+
+class Cut(NamedTuple):
+    """A span that its budget ended. The model's own text goes up to `at`."""
+
+    start: int
+    at: int
+    end: int
+
+
+class Writer:
+    def __init__(self, backend: Backend, cursor: Cursor, output: Output) -> None:
+        self._backend, self._vocabulary = backend, backend.vocabulary
+        self._cursor, self._output = cursor, output
+        self._ended = False
+        self._begun_stop: Sighting | None = None
+        self.ended_freely = False
+        """Whether the text ends where the model or a budget ended it, with nothing forced since."""
+
+        self.cuts: list[Cut] = []
+        self.stop_texts: dict[tuple[Marked, int], bytes] = {}
+        """By the gen's node and end."""
+
+    @property
+    def done(self) -> bool:
+        return self._ended or (self._cursor.matcher.must_end and not self._cursor.active(Gen))
+
+    @property
+    def overhanging(self) -> bool:
+        return len(self._output.data) > self._cursor.offset
+
+    @property
+    def visible(self) -> int:
+        """How many bytes of the output are not the beginning of a stop."""
+        return self._begun_stop.start if self._begun_stop and not self.done else len(self._output.data)
+
+    def runway(self) -> tuple[Node, bytes] | None:
+        """Inside a gen with a stop: what the model may write there, and what it has written."""
+        for span, label in self._cursor.active(Gen):
+            if label.stop:
+                return label.stop.runway, bytes(self._output.data[span.start :])
+        return None
+
+    def begin_with(self, given: bytes) -> None:
+        if given:
+            taken = self._cursor.feed(given)
+            if taken < len(given):
+                raise MatchError(f"the constraint does not allow {given[taken:]!r:.40} after byte {taken}")
+            self._output.rewrite(0, given)
+
+    def take(self, token: int, log_prob: float | None, ending: Track | None, *, forced: bool) -> bool:
+        """Write a pick. False if it ended a span instead, in which case at most a head of it stays."""
+        cursor, output = self._cursor, self._output
+        start, overhanging = cursor.offset, self.overhanging
+        self.ended_freely = False
+        if token in self._vocabulary.special_ids:
+            self._drop_overhang()
+            is_end = overhanging or (token in self._vocabulary.eos_ids and cursor.matcher.can_end)
+            if is_end or not cursor.feed_special(token):
+                self._close(ending)
+                return False
+            output.add(token, log_prob, forced=forced, picked=True)
+            self._begun_stop = None
+            return True
+
+        output.add(token, log_prob, forced=forced, picked=True)
+        if not overhanging:
+            cursor.feed(output.tokens[-1].data)
+        sighting = self._begun_stop = self._find_stop(start)
+        if sighting and sighting.end is not None:
+            stop_text = bytes(output.data[sighting.start : sighting.end])
+            self.stop_texts[sighting.span.node, sighting.start] = stop_text
+            self._close_at(sighting.span, sighting.start)
+            return False
+        if not self.overhanging:
+            return True
+        if sighting:
+            cursor.rewind(sighting.start)
+            return True
+        self._close_at(ending, self._last_end(ending, start))
+        return False
+
+    def _find_stop(self, token_start: int) -> Sighting | None:
+        since = self._begun_stop.start if self._begun_stop else token_start
+        for span in self._cursor.active_since(token_start):
+            label = span.node.label
+            if isinstance(label, Gen) and label.stop:
+                sighting = find_stop(self._cursor, span, label.stop, self._output.data, since)
+                if sighting:
+                    return sighting
+        return None
+
+    def _last_end(self, ending: Track | None, start: int) -> int:
+        """The last offset in the token after `start` at which `ending` can close without breaking a word."""
+        cursor = self._cursor
+        token = bytes(self._output.data[start:])
+        for offset in range(cursor.offset, start, -1):
+            cursor.rewind(offset)
+            if ending and cursor.can_close(ending) and not splits_word(token, offset - start):
+                return offset
+        return start
+
+    def _drop_overhang(self) -> None:
+        if self.overhanging:
+            self._output.rewrite(self._cursor.offset)
+
+    def _close_at(self, span: Track | None, offset: int) -> None:
+        self._cursor.rewind(offset)
+        self._output.rewrite(offset)
+        self._close(span)
+
+    def _close(self, span: Track | None) -> None:
+        cursor = self._cursor
+        self._output.finish_healing()
+        self._begun_stop, self.ended_freely = None, True
+        if not isinstance(span, OpenSpan):
+            self._ended = True
+        elif span.start < cursor.offset or not cursor.has_closed(span.node):
+            cursor.close(span.node)
+        elif cursor.matcher.can_end:
+            self._ended = True
+        else:
+            # A repeat keeps coming back to a span that ends up empty. Only a step towards the end gets out.
+            ids = budget.shortest_ending(self._vocabulary, cursor.matcher)
+            if ids is None:
+                raise VocabularyError("the model's tokens cannot spell the shortest valid text")
+            budget.write_tokens(self._vocabulary, cursor, self._output, ids[:1])
+
+    def spent_budget(self) -> tuple[OpenSpan, int] | None:
+        """The innermost active span that has no token left, and its limit."""
+        for span, label in self._cursor.active(Limit):
+            if self._output.count(span.start, len(self._output.data)) >= label.max_tokens:
+                return span, label.max_tokens
+        return None
+
+    def close_at_limit(self, span: OpenSpan, limit: int) -> int:
+        """End a span within its budget. Returns the offset from which the text is not the model's."""
+        cursor, output = self._cursor, self._output
+        self._drop_overhang()
+        at = cursor.offset
+        if not cursor.can_close(span) or output.count(span.start, at) > limit:
+            at = budget.close_within_budget(self._backend, cursor, output, span, limit)
+        self.cuts = [cut for cut in self.cuts if cut.end <= at]
+        self.cuts.append(Cut(span.start, at, cursor.offset))
+        self._close(span)
+        return at
+
+    def fill(self, span: OpenSpan, text: bytes) -> int:
+        """Make `text` all of a span. Returns its start."""
+        self._cursor.rewind(span.start)
+        self._cursor.feed(text)
+        self._output.rewrite(span.start, text)
+        self._close(span)
+        self.ended_freely = False
+        return span.start

@@ -14,6 +14,7 @@ from constrain.backends.common import RowByRow, check_count, check_feed, check_p
 from constrain.backends.precisions import check_precision
 from constrain.backends.transformers import describing, loading, saving
 from constrain.backends.transformers.batch import PackedBatch
+from constrain.backends.transformers.int8 import prepare_int8
 from constrain.backends.transformers.packing import can_pack
 from constrain.backends.transformers.plan import Path, Plan, small_trees
 from constrain.backends.transformers.prefix_cache import PrefixCache
@@ -61,6 +62,8 @@ class TransformersBackend:
         _check_size("context_size", 2 if context_size is None else context_size, 2)
         model, self.hf_tokenizer = loading.load(model, tokenizer, precision, int8_threshold, options)
         self.context_size = describing.context_size_of(model, context_size)
+        if describing.precision_of(model) == "int8":
+            prepare_int8()
         self._runner = Runner(model, exact)
         with self._runner.working(), self._runner.probing():
             probe = ModelStream(self._runner, None)

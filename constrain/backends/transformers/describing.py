@@ -45,7 +45,8 @@ def _describe(device: torch.device) -> str:
 
 
 def _hash_weights(model: Any) -> str:
-    digest = blake2b(digest_size=8)
+    settings = getattr(model.config, "quantization_config", None)
+    digest = blake2b(f"{model.dtype} {getattr(settings, 'llm_int8_threshold', '')}".encode(), digest_size=8)
     for name, parameter in model.named_parameters():
         digest.update(name.encode())
         # bitsandbytes repacks 4-bit weights for the CPU at their first use, so their bytes are no identity.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from constrain.backends.transformers.describing import DTYPES, precision_of
@@ -109,7 +110,17 @@ def _load_model(
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name!r} lacks {len(missing)} of a language model's weights, such as {missing[0]}")
+    model.config._commit_hash = _commit_of(name, options)
     return model
+
+
+def _commit_of(name: str, options: dict[str, Any]) -> str | None:
+    """The hub's commit that was just loaded. Newer releases of transformers no longer record it."""
+    if Path(name).is_dir():
+        return None
+    file = str(Path(options.get("subfolder", ""), options.get("gguf_file", "config.json")))
+    found = try_to_load_from_cache(name, file, options.get("cache_dir"), options.get("revision"))
+    return Path(found).parents[len(Path(file).parts) - 1].name if isinstance(found, str) else None
 
 
 def _default_placement() -> str | dict[str, str]:

@@ -131,9 +131,8 @@ def random_walks(cases: list[Case], vocabulary: Vocabulary, wanted: int, seed: i
         counts[result] += 1
         if detail:
             print(f"  {result}: {case['name']}: {detail}", file=sys.stderr)
-    print(
-        f"\nRandom walks: {counts.total()} schemas, {counts['dead end']} dead ends, {counts['invalid']} invalid"
-    )
+    faults = f"{counts['dead end']} dead ends, {counts['invalid']} invalid"
+    print(f"\nRandom walks: {counts.total()} schemas, {faults}")
     return counts.total() - counts["valid"]
 
 

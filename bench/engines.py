@@ -55,7 +55,7 @@ class Constrain:
         self.mask = _new_mask(tokenizer)
         self.compile_schema = refusing(partial(compile_schema, whitespace_flexible=True, key_order=key_order))
         self.compile_regex = refusing(read_regex)
-        self.compile_lark = refusing(read_lark)
+        self.compile_lark = refusing(lambda text: read_lark(text).node)
         self.new_matcher = refusing(partial(Matcher, self.vocabulary))
 
     def start(self, grammar: Any) -> Cursor:

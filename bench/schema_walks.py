@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -14,6 +15,8 @@ import numpy as np
 from constrain.matching import Matcher, Vocabulary
 
 _PUNCTUATION = [bytes([mark]) for mark in b'",:{}[]']
+_SPACES = r"\s\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]", r"\s": f"[{_SPACES}]", r"\S": f"[^{_SPACES}]"}
 
 
 class DeadEnd(Exception):
@@ -92,9 +95,27 @@ def _validator_type(base: Any) -> Any:
     return jsonschema.validators.extend(base, keywords, type_checker=types)
 
 
+def _as_python(pattern: str) -> str:
+    """Python's `re` reads a few parts of an ECMAScript pattern differently, such as `$` before a line
+    break."""
+
+    def respell(match: re.Match[str]) -> str:
+        return match[0].replace(r"\s", _SPACES) if match[0][0] == "[" else _ECMASCRIPT.get(match[0], match[0])
+
+    return "(?a:" + re.sub(r"\\.|\[(\\.|[^\]])*\]|[$.]", respell, pattern) + ")"
+
+
+def _with_python_patterns(schema: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(schema.get("pattern"), str):
+        schema["pattern"] = _as_python(schema["pattern"])
+    if isinstance(rules := schema.get("patternProperties"), dict):
+        schema["patternProperties"] = {_as_python(pattern): rule for pattern, rule in rules.items()}
+    return schema
+
+
 def judge(schema: Any) -> Callable[[bytes | str], str | None]:
     """A function that says why a text is invalid under `schema`, or gives None."""
-    schema = json.loads(json.dumps(schema), parse_float=Decimal)
+    schema = json.loads(json.dumps(schema), parse_float=Decimal, object_hook=_with_python_patterns)
     base = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     if isinstance(schema, dict):
         # Otherwise a reference to the root would go back to the stock validator.

@@ -8,7 +8,7 @@ reach.
 import warnings
 from collections.abc import Sequence
 
-from constrain.errors import ConstrainWarning, SchemaError, UnsatisfiableError
+from constrain.errors import ConstrainWarning, SchemaError, UnsatisfiableError, UsageError
 from constrain.grammar.depth import deeply
 from constrain.grammar.nodes import NOTHING, Node
 from constrain.schema.layout import choose_layout
@@ -30,10 +30,12 @@ def compile_schema(
 ) -> Node:
     """The JSON texts that are valid under `schema`.
 
-    `schema` is a dict, a bool, JSON text, any type that pydantic takes, or None for any JSON. A keyword that
-    cannot be enforced raises `SchemaError` with its JSON pointer; with `lenient` it is dropped with a warning
-    instead.
+    `schema` is a dict, a bool, JSON text, a `Path`, any type that pydantic takes, or None for any JSON. A
+    keyword that cannot be enforced raises `SchemaError` with its JSON pointer; with `lenient` it is dropped
+    with a warning instead.
     """
+    if not isinstance(lenient, bool):
+        raise UsageError(f"lenient must be True or False, not {lenient!r}")
     layout = choose_layout(whitespace_flexible, whitespace_pattern, separators, key_order)
 
     def work() -> tuple[Node, Reader]:

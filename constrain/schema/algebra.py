@@ -44,7 +44,7 @@ class Omitted(Shape):
 
     kind = "omitted"
 
-    place: str
+    source: Source
 
 
 class Algebra:
@@ -185,7 +185,7 @@ class Algebra:
         for index, (_, allowed) in enumerate(branches):
             most = len(allowed) + _MOST_EXCEPTIONS
             for other, _ in branches[:index] + branches[index + 1 :]:
-                allowed = _plainest(self._all(allowed, [negate(other)]), most, one.place)
+                allowed = _plainest(self._all(allowed, [negate(other)]), most, one.source)
             found += allowed
         return _union(found)
 
@@ -225,10 +225,10 @@ def _listed_once(branches: list[Shapes]) -> Shapes | None:
     return [StringShape(options)] if options else []
 
 
-def _plainest(shapes: Shapes, most: int, place: str) -> Shapes:
+def _plainest(shapes: Shapes, most: int, source: Source) -> Shapes:
     """The ways to fail every other branch multiply. Keep those that ask for the fewest members."""
     if len(shapes) <= most or shapes[0].kind != "object":
         return shapes
     objects = [shape for shape in shapes if isinstance(shape, ObjectShape)]
     objects.sort(key=lambda shape: len(shape.required) + len(shape.witnesses))
-    return [*objects[: most - 1], Omitted(place)]
+    return [*objects[: most - 1], Omitted(source)]

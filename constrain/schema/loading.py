@@ -1,9 +1,10 @@
-"""Takes a schema in the forms that users have it in: data, JSON text, or a Python type."""
+"""Takes a schema in the forms that users have it in: data, JSON text, a file, or a Python type."""
 
 import json
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from constrain.errors import MatchError, SchemaError
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def is_python_type(schema: object) -> bool:
-    return schema is not None and not isinstance(schema, dict | bool | str | bytes | bytearray | Mapping)
+    return schema is not None and not isinstance(
+        schema, dict | bool | str | bytes | bytearray | Mapping | Path
+    )
 
 
 def load_document(schema: object) -> Any:
@@ -27,6 +30,11 @@ def load_document(schema: object) -> Any:
         return dict(schema)
     if isinstance(schema, str | bytes | bytearray):
         return _parse(schema)
+    if isinstance(schema, Path):
+        try:
+            return _parse(schema.read_bytes())
+        except OSError as error:
+            raise SchemaError(f"cannot read the schema {schema}: {error.strerror}") from None
     from pydantic import PydanticUndefinedAnnotation, PydanticUserError
 
     try:
@@ -61,7 +69,7 @@ def _adapter(schema: object) -> "TypeAdapter[Any]":
         return schema
     if not callable(schema) and type(schema).__module__ not in ("types", "typing", "typing_extensions"):
         raise SchemaError(
-            f"a schema is a dict, a bool, JSON text or a Python type, not an instance of {type(schema).__name__}"
+            f"a schema is a dict, a bool, JSON text, a path or a type, not a {type(schema).__name__} object"
         )
     try:
         return _class_adapter(schema) if isinstance(schema, type) else TypeAdapter(schema)

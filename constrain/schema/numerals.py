@@ -45,7 +45,11 @@ _SIGN = _optional("-")
 _WHOLE = Choice((_digit(0, 0), _then(_digit(1, 9), _DIGITS)))
 _FRACTION = _optional(".", _DIGIT, _DIGITS)
 _ZERO_FRACTION = _optional(".0", _ZEROS)
-_EXPONENT = _optional(Options((b"e", b"E")), Repeat(Options((b"+", b"-")), 0, 1), _DIGIT, _DIGITS)
+# Past 308, parsers read infinity.
+_POWER = Choice((Repeat(_DIGIT, 1, 2), _then(_digit(0, 2), _DIGIT, _DIGIT), _then("30", _digit(0, 8))))
+_EXPONENT = _optional(
+    Options((b"e", b"E")), Choice((_then("-", _DIGIT, _DIGITS), _then(_optional("+"), _POWER)))
+)
 _SHORTEST = Difference(
     _then(_SIGN, _WHOLE, _optional(".", _DIGITS, _digit(1, 9))),
     Literal(b"-0"),

@@ -215,7 +215,7 @@ class Reader:
             yield Applied(Some(parts), ([(part,), (negate(part),)] for part in parts))
         elif keyword == "oneOf":
             parts = subschemas_at(source, keyword, self.child)
-            yield Applied(One(parts, source.place(keyword)), [[(part,) for part in parts]])
+            yield Applied(One(parts, source), [[(part,) for part in parts]])
         elif keyword == "if":
             test, then, otherwise = (
                 subschema_at(source, name, self.child) for name in ("if", "then", "else")

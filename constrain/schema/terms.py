@@ -90,13 +90,13 @@ class Some(Term):
 
 
 class One(Term):
-    """The values in exactly one part. `place` is the keyword's JSON pointer."""
+    """The values in exactly one part. `source` holds the keyword."""
 
-    __slots__ = ("parts", "place")
+    __slots__ = ("parts", "source")
 
-    def __init__(self, parts: Iterable[Term], place: str) -> None:
+    def __init__(self, parts: Iterable[Term], source: "Source") -> None:
         self.parts = tuple(parts)
-        self.place = place
+        self.source = source
         self.inverse = None
 
 
@@ -140,9 +140,12 @@ class Source(Term):
 
 def pointer(parent: Source | None, path: tuple[object, ...]) -> str:
     """The JSON pointer of `path` below `parent`, shortened if long. A root's path starts with a URI."""
+    paths = [path]
     while parent is not None:
-        parent, path = parent.parent, parent.path + path
-    text = "/".join([str(path[0]), *(str(step).replace("~", "~0").replace("/", "~1") for step in path[1:])])
+        paths.append(parent.path)
+        parent = parent.parent
+    start, *steps = (str(step) for path in reversed(paths) for step in path)
+    text = "/".join([start, *(step.replace("~", "~0").replace("/", "~1") for step in steps)])
     return text if len(text) <= 160 else f"{text[:60]}...{text[-90:]}"
 
 

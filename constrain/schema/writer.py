@@ -86,8 +86,8 @@ class Writer:
             return after(openers.space, _constants(shape.options))
         if type(shape) is Omitted:
             self._reader.warnings[
-                f"{shape.place}: the branches overlap in too many ways, so some valid objects with keys"
-                " of several branches are left out; additionalProperties: false or a const key would part them"
+                f"{shape.source.place('oneOf')}: the branches overlap in too many ways, so some valid"
+                " objects with keys of several branches are left out; a const key would tell them apart"
             ] = None
             return NOTHING
         inside = self._written.get(shape)

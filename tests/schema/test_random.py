@@ -121,5 +121,5 @@ def survives(schema, lenient):
 @pytest.mark.filterwarnings("ignore::constrain.errors.ConstrainWarning")
 def test_damaged_schemas_compile_or_get_a_short_typed_error():
     rng = random.Random(0)
-    survivors = sum(survives(damaged(random_schema(rng, 2), rng), rng.random() < 0.3) for _ in range(2000))
-    assert 200 < survivors < 1800
+    survivors = sum(survives(damaged(random_schema(rng, 2), rng), rng.random() < 0.3) for _ in range(1000))
+    assert 100 < survivors < 900

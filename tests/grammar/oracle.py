@@ -3,6 +3,8 @@
 import functools
 import itertools
 
+import lark
+
 from constrain.grammar import nodes
 
 
@@ -52,3 +54,14 @@ def random_regex(rng, atoms, depth=3, looks=True):
         behind = "".join(rng.choices(atoms, k=rng.choice([1, 1, 2])))
         forms += [f"(?{rng.choice('=!')}{first}){second}", f"{first}(?<{rng.choice('=!')}{behind})"]
     return rng.choice(forms)
+
+
+def lark_accepts(parser, text):
+    try:
+        parser.parse(text)
+    except lark.UnexpectedInput:
+        return False
+    except RuntimeError as error:
+        # Lark 1.3 finds some texts that end in ignored text twice over, and then gives up on their tree.
+        return "multiple start symbol items" in str(error)
+    return True

@@ -1,4 +1,4 @@
-"""Folds all that is regular in a character-level grammar into terminals, so that the parser seldom has to run."""
+"""Folds all that is regular in a character-level grammar into terminals, so that the parser seldom runs."""
 
 from itertools import groupby
 

@@ -1,7 +1,7 @@
 """What a terminal needs to know about the text before it, as one of a few numbered contexts.
 
-A context says which lookbehinds the last character satisfies, and what earlier terminals still ask of the text
-to come. Context 0 is the start of the text. A grammar without lookarounds or `%ignore` has no other.
+A context says which lookbehinds the last character satisfies, and what earlier terminals still ask of the
+text to come. Context 0 is the start of the text. A grammar without lookarounds or `%ignore` has no other.
 """
 
 from collections import defaultdict
@@ -31,8 +31,8 @@ class Contexts:
         self._word_gap: tuple[Precede, Follow] | None = None
         if whole_words:
             letters = unicode_shorthand("w")
-            no_letter = Dfa([complement(letters), letters], [[1, 2], [1, 1], [2, 2]], [True, True, False])
-            self._word_gap = Precede(letters, False), Follow(no_letter)
+            no_letter = Follow.unless_next([complement(letters), letters], [False, True])
+            self._word_gap = Precede(letters, False), no_letter
             precedes.append(self._word_gap[0])
         self._bits = {precede: 1 << index for index, precede in enumerate(dict.fromkeys(precedes))}
         classes = partition([precede.ranges for precede in self._bits])

@@ -21,7 +21,7 @@ _NAME_IN_MESSAGE = re.compile(
 
 class _Builder(GrammarBuilder):
     def validate(self) -> None:
-        """Names are checked where they are used, since lark's check takes exponential time on some terminals."""
+        """Names are checked where they are used: lark's check takes exponential time on some terminals."""
 
 
 class Loader:

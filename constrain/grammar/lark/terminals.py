@@ -1,9 +1,10 @@
-"""Turns the definitions of terminals into regexes, put together as Lark puts them together, and then lexemes."""
+"""Turns the definitions of terminals into regexes, joined as Lark joins them, and those into words."""
 
 import json
 import re
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lark import Token, Tree
@@ -78,8 +79,8 @@ class Terminals:
             raise self._notes.error(str(error), name) from None
         if lexeme.shadowed is not None:
             reason = (
-                f"as in Lark, {brief(name)} never matches {brief(lexeme.shadowed)!r}, because it finds a shorter "
-                "match first; put the longer alternative first, or begin the grammar with %llguidance {}"
+                f"as in Lark, {brief(name)} never matches {brief(lexeme.shadowed)!r}, because it finds a "
+                "shorter match first; put the longer alternative first, or begin with %llguidance {}"
             )
             warnings.warn(str(self._notes.error(reason, name)), ConstrainWarning, stacklevel=1)
         return Word(lexeme.variants)
@@ -183,7 +184,7 @@ class Terminals:
 
     def _parse(self, pattern: str, flags: int, spelling: str) -> list[Node]:
         try:
-            return Parser(pattern, flags, keep_lazy=True).alternatives()
+            return list(_parsed(pattern, flags))
         except RegexError as error:
             unchanged = spelling.startswith(pattern[: error.offset], 1)
             raise self._notes.error(error.reason, spelling, error.offset + 1 if unchanged else 0) from None
@@ -221,6 +222,12 @@ class Terminals:
             return Substring(tuple(chunk.encode() for chunk in chunks))
         except UnicodeEncodeError:
             raise self._notes.error("this text has a lone surrogate", spelling) from None
+
+
+@lru_cache(maxsize=256)
+def _parsed(pattern: str, flags: int) -> tuple[Node, ...]:
+    """The same nodes each time, by which the lexeme of a terminal is found again."""
+    return tuple(Parser(pattern, flags, keep_lazy=True).alternatives())
 
 
 def _is_mark(item: Tree[Any], mark: str) -> bool:

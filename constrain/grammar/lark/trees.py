@@ -1,4 +1,4 @@
-"""Parse trees for grammars that lark's own parser cannot run, made from the spans of a second, marked grammar."""
+"""Parse trees where lark's own parser cannot serve, made from the spans of a second, marked grammar."""
 
 import math
 from collections.abc import Callable, Iterable

@@ -1,9 +1,9 @@
 """Weaves the ignored text, and all that terminals ask of their neighbours, into the rules.
 
 Each rule is copied for each pair of contexts that it can begin and end in. The result is an ordinary
-context-free grammar, so the engine's pruning keeps it free of dead ends: a comment cannot even begin where the
-newline that ends it could not follow. Ignored text goes before each terminal, so that what it asks for is
-settled at once, and most grammars need one copy of each rule.
+context-free grammar, so the engine's pruning keeps it free of dead ends: a comment cannot even begin where
+the newline that ends it could not follow. Ignored text goes before each terminal, so that what it asks for
+is settled at once, and most grammars need one copy of each rule.
 """
 
 from collections import defaultdict, deque

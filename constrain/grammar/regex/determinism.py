@@ -36,8 +36,12 @@ class _Proof:
                         return False
                     after = self._first_with(part, after)
                 return True
+            case Choice() if words := _words(node):
+                return _longest_word_wins(words, bool(after))
             case Choice(alternatives):
-                settled = self._begin_apart(alternatives, after) or self._longest_wins(alternatives, after)
+                settled = self._begin_apart(alternatives, after) or (
+                    not after and self._longest_first(alternatives)
+                )
                 return settled and False not in [self.holds(other, after) for other in alternatives]
             case Repeat(body, low, high):
                 if not self._shapes.of(body).shortest or (low != high and meet(self._first(body), after)):
@@ -51,19 +55,9 @@ class _Proof:
         firsts = sorted(span for other in alternatives for span in self._first_with(other, after))
         return all(lower[1] < higher[0] for lower, higher in pairwise(firsts))
 
-    def _longest_wins(self, alternatives: tuple[Node, ...], after: Ranges) -> bool:
-        words = [alternative.data for alternative in alternatives if isinstance(alternative, Literal)]
-        if len(words) < len(alternatives):
-            shapes = [self._shapes.of(alternative) for alternative in alternatives]
-            return not after and all(first.shortest >= second.longest for first, second in pairwise(shapes))
-        rank = {word: index for index, word in enumerate(words)}
-        lengths = {len(word) for word in words}
-        return not any(
-            word[:length] in rank and (after or rank[word[:length]] < rank[word])
-            for word in words
-            for length in lengths
-            if length < len(word)
-        )
+    def _longest_first(self, alternatives: tuple[Node, ...]) -> bool:
+        shapes = [self._shapes.of(alternative) for alternative in alternatives]
+        return all(first.shortest >= second.longest for first, second in pairwise(shapes))
 
     def _first_with(self, node: Node, after: Ranges) -> Ranges:
         return self._first(node) if self._shapes.of(node).shortest else merged(self._first(node) + after)
@@ -85,3 +79,30 @@ class _Proof:
                     first = self._first(body)
             self._firsts[node] = first
         return self._firsts[node]
+
+
+def _words(node: Node) -> list[bytes]:
+    """The words of a choice, and of the choices in it, in order; none if it holds anything else."""
+    words, stack, seen = [], [node], set()
+    while stack:
+        if (node := stack.pop()) in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Choice):
+            stack += reversed(node.alternatives)
+        elif isinstance(node, Literal):
+            words.append(node.data)
+        else:
+            return []
+    return list(dict.fromkeys(words))
+
+
+def _longest_word_wins(words: list[bytes], more_follows: bool) -> bool:
+    rank = {word: index for index, word in enumerate(words)}
+    lengths = {len(word) for word in words}
+    return not any(
+        word[:length] in rank and (more_follows or rank[word[:length]] < rank[word])
+        for word in words
+        for length in lengths
+        if length < len(word)
+    )

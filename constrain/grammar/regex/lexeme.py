@@ -1,11 +1,11 @@
 """A regex as a lexer uses it: a backtracking match from one place in a longer text.
 
-Such a match takes the first way that succeeds, so `".*?"` ends at the first closing quote, and its lookarounds
-can see the neighbouring text. The result lists, for each neighbourhood, the texts that match in it.
+Such a match takes the first way that succeeds, so `".*?"` ends at the first closing quote, and its
+lookarounds can see the neighbouring text. The result lists the texts that match in each neighbourhood.
 """
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from constrain.grammar.regex.syntax import Look, Shapes
 
 # The place of a thread that matched a shorter text, provided that its claims come true.
 _PASSED = -1
+_MOST_FOLLOWS = 8
 
 _State = tuple[Behind, tuple[Thread, ...]]
 
@@ -40,6 +41,12 @@ class Follow:
         self._form = (*dfa.labels, *(tuple(dfa.edges(state).items()) for state in range(len(dfa.rows))))
         self._hash = hash(self._form)
         self._rests: dict[int, Follow] = {}
+
+    @classmethod
+    def unless_next(cls, classes: list[Ranges], banned: list[bool]) -> "Follow":
+        """Any text that does not begin with a character of a banned class."""
+        rows = [[2 if ban else 1 for ban in banned], [1] * len(banned), [2] * len(banned)]
+        return cls(Dfa(classes, rows, [True, True, False]))
 
     def __hash__(self) -> int:
         return self._hash
@@ -70,6 +77,7 @@ class Lexeme(NamedTuple):
     """A text that a regex without lazy repeats matches in full, but not as its first way."""
 
 
+@lru_cache(maxsize=256)
 def read_lexeme(regex: Node, what: str, *, longest: bool = False) -> Lexeme:
     """The texts that the first way to match, on reaching their end, takes whole.
 
@@ -87,12 +95,25 @@ def read_lexeme(regex: Node, what: str, *, longest: bool = False) -> Lexeme:
     for precede, dfa in _by_preceding(machine, longest):
         if plain and (shadowed := _shadowed(machine, dfa)) is None:
             return Lexeme([Variant(regex)])
-        for follow in dict.fromkeys(dfa.labels):
-            if follow is not None:
-                variants.append(
-                    Variant(dfa.texts(follow, budget), precede, None if follow.always else follow)
-                )
+        dfa = _with_few_follows(dfa)
+        for follow in filter(None, dict.fromkeys(dfa.labels)):
+            variants.append(Variant(dfa.texts(follow, budget), precede, None if follow.always else follow))
     return Lexeme(variants, shadowed)
+
+
+def _with_few_follows(dfa: Dfa[Follow | None]) -> Dfa[Follow | None]:
+    r"""Past `_MOST_FOLLOWS`, the conditions that forbid something become one: no character that begins any.
+
+    `(?!if\b|else\b)[a-z]+` has one condition for each beginning of a keyword, and each multiplies the rules.
+    """
+    bans = {follow for follow in dfa.labels if follow and follow.dfa.labels[0] and not follow.always}
+    if len(bans) <= _MOST_FOLLOWS:
+        return dfa
+    harmless = [
+        all(ban.rest(ban.dfa.rows[0][index]).always for ban in bans) for index in range(len(dfa.classes))
+    ]
+    common = Follow.unless_next(dfa.classes, [not allowed for allowed in harmless])
+    return Dfa(dfa.classes, dfa.rows, [common if follow in bans else follow for follow in dfa.labels])
 
 
 def _reach_back(node: Node, shapes: Shapes) -> float:
@@ -155,7 +176,7 @@ class _FirstWay:
         behind = self._machine.step_behind(state[0], char_class)
         stepped: list[Thread] = []
         for matched, threads in groupby(state[1], lambda thread: thread[0] <= MATCH):
-            moved = self._machine.step(map(_as_running, threads), char_class, behind)
+            moved = self._machine.step(list(map(_as_running, threads)), char_class, behind)
             stepped += [(_PASSED, claims) for _, claims in moved] if matched else moved
         return behind, _unbeaten(stepped)
 

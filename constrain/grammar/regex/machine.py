@@ -5,7 +5,8 @@ claim is a set of threads, one of which must reach the end of its program, or no
 kept in the order in which a backtracking matcher would try them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from constrain.errors import GrammarError
@@ -63,6 +64,8 @@ class Machine:
         classes = partition(list(self._sets))
         self.classes = list(classes.values())
         self._memberships = list(classes)
+        self._settled = cache(self._settle)
+        self.step_behind = cache(self._step_behind)
 
     def _emit(self, kind: int, then: int, operand: int, negated: bool = False) -> int:
         self._budget.spend(1)
@@ -126,36 +129,35 @@ class Machine:
         return self.step_behind((frozenset(),) * len(self._lookbehinds), 0)
 
     def start(self, behind: Behind) -> list[Thread]:
-        return self._settle([(self._entry, NO_CLAIMS)], behind)
+        return self._settled(self._entry, NO_CLAIMS, behind)
 
-    def step_behind(self, behind: Behind, char_class: int) -> Behind:
+    def _step_behind(self, behind: Behind, char_class: int) -> Behind:
         # Inner lookbehinds come first, so each finds the ones that it needs already stepped.
         stepped: Behind = ()
         for entry, threads in zip(self._lookbehinds, behind, strict=True):
-            moved = self.step((thread for thread in threads if thread[0] != MATCH), char_class, stepped)
-            stepped += (frozenset(moved + self._settle([(entry, NO_CLAIMS)], stepped)),)
+            moved = self.step([thread for thread in threads if thread[0] != MATCH], char_class, stepped)
+            stepped += (frozenset(moved + self._settled(entry, NO_CLAIMS, stepped)),)
         return stepped
 
-    def step(self, threads: Iterable[Thread], char_class: int, behind: Behind) -> list[Thread]:
+    def step(self, threads: Collection[Thread], char_class: int, behind: Behind) -> list[Thread]:
         """The threads after one more character; `behind` is already past it. Matches stay matches."""
-        self._budget.spend(1)
         membership = self._memberships[char_class]
         moved = []
         for place, claims in threads:
             _, then, char_set, _ = self._program[place]
             if place == MATCH or membership >> char_set & 1:
-                kept = claims and _open_claims(self.step_claim(claim, char_class, behind) for claim in claims)
+                kept = claims and _open_claims([self.step_claim(one, char_class, behind) for one in claims])
                 if kept is not None:
-                    moved.append((then, kept))
-        return self._settle(moved, behind)
+                    moved += self._settled(then, kept, behind)
+        self._budget.spend(1 + (len(threads) + len(moved)) // 4)
+        return list(dict.fromkeys(moved)) if len(moved) > 1 else moved
 
     def step_claim(self, claim: Claim, char_class: int, behind: Behind) -> Claim:
         return Claim(claim.negated, frozenset(self.step(claim.threads, char_class, behind)))
 
-    def _settle(self, threads: list[Thread], behind: Behind) -> list[Thread]:
+    def _settle(self, place: int, claims: frozenset[Claim], behind: Behind) -> list[Thread]:
         """Follow every instruction that reads nothing, best thread first."""
-        no_loops: frozenset[int] = frozenset()
-        stack = [(place, claims, no_loops) for place, claims in reversed(threads)]
+        stack = [(place, claims, frozenset[int]())]
         seen = set()
         settled: dict[Thread, None] = {}
         while stack:
@@ -181,7 +183,7 @@ class Machine:
 
     def _look(self, kind: int, operand: int, behind: Behind) -> frozenset[Thread]:
         if kind == _AHEAD:
-            return frozenset(self._settle([(operand, NO_CLAIMS)], behind))
+            return frozenset(self._settled(operand, NO_CLAIMS, behind))
         return frozenset(thread for thread in behind[operand] if thread[0] == MATCH)
 
 
@@ -202,7 +204,7 @@ def full_matches(machine: Machine) -> Dfa[bool]:
 
     def step(state: tuple[Behind, frozenset[Thread]], char_class: int) -> tuple[Behind, frozenset[Thread]]:
         behind = machine.step_behind(state[0], char_class)
-        threads = machine.step((thread for thread in state[1] if thread[0] != MATCH), char_class, behind)
+        threads = machine.step([thread for thread in state[1] if thread[0] != MATCH], char_class, behind)
         return behind, frozenset(threads)
 
     behind = machine.behind_at_start()

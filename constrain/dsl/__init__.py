@@ -1,1 +1,1 @@
-"""The language."""
+"""The language: grammar values, the verbs that build them, and the immutable `lm` that runs them."""

@@ -1,0 +1,151 @@
+"""What an `lm` keeps under a name. Whatever would run the model is worked out when it is asked for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from constrain.decoding import Context, Result, Select, Settings, SpanResult
+from constrain.errors import UsageError
+from constrain.grammar.nodes import Capture, Marked, Node
+
+_TOKENS_PER_PASS = 64
+
+
+class Output(NamedTuple):
+    """One run of a grammar, with all that is needed to repeat it."""
+
+    context: Context
+    node: Node
+    settings: Settings
+    result: Result
+    given: bytes = b""
+    """The beginning that a step callback fixed."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class History:
+    """The runs that made an `lm`, latest first."""
+
+    output: Output
+    earlier: "History | None"
+
+    def __iter__(self) -> Iterator[Output]:
+        history: History | None = self
+        while history is not None:
+            yield history.output
+            history = history.earlier
+
+
+class Probabilities(dict[Any, float]):
+    """The probability of each option, given that the model writes one of them."""
+
+    outside: float
+    """The probability that the model, left free, would write none of them."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stored:
+    """A value that was set by hand or loaded from a file."""
+
+    text: Any
+    log_prob: float | None = None
+    cut_short: bool = False
+    parsed: tuple[Any, ...] | None = None
+    """Holds the Python value where it differs from the text, or nothing if it could not be saved."""
+
+    @property
+    def value(self) -> Any:
+        if self.parsed == ():
+            raise UsageError(
+                "this value is a Python object, which a saved state does not hold: parse its text"
+            )
+        return self.text if self.parsed is None else self.parsed[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Generated:
+    """A span of a run."""
+
+    output: Output
+    span: SpanResult
+    label: Capture
+
+    @property
+    def text(self) -> str:
+        return self.span.text
+
+    @property
+    def cut_short(self) -> bool:
+        return self.span.cut_short
+
+    @property
+    def value(self) -> Any:
+        return self.text if self.label.convert is None else self.label.convert(self.text)
+
+    @cached_property
+    def log_prob(self) -> float:
+        return self.span.log_prob()
+
+    def probabilities(self) -> Probabilities:
+        node = self.span.node
+        while not isinstance(node.label, Select) and isinstance(node.body, Marked):
+            node = node.body
+        if not isinstance(node.label, Select) or node.label.options is None:
+            raise UsageError(f"{self.label.name!r} is not a select over strings or numbers")
+        spans = self.output.result.spans
+        scores = next(
+            each for each in spans if (each.node, each.start) == (node, self.span.start)
+        ).option_scores()
+        keys = map(self.label.convert or str, map(bytes.decode, node.label.options))
+        result = Probabilities(zip(keys, map(float, scores.probabilities), strict=True))
+        result.outside = float(scores.outside)
+        return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stretch:
+    """All the text between two contexts, whoever wrote it."""
+
+    start: Context
+    end: Context
+    history: History | None
+
+    @cached_property
+    def text(self) -> str:
+        return self.end.text[len(self.start) :]
+
+    @property
+    def value(self) -> str:
+        return self.text
+
+    @property
+    def cut_short(self) -> bool:
+        outputs = self.history or ()
+        return any(each.result.cut_short for each in outputs if len(each.context) >= len(self.start))
+
+    @cached_property
+    def log_prob(self) -> float:
+        """Of the tokens that hold any of the text. The very first token of a context has no probability."""
+        ids = self.end.ids
+        first = max(len(commonprefix([self.start.ids, ids])), 1)  # noqa: RUF071
+        if first >= len(ids):
+            return 0.0
+        stream = self.end.backend.stream()
+        total = float(stream.feed(ids[:first]).log_probs(ids[first : first + 1])[0])
+        for start in range(first, len(ids) - 1, _TOKENS_PER_PASS):
+            end = min(start + _TOKENS_PER_PASS, len(ids) - 1)
+            for logits, token in zip(stream.feed_each(ids[start:end]), ids[start + 1 : end + 1], strict=True):
+                total += float(logits.log_probs([token])[0])
+        return total
+
+
+Captured = Stored | Generated | Stretch
+Captures = Mapping[str, Captured | tuple[Captured, ...]]
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"the name of a capture must be a string that is not empty, not {name!r:.40}")
+    return name

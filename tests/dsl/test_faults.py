@@ -1,0 +1,186 @@
+"""Faults that users of other engines report, as a user would meet them."""
+
+import gc
+import json as jsonlib
+import weakref
+
+import numpy as np
+import pytest
+
+import constrain as c
+from constrain import gen, json, models, select
+from tests.dsl.helpers import says, scripted, specials, spelled
+
+
+def test_a_shared_first_character_is_not_forced_alone():
+    table = {"Go": {"[up": 0.9}, "Go[up": {"]": 0.9}, "Go[": {"down": 0.9}}
+    lm = scripted(table, ["[", "[up", "up", "down", "]"]) + "Go"
+    out = lm + select(["[up]", "[down]"])
+    assert (str(out), out.token_ids) == ("Go[up]", (lm + gen()).token_ids)
+
+
+def test_healing_backs_up_several_tokens():
+    lm = scripted({"<s>": {"banana": 0.9}}, ["b", "a", "n", "banana"])
+    out = lm + "ban" + gen("x", regex="[a-z]{3}")
+    assert (out["x"], spelled(out)) == ("ana", ["<s>", "banana"])
+
+
+def test_healing_keeps_a_final_special_token():
+    lm = scripted({"": {"<|im_start|>x": 0.9, "y": 0.05}}, ["<|im_start|>x"])
+    assert specials(lm + "<|im_start|>" + select(["x", "y"])) == ["<s>", "<|im_start|>"]
+
+
+def test_a_masked_leading_space_is_explained():
+    lm = scripted({"Pet:": {" cat": 0.9, "dog": 0.02, "cat": 0.01}}, [" cat", "dog", "cat"])
+    out = lm + "Pet:" + select(["cat", "dog"], name="pet")
+    explanation = out.explain("pet")
+    assert out["pet"] == "dog"
+    assert explanation.valid_mass == pytest.approx(0.03, abs=0.002)
+    assert "space" in str(explanation)
+
+
+def test_a_character_can_span_tokens():
+    assert (says("🦉") + gen("x", regex="[🦀-🦉]"))["x"] == "🦉"
+
+
+def test_padding_and_empty_tokens_are_never_picked():
+    def script(context):
+        logits = np.zeros(70)
+        logits[[69, 0, 2]] = 9, 8, 1
+        return logits
+
+    lm = models.Mock(tokens=["", "a", "b"], add_bytes=False, size=70, script=script)
+    assert (lm + "a" + gen("x", regex="[ab]{3}"))["x"] == "bbb"
+
+
+@pytest.mark.parametrize("end", ["<a>", "<b>"])
+def test_every_eos_ends_the_text_and_none_comes_early(end):
+    lm = scripted({"": {end: 0.9, "1": 0.09}}, eos=["<a>", "<b>"])
+    assert str(lm + gen(regex="1{2,9}")) == "11"
+
+
+@pytest.mark.parametrize("number", ["7", "70", "700"])
+def test_an_option_may_be_a_prefix_of_another(number):
+    assert (says(f"={number},") + "=" + select([7, 70, 700], name="n"))["n"] == number
+
+
+def test_the_first_token_traps_greedy_but_not_likelihood():
+    lm = (
+        scripted({":": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "s": 0.98}}, ["car", "rot", "bus"])
+        + ":"
+    )
+    greedy = lm + select(["carrot", "bus"], name="x")
+    assert greedy["x"] == "carrot"
+    assert (lm + select(["carrot", "bus"], name="x", method="likelihood"))["x"] == "bus"
+    assert "myopia" in greedy.explain("x").causes
+
+
+def test_a_hundred_thousand_options():
+    assert (says("id 77777;") + "id " + select(range(100_000), name="n")).value("n") == 77777
+
+
+def test_a_stop_inside_and_across_tokens():
+    table = {
+        ">": {"oakE": 0.9},
+        "oakE": {"N": 0.9},
+        "EN": {"Dx": 0.9},
+        "=": {"a": 0.9},
+        "=a": {";\n": 0.9, "b": 0.1},
+    }
+    lm = scripted(table, ["oakE", "Dx", ";\n"])
+    assert str(lm + ">" + gen(stop="END")) == ">oak"
+    assert str(lm + "=" + gen(stop=";")) == "=a"
+
+
+def test_a_stop_followed_by_the_same_literal():
+    out = says("Fine. Score=7") + (gen("a", stop="Score=") + "Score=" + gen("b", regex="[0-9]"))
+    assert (str(out), out["a"], out["b"]) == ("Fine. Score=7", "Fine. ", "7")
+
+
+def test_truncated_output_is_valid_and_says_so():
+    lm = says('["' + "1" * 99)
+    out = lm + json("x", schema=list[str], max_tokens=8)
+    assert set(out.value("x")[0]) == {"1"}
+    assert out.cut_short("x")
+    assert (lm + gen("x", max_tokens=0))["x"] == ""
+    assert (says("1🦉") + gen("x", max_tokens=3))["x"] == "1"
+    with pytest.raises(c.BudgetError):
+        lm + gen(regex="[0-9]{9}", max_tokens=3)
+
+
+def test_whitespace_is_not_endless():
+    lm = scripted({"": {"\n": 0.9, "]": 0.05}})
+    assert jsonlib.loads(str(lm + json(schema=list[bool], whitespace_flexible=True))) == []
+
+
+def test_temperature_differs_between_seeds_and_repeats_under_one():
+    def sample(seed):
+        return str(models.Mock().with_sampling_params({"seed": seed}) + gen(temperature=5, max_tokens=9))
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+def test_the_mask_comes_first_and_nan_is_an_error():
+    def lm(a, b):
+        return models.Mock(
+            tokens=["a", "b", "c"], add_bytes=False, script=lambda _: [a, b, -3000, *[-4000] * 3]
+        )
+
+    sampled = lm(50, -2000).with_sampling_params({"top_k": 1, "temperature": 1})
+    assert str(sampled + select(["b", "c"])) == "b"
+    with pytest.raises(c.NumericsError):
+        lm(np.nan, 0) + select(["b", "c"])
+
+
+def test_the_trace_shows_why_the_less_likely_token_won():
+    lm = scripted({"a": {"a": 0.5, "b": 0.4}}).with_sampling_params({"repetition_penalty": 3})
+    out = lm + "a" + select(["a", "b"], name="x")
+    [trace] = out.trace("x", top=2)
+    leaders = {
+        stage: max(entries, key=lambda entry: entry.probability).text
+        for stage, entries in trace.stages.items()
+    }
+    assert (out["x"], leaders["raw"], leaders["penalties"]) == ("b", "a", "b")
+    assert "penalties" in str(out.trace())
+
+
+def test_a_long_literal_is_only_prompt():
+    grammar = c.text("") + f"{'lorem ' * 17_000}{select(['a', 'b'], name='x')}"
+    assert grammar.split()[1].forced_prefix() == ""
+    assert (models.Mock() + grammar)["x"] in ("a", "b")
+
+
+def test_a_lexer_does_not_munch():
+    assert str(says("120") + c.lark('start: /[0-9]+/ "0"')) == "120"
+
+
+def test_a_cached_prompt_gives_no_stale_logits():
+    lm, grammar = models.Mock(), gen(regex="[a-z]{6}")
+    for prompt in ("p q r s", "p q", "p q", "p z"):
+        assert (lm + prompt + grammar).token_ids == (models.Mock() + prompt + grammar).token_ids
+    assert str(lm) == ""
+
+
+def test_appending_runs_no_model():
+    lm = models.Mock()
+    for _ in range(20_000):
+        lm += "word "
+    assert (len(str(lm)), lm.engine.counters.passes) == (100_000, 0)
+
+
+def test_dropped_grammars_are_freed():
+    lm, references = models.Mock(), []
+    for index in range(500):
+        grammar = gen("x", regex=f"[ab]{index}")
+        references.append(weakref.ref(grammar.node))
+        lm + grammar
+    del grammar
+    gc.collect()
+    assert sum(reference() is not None for reference in references) <= 16
+
+
+def test_overflow_is_an_error_unless_a_policy_is_given():
+    grammar = "1" * 50 + gen(regex="[a-z]{4}")
+    with pytest.raises(c.ContextOverflowError):
+        models.Mock(context_size=32) + grammar
+    assert len(models.Mock(context_size=32, on_overflow="recompute", keep_head=4) + grammar) == 54

@@ -20,8 +20,9 @@ Arena::Arena(const ByteSet& alphabet, const Limits& first_limits)
 }
 
 size_t Arena::bytes() const {
-  return shapes_.bytes() + states_.capacity() * sizeof(State) + (rows_.capacity() + distances_.capacity()) * 4 +
-         lists_.bytes() + byte_sets_.bytes() + word_list_bytes_ + 2 * partitions_.bytes() + refined_lists_.bytes();
+  return shapes_.bytes() + states_.capacity() * sizeof(State) +
+         (rows_.capacity() + distances_.capacity()) * 4 + lists_.bytes() + byte_sets_.bytes() +
+         word_list_bytes_ + 2 * partitions_.bytes() + refined_lists_.bytes();
 }
 
 Id Arena::make(const Shape& shape) {
@@ -50,14 +51,14 @@ Arena::State Arena::describe(const Shape& shape) const {
         if (bits) last = 32 * word + std::countr_zero(bits);
         ++word;
       }
-      if (count == 1) state.literal_byte = static_cast<int16_t>(last);
+      if (count == 1) state.only_byte = static_cast<int16_t>(last);
       break;
     }
     case Kind::Concat: {
       const State &head = states_[shape.a], &tail = states_[shape.b];
       state.shortest = add_lengths(head.shortest, tail.shortest);
       state.plain = head.plain && tail.plain;
-      state.literal_byte = head.literal_byte;
+      if (!head.nullable) state.only_byte = head.only_byte;
       break;
     }
     case Kind::Any:
@@ -82,6 +83,7 @@ Arena::State Arena::describe(const Shape& shape) const {
       break;
     case Kind::Words:
       state.shortest = word_lists_[shape.a].shortest({shape.b, shape.c, shape.d});
+      state.only_byte = static_cast<int16_t>(word_lists_[shape.a].only_byte({shape.b, shape.c, shape.d}));
       break;
     case Kind::Multiple:
       state.shortest = shape.b != 0;
@@ -127,7 +129,8 @@ Id Arena::substring(const std::vector<std::string_view>& chunks) {
   // No run can cross a chunk that cannot be spelled.
   std::vector<Id> stretches{kEpsilon};
   for (auto start = chunks.begin(); start != chunks.end();) {
-    const auto end = std::find_if(start, chunks.end(), [&](std::string_view chunk) { return !spellable(chunk); });
+    const auto end =
+        std::find_if(start, chunks.end(), [&](std::string_view chunk) { return !spellable(chunk); });
     stretches.push_back(add_word_list(WordList::of_chunk_runs({start, end})));
     start = end == chunks.end() ? end : end + 1;
   }
@@ -144,7 +147,9 @@ Id Arena::words(Id list, WordList::Range range) {
   return range.low == range.high ? kNothing : make({Kind::Words, list, range.low, range.high, range.depth});
 }
 
-Id Arena::digit_multiple(uint32_t modulus, uint32_t remainder) { return make({Kind::Multiple, modulus, remainder}); }
+Id Arena::digit_multiple(uint32_t modulus, uint32_t remainder) {
+  return make({Kind::Multiple, modulus, remainder});
+}
 
 Id Arena::concat(Id head, Id tail) {
   if (head == kNothing || tail == kNothing) return kNothing;
@@ -221,7 +226,8 @@ Id Arena::clamp_counts(Id state, uint32_t horizon) {
     before[seen] = chain.kind == Kind::Concat ? chain.a : rest;
     rest = chain.kind == Kind::Concat ? chain.b : kEpsilon;
     const Shape link = shapes_[before[seen]];
-    if (link.kind != Kind::Repeat || link.c <= horizon || (link.c == kUnbounded && link.b <= horizon)) continue;
+    if (link.kind != Kind::Repeat || link.c <= horizon || (link.c == kUnbounded && link.b <= horizon))
+      continue;
     Id clamped = concat(repeat(link.a, std::min(link.b, horizon + 1), kUnbounded), rest);
     while (seen > 0) clamped = concat(before[--seen], clamped);
     return clamped;

@@ -1,11 +1,11 @@
 // Byte regexes that are their own automaton.
 //
-// Patterns are interned, and stepping a pattern over a byte gives another pattern (its Brzozowski derivative), so
-// a pattern's id is also a DFA state. States and transitions are built on first use, and are shared by every
-// grammar in the arena.
+// Patterns are interned, and stepping a pattern over a byte gives another pattern (its Brzozowski
+// derivative), so a pattern's id is also a DFA state. States and transitions are built on first use, and are
+// shared by every grammar in the arena.
 //
-// Invariant: `step` returns kNothing exactly when no text can follow. Only intersections and differences can be
-// empty without looking it; they are "doubtful" until a search has settled them.
+// Invariant: `step` returns kNothing exactly when no text can follow. Only intersections and differences can
+// be empty without looking it; they are "doubtful" until a search has settled them.
 #pragma once
 
 #include <array>
@@ -42,7 +42,8 @@ class Arena {
   Id all_of(std::vector<Id> patterns);
   Id repeat(Id body, uint32_t low, uint32_t high);
   Id minus(Id base, Id excluded);
-  // `minus` for a finite set of words and an open-ended base. It is never doubtful, and `relax` takes it apart.
+  // `minus` for a finite set of words and an open-ended base. It is never doubtful, and `relax` takes it
+  // apart.
   Id except_words(Id base, Id words);
 
   // The base and the words of an `except_words` state; any other state, and kNothing.
@@ -56,8 +57,8 @@ class Arena {
     return states_[next].liveness == Liveness::Live || is_live(next) ? next : kNothing;
   }
   bool nullable(Id state) const { return states_[state].nullable; }
-  // The byte that a literal begins with; -1 for other patterns.
-  int literal_byte(Id state) const { return states_[state].literal_byte; }
+  // The one byte that can come next, as in a literal; -1 if there may be others.
+  int only_byte(Id state) const { return states_[state].only_byte; }
   ByteSet next_bytes(Id state);
   // One byte of each class of bytes that neither state tells apart.
   const std::vector<uint8_t>& distinct_bytes(Id state, Id other);
@@ -76,7 +77,19 @@ class Arena {
   Limits limits;
 
  private:
-  enum class Kind : uint32_t { Nothing, Epsilon, Set, Concat, Any, All, Repeat, Minus, Except, Words, Multiple };
+  enum class Kind : uint32_t {
+    Nothing,
+    Epsilon,
+    Set,
+    Concat,
+    Any,
+    All,
+    Repeat,
+    Minus,
+    Except,
+    Words,
+    Multiple
+  };
   enum class Liveness : uint8_t { Live, Doubtful, Dead };
   enum class Answer : uint8_t { Unknown, Yes, No };
 
@@ -88,10 +101,10 @@ class Arena {
   };
 
   struct State {
-    Id partition = 0;       // Until the row exists, these two lead every byte to an unknown transition.
+    Id partition = 0;  // Until the row exists, these two lead every byte to an unknown transition.
     uint32_t row = 0;
     uint32_t shortest = 0;  // Exact if `plain`, else a lower bound.
-    int16_t literal_byte = -1;
+    int16_t only_byte = -1;
     bool nullable = false;
     bool plain = true;
     Liveness liveness = Liveness::Live;

@@ -1,4 +1,5 @@
-// The Python module. Everything that comes from Python is checked here, so the engine can trust its arguments.
+// The Python module. Everything that comes from Python is checked here, so the engine can trust its
+// arguments.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -34,7 +35,8 @@ class MaskBuffer {
   MaskBuffer(nb::handle out, size_t words) {
     if (PyObject_GetBuffer(out.ptr(), &buffer_, PyBUF_WRITABLE | PyBUF_FORMAT | PyBUF_C_CONTIGUOUS) != 0) {
       PyErr_Clear();
-      throw std::invalid_argument("the mask must be a writable, contiguous int32 array; for a CPU tensor, pass its .numpy()");
+      throw std::invalid_argument(
+          "the mask must be a writable, contiguous int32 array; for a CPU tensor, pass its .numpy()");
     }
     const std::string_view format = buffer_.format ? buffer_.format : "B";
     const bool is_int32 = buffer_.itemsize == 4 && format.find_first_not_of("@=<iIlL") == format.npos;
@@ -42,7 +44,8 @@ class MaskBuffer {
     if (is_int32 && size == 4 * words && reinterpret_cast<uintptr_t>(buffer_.buf) % 4 == 0) return;
     PyBuffer_Release(&buffer_);
     throw std::invalid_argument(!is_int32           ? "the mask must be an array of int32"
-                                : size != 4 * words ? "the mask must have " + std::to_string(words) + " words, not " + std::to_string(size / 4)
+                                : size != 4 * words ? "the mask must have " + std::to_string(words) +
+                                                          " words, not " + std::to_string(size / 4)
                                                     : "the mask must be aligned to 4 bytes");
   }
   ~MaskBuffer() { PyBuffer_Release(&buffer_); }
@@ -80,7 +83,8 @@ void translate_errors(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const LimitExceeded& error) {
-    const nb::object raised = nb::module_::import_("constrain._limits").attr("limits").attr("exceeded")(error.name, error.what());
+    const nb::object raised =
+        nb::module_::import_("constrain._limits").attr("limits").attr("exceeded")(error.name, error.what());
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(nb::module_::import_("constrain.errors").attr("UsageError").ptr(), error.what());
@@ -89,14 +93,18 @@ void translate_errors(const std::exception_ptr& thrown, void*) {
 
 void bind_vocabulary(nb::module_& module) {
   nb::class_<Vocabulary>(module, "Vocabulary")
-      .def("__init__",
-           [](Vocabulary* self, const std::vector<nb::bytes>& tokens, std::vector<Id> eos, const std::vector<Id>& special, uint32_t size) {
-             if (size >= kSpecialToken - 1) throw std::invalid_argument("the vocabulary is too large");
-             const std::vector<std::string_view> spellings = views(tokens);
-             new (self) Vocabulary({spellings.begin(), spellings.end()}, std::move(eos), special, size);
-           }, "tokens"_a, "eos_ids"_a, "special_ids"_a, "size"_a)
+      .def(
+          "__init__",
+          [](Vocabulary* self, const std::vector<nb::bytes>& tokens, std::vector<Id> eos,
+             const std::vector<Id>& special, uint32_t size) {
+            if (size >= kSpecialToken - 1) throw std::invalid_argument("the vocabulary is too large");
+            const std::vector<std::string_view> spellings = views(tokens);
+            new (self) Vocabulary({spellings.begin(), spellings.end()}, std::move(eos), special, size);
+          },
+          "tokens"_a, "eos_ids"_a, "special_ids"_a, "size"_a)
       .def_ro("longest", &Vocabulary::longest)
-      .def("starting_with", [](const Vocabulary& self, const nb::bytes& prefix) { return self.starting_with(view(prefix)); })
+      .def("starting_with",
+           [](const Vocabulary& self, const nb::bytes& prefix) { return self.starting_with(view(prefix)); })
       .def("split", [](const Vocabulary& self, const nb::bytes& text) {
         std::vector<Id> ids;
         return self.split(view(text), ids) ? std::optional(ids) : std::nullopt;
@@ -104,62 +112,90 @@ void bind_vocabulary(nb::module_& module) {
 }
 
 void bind_patterns(nb::class_<Engine>& engine) {
-  engine.def("literal", [](Engine& self, const nb::bytes& text) { return LockedArena(self)->literal(view(text)); })
+  engine
+      .def("literal",
+           [](Engine& self, const nb::bytes& text) { return LockedArena(self)->literal(view(text)); })
       .def("chars", [](Engine& self, const CharRanges& ranges) { return LockedArena(self)->chars(ranges); })
-      .def("byte_range", [](Engine& self, uint8_t low, uint8_t high) {
-        return LockedArena(self)->byte_set((~ByteSet() << low) & (~ByteSet() >> (255u - high)));
-      })
-      .def("options", [](Engine& self, const std::vector<nb::bytes>& texts) { return LockedArena(self)->options(views(texts)); })
-      .def("substring", [](Engine& self, const std::vector<nb::bytes>& chunks) { return LockedArena(self)->substring(views(chunks)); })
-      .def("digit_multiple", [](Engine& self, uint32_t modulus) {
-        if (modulus == 0) throw std::invalid_argument("the modulus must be positive");
-        return LockedArena(self)->digit_multiple(modulus);
-      })
-      .def("sequence", [](Engine& self, const std::vector<Id>& parts) {
-        LockedArena arena(self, parts);
-        Id chain = Arena::kEpsilon;
-        for (auto part = parts.rbegin(); part != parts.rend(); ++part) chain = arena->concat(*part, chain);
-        return chain;
-      })
-      .def("choice", [](Engine& self, const std::vector<Id>& parts) { return LockedArena(self, parts)->any_of(parts); })
-      .def("intersection", [](Engine& self, const std::vector<Id>& parts) {
-        if (parts.empty()) throw std::invalid_argument("an intersection needs a part");
-        return LockedArena(self, parts)->all_of(parts);
-      })
-      .def("difference", [](Engine& self, Id base, Id excluded) { return LockedArena(self, {base, excluded})->minus(base, excluded); })
-      .def("repeat", [](Engine& self, Id body, uint32_t low, Count high) {
-        return LockedArena(self, {body})->repeat(body, low, high.value_or(kUnbounded));
-      }, "body"_a, "low"_a, "high"_a.none());
+      .def("byte_range",
+           [](Engine& self, uint8_t low, uint8_t high) {
+             return LockedArena(self)->byte_set((~ByteSet() << low) & (~ByteSet() >> (255u - high)));
+           })
+      .def("options",
+           [](Engine& self, const std::vector<nb::bytes>& texts) {
+             return LockedArena(self)->options(views(texts));
+           })
+      .def("substring",
+           [](Engine& self, const std::vector<nb::bytes>& chunks) {
+             return LockedArena(self)->substring(views(chunks));
+           })
+      .def("digit_multiple",
+           [](Engine& self, uint32_t modulus) {
+             if (modulus == 0) throw std::invalid_argument("the modulus must be positive");
+             return LockedArena(self)->digit_multiple(modulus);
+           })
+      .def("sequence",
+           [](Engine& self, const std::vector<Id>& parts) {
+             LockedArena arena(self, parts);
+             Id chain = Arena::kEpsilon;
+             for (auto part = parts.rbegin(); part != parts.rend(); ++part)
+               chain = arena->concat(*part, chain);
+             return chain;
+           })
+      .def("choice",
+           [](Engine& self, const std::vector<Id>& parts) { return LockedArena(self, parts)->any_of(parts); })
+      .def("intersection",
+           [](Engine& self, const std::vector<Id>& parts) {
+             if (parts.empty()) throw std::invalid_argument("an intersection needs a part");
+             return LockedArena(self, parts)->all_of(parts);
+           })
+      .def("difference",
+           [](Engine& self, Id base, Id excluded) {
+             return LockedArena(self, {base, excluded})->minus(base, excluded);
+           })
+      .def(
+          "repeat",
+          [](Engine& self, Id body, uint32_t low, Count high) {
+            return LockedArena(self, {body})->repeat(body, low, high.value_or(kUnbounded));
+          },
+          "body"_a, "low"_a, "high"_a.none());
 }
 
 void bind_engine(nb::module_& module) {
   nb::class_<Engine> engine(module, "Engine");
-  engine.def("__init__", [](Engine* self, std::shared_ptr<const Vocabulary> vocabulary, const LimitValues& limits, size_t budget) {
-        new (self) Engine(std::move(vocabulary), to_limits(limits), budget);
-      }, "vocabulary"_a, "limits"_a, "split_budget"_a)
-      .def("set_limits", [](Engine& self, const LimitValues& limits) { LockedArena(self)->limits = to_limits(limits); })
+  engine
+      .def(
+          "__init__",
+          [](Engine* self, std::shared_ptr<const Vocabulary> vocabulary, const LimitValues& limits,
+             size_t budget) { new (self) Engine(std::move(vocabulary), to_limits(limits), budget); },
+          "vocabulary"_a, "limits"_a, "split_budget"_a)
+      .def("set_limits",
+           [](Engine& self, const LimitValues& limits) { LockedArena(self)->limits = to_limits(limits); })
       .def("arena_bytes", [](Engine& self) { return LockedArena(self)->bytes(); })
-      .def("split_bytes", [](Engine& self) {
-        const std::lock_guard guard(self.mutex);
-        return self.split_bytes();
-      })
-      .def("walk_counts", [](Engine& self) {
-        const std::lock_guard guard(self.mutex);
-        return std::tuple(self.counts.walks, self.counts.dense_walks, self.counts.nodes_visited);
-      })
+      .def("split_bytes",
+           [](Engine& self) {
+             const std::lock_guard guard(self.mutex);
+             return self.split_bytes();
+           })
+      .def("walk_counts",
+           [](Engine& self) {
+             const std::lock_guard guard(self.mutex);
+             return std::tuple(self.counts.walks, self.counts.dense_walks, self.counts.nodes_visited);
+           })
       .def("is_live", [](Engine& self, Id pattern) { return LockedArena(self, {pattern})->is_live(pattern); })
-      .def("matches", [](Engine& self, Id state, const nb::bytes& text) {
-        LockedArena arena(self, {state});
-        for (char byte : view(text)) state = arena->step(state, static_cast<uint8_t>(byte));
-        return arena->nullable(state);
-      })
-      .def("list_texts", [](Engine& self, Id pattern, size_t at_most) -> std::optional<std::vector<nb::bytes>> {
-        const auto texts = LockedArena(self, {pattern})->list_texts(pattern, at_most);
-        if (!texts) return std::nullopt;
-        std::vector<nb::bytes> all;
-        for (const std::string& text : *texts) all.push_back(to_bytes(text));
-        return all;
-      });
+      .def("matches",
+           [](Engine& self, Id state, const nb::bytes& text) {
+             LockedArena arena(self, {state});
+             for (char byte : view(text)) state = arena->step(state, static_cast<uint8_t>(byte));
+             return arena->nullable(state);
+           })
+      .def("list_texts",
+           [](Engine& self, Id pattern, size_t at_most) -> std::optional<std::vector<nb::bytes>> {
+             const auto texts = LockedArena(self, {pattern})->list_texts(pattern, at_most);
+             if (!texts) return std::nullopt;
+             std::vector<nb::bytes> all;
+             for (const std::string& text : *texts) all.push_back(to_bytes(text));
+             return all;
+           });
   bind_patterns(engine);
 }
 
@@ -172,54 +208,91 @@ void bind_grammar(nb::module_& module) {
   using Kind = Part::Kind;
   nb::class_<CompiledGrammar>(module, "Grammar")
       .def(nb::init<std::shared_ptr<Engine>>())
-      .def("add_terminal", [](CompiledGrammar& self, Id pattern) {
-        const LockedArena arena(*self.engine, {pattern});
-        unfinished(self).add({.kind = Kind::Terminal, .detail = pattern});
-      })
-      .def("add_mark", [](CompiledGrammar& self, Id mark) { unfinished(self).add({.kind = Kind::Event, .detail = mark & ~kSpecialToken}); })
-      .def("add_special", [](CompiledGrammar& self, Id token) {
-        if (token >= self.engine->vocabulary->size) throw std::invalid_argument("no such token");
-        unfinished(self).add({.kind = Kind::Event, .detail = token | kSpecialToken});
-      })
-      .def("add_sequence", [](CompiledGrammar& self, std::vector<Id> parts) { unfinished(self).add({Kind::Sequence, std::move(parts)}); })
-      .def("add_choice", [](CompiledGrammar& self, std::vector<Id> parts) { unfinished(self).add({Kind::Choice, std::move(parts)}); })
-      .def("add_repeat", [](CompiledGrammar& self, Id body, uint32_t low, Count high) {
-        unfinished(self).add({.kind = Kind::Repeat, .children = {body}, .low = low, .high = high.value_or(kUnbounded)});
-      }, "body"_a, "low"_a, "high"_a.none())
-      .def("add_members", [](CompiledGrammar& self, const std::vector<MemberValues>& values, uint32_t named_count, Id opener,
-                             Id separator, bool ordered, uint32_t low, Count high) {
-        std::vector<Member> members;
-        std::vector<Id> keys;
-        for (const MemberValues& each : values) keys.push_back(members.emplace_back(std::make_from_tuple<Member>(each)).key);
-        if (named_count > members.size()) throw std::invalid_argument("too few members");
-        const LockedArena arena(*self.engine, keys);
-        unfinished(self).add(Members(std::move(members), named_count, opener, separator, ordered, low, high.value_or(kUnbounded)));
-      }, "members"_a, "named_count"_a, "opener"_a, "separator"_a, "ordered"_a, "low"_a, "high"_a.none())
-      .def("finish", [](CompiledGrammar& self) {
-        const std::lock_guard guard(self.engine->mutex);
-        return self.is_ready = unfinished(self).finish(self.engine->arena);
-      }, nb::call_guard<nb::gil_scoped_release>());
+      .def("add_terminal",
+           [](CompiledGrammar& self, Id pattern) {
+             const LockedArena arena(*self.engine, {pattern});
+             unfinished(self).add({.kind = Kind::Terminal, .detail = pattern});
+           })
+      .def("add_mark",
+           [](CompiledGrammar& self, Id mark) {
+             unfinished(self).add({.kind = Kind::Event, .detail = mark & ~kSpecialToken});
+           })
+      .def("add_special",
+           [](CompiledGrammar& self, Id token) {
+             if (token >= self.engine->vocabulary->size) throw std::invalid_argument("no such token");
+             unfinished(self).add({.kind = Kind::Event, .detail = token | kSpecialToken});
+           })
+      .def("add_sequence",
+           [](CompiledGrammar& self, std::vector<Id> parts) {
+             unfinished(self).add({Kind::Sequence, std::move(parts)});
+           })
+      .def("add_choice",
+           [](CompiledGrammar& self, std::vector<Id> parts) {
+             unfinished(self).add({Kind::Choice, std::move(parts)});
+           })
+      .def(
+          "add_repeat",
+          [](CompiledGrammar& self, Id body, uint32_t low, Count high) {
+            unfinished(self).add(
+                {.kind = Kind::Repeat, .children = {body}, .low = low, .high = high.value_or(kUnbounded)});
+          },
+          "body"_a, "low"_a, "high"_a.none())
+      .def(
+          "add_members",
+          [](CompiledGrammar& self, const std::vector<MemberValues>& values, uint32_t named_count, Id opener,
+             Id separator, bool ordered, uint32_t low, Count high) {
+            std::vector<Member> members;
+            std::vector<Id> keys;
+            for (const MemberValues& each : values)
+              keys.push_back(members.emplace_back(std::make_from_tuple<Member>(each)).key);
+            if (named_count > members.size()) throw std::invalid_argument("too few members");
+            const LockedArena arena(*self.engine, keys);
+            unfinished(self).add(Members(std::move(members), named_count, opener, separator, ordered, low,
+                                         high.value_or(kUnbounded)));
+          },
+          "members"_a, "named_count"_a, "opener"_a, "separator"_a, "ordered"_a, "low"_a, "high"_a.none())
+      .def(
+          "finish",
+          [](CompiledGrammar& self) {
+            const std::lock_guard guard(self.engine->mutex);
+            return self.is_ready = unfinished(self).finish(self.engine->arena);
+          },
+          nb::call_guard<nb::gil_scoped_release>());
 }
 
 void bind_matcher(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
       .def(nb::init<std::shared_ptr<CompiledGrammar>>())
       .def("__init__", [](Matcher* self, const Matcher& other) { new (self) Matcher(other.fork()); })
-      .def("fill_mask", [](Matcher& self, nb::handle out) {
-        const MaskBuffer mask(out, self.vocabulary().mask_words);
-        const nb::gil_scoped_release unlocked;
-        self.fill_mask(mask.words());
-      }, "out"_a.none())
-      .def("fill_mask_after", [](Matcher& self, const nb::bytes& prefix, nb::handle out) {
-        const MaskBuffer mask(out, self.vocabulary().mask_words);
-        const std::string_view bytes = view(prefix);
-        const nb::gil_scoped_release unlocked;
-        self.fill_mask_after(bytes, mask.words());
-      }, "prefix"_a, "out"_a.none())
-      .def("accept", [](Matcher& self, int64_t token) { return self.accept(checked_token(self, token)); }, "token"_a)
-      .def("allows", [](Matcher& self, int64_t token) { return self.allows(checked_token(self, token)); }, "token"_a)
-      .def("accept_bytes", [](Matcher& self, const nb::bytes& text) { return self.accept_bytes(view(text)); }, "data"_a)
-      .def("viable_length", [](Matcher& self, const nb::bytes& text) { return self.viable_length(view(text)); }, "data"_a)
+      .def(
+          "fill_mask",
+          [](Matcher& self, nb::handle out) {
+            const MaskBuffer mask(out, self.vocabulary().mask_words);
+            const nb::gil_scoped_release unlocked;
+            self.fill_mask(mask.words());
+          },
+          "out"_a.none())
+      .def(
+          "fill_mask_after",
+          [](Matcher& self, const nb::bytes& prefix, nb::handle out) {
+            const MaskBuffer mask(out, self.vocabulary().mask_words);
+            const std::string_view bytes = view(prefix);
+            const nb::gil_scoped_release unlocked;
+            self.fill_mask_after(bytes, mask.words());
+          },
+          "prefix"_a, "out"_a.none())
+      .def(
+          "accept", [](Matcher& self, int64_t token) { return self.accept(checked_token(self, token)); },
+          "token"_a)
+      .def(
+          "allows", [](Matcher& self, int64_t token) { return self.allows(checked_token(self, token)); },
+          "token"_a)
+      .def(
+          "accept_bytes", [](Matcher& self, const nb::bytes& text) { return self.accept_bytes(view(text)); },
+          "data"_a)
+      .def(
+          "viable_length",
+          [](Matcher& self, const nb::bytes& text) { return self.viable_length(view(text)); }, "data"_a)
       .def("can_end", &Matcher::can_end)
       .def("must_end", &Matcher::must_end)
       .def("forced_bytes", [](Matcher& self) { return to_bytes(self.forced_bytes()); })
@@ -227,25 +300,34 @@ void bind_matcher(nb::module_& module) {
       .def("completion", &Matcher::completion, nb::call_guard<nb::gil_scoped_release>())
       .def("marks_here", &Matcher::marks_here)
       .def("commit", [](Matcher& self, Id mark) { return self.commit(mark & ~kSpecialToken); })
-      .def("transcript", [](const Matcher& self) {
-        const auto [text, specials] = self.transcript();
-        return std::pair(to_bytes(text), specials);
-      })
-      .def("marks_and_offsets", [](Matcher& self) {
-        std::vector<std::pair<Id, uint32_t>> marks;
-        for (const auto [mark, offset] : self.marks_and_offsets()) marks.emplace_back(mark, offset);
-        return marks;
-      }, nb::call_guard<nb::gil_scoped_release>());
+      .def("transcript",
+           [](const Matcher& self) {
+             const auto [text, specials] = self.transcript();
+             return std::pair(to_bytes(text), specials);
+           })
+      .def(
+          "marks_and_offsets",
+          [](Matcher& self) {
+            std::vector<std::pair<Id, uint32_t>> marks;
+            for (const auto [mark, offset] : self.marks_and_offsets()) marks.emplace_back(mark, offset);
+            return marks;
+          },
+          nb::call_guard<nb::gil_scoped_release>());
 
-  module.def("fill_masks", [](const std::vector<std::shared_ptr<Matcher>>& matchers, nb::handle out) {
-    const size_t words = matchers.empty() || !matchers[0] ? 0 : matchers[0]->vocabulary().mask_words;
-    for (const auto& matcher : matchers) {
-      if (!matcher || matcher->vocabulary().mask_words != words) throw std::invalid_argument("the matchers' masks differ in size");
-    }
-    const MaskBuffer masks(out, words * matchers.size());
-    const nb::gil_scoped_release unlocked;
-    for (size_t row = 0; row < matchers.size(); ++row) matchers[row]->fill_mask(masks.words() + row * words);
-  }, "matchers"_a, "out"_a.none());
+  module.def(
+      "fill_masks",
+      [](const std::vector<std::shared_ptr<Matcher>>& matchers, nb::handle out) {
+        const size_t words = matchers.empty() || !matchers[0] ? 0 : matchers[0]->vocabulary().mask_words;
+        for (const auto& matcher : matchers) {
+          if (!matcher || matcher->vocabulary().mask_words != words)
+            throw std::invalid_argument("the matchers' masks differ in size");
+        }
+        const MaskBuffer masks(out, words * matchers.size());
+        const nb::gil_scoped_release unlocked;
+        for (size_t row = 0; row < matchers.size(); ++row)
+          matchers[row]->fill_mask(masks.words() + row * words);
+      },
+      "matchers"_a, "out"_a.none());
 }
 
 }  // namespace

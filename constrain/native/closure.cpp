@@ -54,7 +54,8 @@ void Closure::seal() {
   // A derivation takes the first waiter as the best; otherwise order must not keep equal rows apart.
   if (!histories_) std::ranges::sort(waiters_);
   row_.clear();
-  for (const Waiter& waiter : waiters_) row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
+  for (const Waiter& waiter : waiters_)
+    row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
   const Id row = chart_.rows.intern(row_);
   const auto resolve = [&](Item& item) { item.origin = item.origin == Chart::kThisRow ? row : item.origin; };
   for (Scan& each : scans) resolve(each.item);
@@ -67,7 +68,8 @@ void Closure::run() {
     const auto [part, item] = tasks_.back();
     tasks_.pop_back();
     if (!done_.insert({part, item.frame, item.origin}).second) continue;
-    if (done_.size() > chart_.arena.limits.ambiguity) throw LimitExceeded("ambiguity", "the partial parses at one byte");
+    if (done_.size() > chart_.arena.limits.ambiguity)
+      throw LimitExceeded("ambiguity", "the partial parses at one byte");
     if (part == kNone) {
       resume(item);
     } else if (chart_.grammar.parts[part].is_rule && chart_.frames[item.frame].step != Step::Return) {
@@ -156,13 +158,15 @@ void Closure::complete(Id rule, Item item) {
     for (size_t end = row.size(); end > 0; end -= 4) {
       const Id* waiter = &row[end - 4];
       if (waiter[0] != rule) continue;
-      resume_waiter({rule, waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2], waiter[3]}, item.history);
+      resume_waiter({rule, waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2], waiter[3]},
+                    item.history);
     }
   }
 }
 
 void Closure::resume_waiter(const Waiter& waiter, Id inner_history) {
-  push(kNone, {waiter.frame, waiter.origin, histories_ ? histories_->join(waiter.history, inner_history) : 0});
+  push(kNone,
+       {waiter.frame, waiter.origin, histories_ ? histories_->join(waiter.history, inner_history) : 0});
 }
 
 void Closure::continue_sequence(Id part, uint32_t index, Item after) {
@@ -188,7 +192,9 @@ void Closure::continue_repeat(Id part_id, uint32_t count, Item after) {
 void Closure::continue_members(Frame frame, Item after) {
   const Members& list = chart_.members_of(frame);
   const Ids progress = chart_.progresses[frame.state];
-  const auto at = [&](Step step, Id state, Id member = 0) { return Frame{step, frame.part, frame.next, state, member}; };
+  const auto at = [&](Step step, Id state, Id member = 0) {
+    return Frame{step, frame.part, frame.next, state, member};
+  };
   if (frame.step == Step::BetweenMembers) {
     if (list.can_close(progress)) push(kNone, after);
     list.for_each_next(chart_.arena, progress, [&](Id, Id) {
@@ -199,10 +205,12 @@ void Closure::continue_members(Frame frame, Item after) {
     push(list.opener, after, at(Step::BeforeKey, frame.state));
   } else if (frame.step == Step::BeforeKey) {
     list.for_each_next(chart_.arena, progress, [&](Id member, Id key) {
-      const Recording recording = list.is_named(member)                                  ? Recording::No
-                                  : chart_.arena.is_open_ended(list.members[member].key) ? Recording::OpenEndedKey
-                                                                                         : Recording::BoundedKey;
-      scan(key, recording, {chart_.frames.intern(at(Step::AfterKey, frame.state, member)), after.origin, after.history});
+      const Recording recording = list.is_named(member) ? Recording::No
+                                  : chart_.arena.is_open_ended(list.members[member].key)
+                                      ? Recording::OpenEndedKey
+                                      : Recording::BoundedKey;
+      scan(key, recording,
+           {chart_.frames.intern(at(Step::AfterKey, frame.state, member)), after.origin, after.history});
       return true;
     });
   } else {

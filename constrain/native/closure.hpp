@@ -1,8 +1,9 @@
 // Earley's closure: from the items that a byte has just completed, everything that can come next.
 //
-// An item is a continuation (a chain of frames: what is left of one rule) and an origin (the row of items that wait
-// for that rule). Both are interned and hold no offsets, so a list comes back to the same items after each element.
-// A rule in tail position takes over its caller's frame and origin, which makes right recursion a loop.
+// An item is a continuation (a chain of frames: what is left of one rule) and an origin (the row of items
+// that wait for that rule). Both are interned and hold no offsets, so a list comes back to the same items
+// after each element. A rule in tail position takes over its caller's frame and origin, which makes right
+// recursion a loop.
 #pragma once
 
 #include "grammar.hpp"
@@ -10,7 +11,15 @@
 namespace constrain {
 
 struct Frame {
-  enum class Step : uint32_t { Return, InSequence, InRepeat, BetweenMembers, BeforeOpener, BeforeKey, AfterKey };
+  enum class Step : uint32_t {
+    Return,
+    InSequence,
+    InRepeat,
+    BetweenMembers,
+    BeforeOpener,
+    BeforeKey,
+    AfterKey
+  };
 
   Step step;
   Id part;          // For Return, the rule; kNone at the end of the whole grammar.
@@ -54,7 +63,9 @@ struct Chart {
 class Histories {
  public:
   Id passing(Id history, Id mark) { return join(history, add({kNone, mark, offset})); }
-  Id join(Id first, Id second) { return first == 0 || second == 0 ? first + second : add({first, second, 0}); }
+  Id join(Id first, Id second) {
+    return first == 0 || second == 0 ? first + second : add({first, second, 0});
+  }
   std::vector<IdPair> marks_and_offsets(Id history) const;
 
   uint32_t offset = 0;

@@ -1,7 +1,7 @@
 // Ids, limits and errors shared by the whole engine.
 //
-// Nearly everything here is interned: equal values get equal 32-bit ids, so comparing is one instruction and a
-// result computed for an id is never computed again.
+// Nearly everything here is interned: equal values get equal 32-bit ids, so comparing is one instruction and
+// a result computed for an id is never computed again.
 #pragma once
 
 #include <bitset>

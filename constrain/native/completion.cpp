@@ -1,5 +1,5 @@
-// The distance to the end is computed from the grammar, and the search follows it downhill. It is exact but for keys
-// that must not repeat; there it is a lower bound, and the search backs up when it must.
+// The distance to the end is computed from the grammar, and the search follows it downhill. It is exact but
+// for keys that must not repeat; there it is a lower bound, and the search backs up when it must.
 #include "completion.hpp"
 
 #include <queue>
@@ -18,9 +18,11 @@ class Distances {
   uint32_t to_end(const Position& position) {
     uint32_t best = position.can_end ? 0 : kUnbounded;
     const auto consider = [&](uint32_t first, Id kernel) {
-      parser_.for_each_item(kernel, [&](Item item) { best = std::min(best, add_lengths(first, of_item(item))); });
+      parser_.for_each_item(kernel,
+                            [&](Item item) { best = std::min(best, add_lengths(first, of_item(item))); });
     };
-    for (const Thread& thread : position.threads) consider(std::max(chart_.arena.distance(thread.state), 1u), thread.kernel);
+    for (const Thread& thread : position.threads)
+      consider(std::max(chart_.arena.distance(thread.state), 1u), thread.kernel);
     for (const auto [event, kernel] : position.events) {
       if (event & kSpecialToken) consider(1, kernel);
     }
@@ -33,7 +35,8 @@ class Distances {
     if (memo_slot(frames_, first, {kNone, kNone}).first != kNone) return frames_[first];
     uint32_t length = 0;
     Frame frame = chart_.frames[first];
-    for (; frame.step != Step::Return; frame = chart_.frames[frame.next]) length = add_lengths(length, of_frame(frame));
+    for (; frame.step != Step::Return; frame = chart_.frames[frame.next])
+      length = add_lengths(length, of_frame(frame));
     return frames_[first] = {length, frame.part};
   }
 
@@ -41,7 +44,8 @@ class Distances {
     const Part& part = chart_.grammar.parts[frame.part];
     uint32_t length = 0;
     if (frame.step == Step::InSequence) {
-      for (size_t at = frame.state; at < part.children.size(); ++at) length = add_lengths(length, lengths_[part.children[at]]);
+      for (size_t at = frame.state; at < part.children.size(); ++at)
+        length = add_lengths(length, lengths_[part.children[at]]);
       return length;
     }
     if (frame.step == Step::InRepeat) {
@@ -70,7 +74,9 @@ class Distances {
     return add_lengths(length, after_rule(item.origin, rule));
   }
 
-  uint32_t& after_rule(Id row, Id rule) { return memo_slot(after_rules_, row_rules_.intern({row, rule}), kUnbounded); }
+  uint32_t& after_rule(Id row, Id rule) {
+    return memo_slot(after_rules_, row_rules_.intern({row, rule}), kUnbounded);
+  }
 
   // Rows nest as deeply as the text does, so the ancestors are measured first from a list, not by recursion.
   void measure_row(Id last) {
@@ -86,7 +92,8 @@ class Distances {
     }
     std::ranges::sort(rows);  // A row is interned after its origins.
     for (Id row : rows) {
-      while (relax_row(row)) {}
+      while (relax_row(row)) {
+      }
     }
   }
 
@@ -118,7 +125,8 @@ std::vector<Id> moves_from(Arena& arena, const Position& position) {
   ByteSet bytes;
   for (const Thread& thread : position.threads) bytes |= arena.next_bytes(thread.state);
   std::vector<Id> moves;
-  for (const auto& [low, high] : {std::pair<Id, Id>{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}}) {
+  for (const auto& [low, high] :
+       {std::pair<Id, Id>{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}}) {
     for (Id byte = low; byte <= high; ++byte) {
       if (bytes[byte]) moves.push_back(byte);
       bytes.reset(byte);
@@ -150,7 +158,8 @@ std::vector<Id> find_completion(Parser& parser, Id start) {
     parser.load(positions[at], here);
     if (here.can_end) {
       std::vector<Id> path;
-      for (Id on_path = at; on_path != 0; on_path = visits[on_path].parent) path.push_back(visits[on_path].move);
+      for (Id on_path = at; on_path != 0; on_path = visits[on_path].parent)
+        path.push_back(visits[on_path].move);
       return {path.rbegin(), path.rend()};
     }
     if (visits.size() > parser.chart.arena.limits.search_states) {

@@ -2,7 +2,8 @@
 
 namespace constrain {
 
-Derivation::Derivation(Arena& arena, Grammar& grammar) : chart_(arena, grammar), closure_(chart_, &histories_) {
+Derivation::Derivation(Arena& arena, Grammar& grammar)
+    : chart_(arena, grammar), closure_(chart_, &histories_) {
   closure_.add_start();
   settle();
 }
@@ -13,7 +14,8 @@ void Derivation::settle() {
   runners_.clear();
   futures_.clear();
   for (const Closure::Scan& scan : closure_.scans) {
-    if (futures_.insert({scan.pattern, scan.text, scan.item.frame, scan.item.origin}).second) runners_.push_back(scan);
+    if (futures_.insert({scan.pattern, scan.text, scan.item.frame, scan.item.origin}).second)
+      runners_.push_back(scan);
   }
 }
 
@@ -26,7 +28,8 @@ void Derivation::take_byte(uint8_t byte) {
     const bool is_key = scan.recording != Recording::No;
     if (is_key) scan.text = chart_.extend_text(scan.text, byte);
     if (scan.pattern != Arena::kEpsilon) closure_.scans.push_back(scan);
-    if (chart_.arena.nullable(scan.pattern)) closure_.add(is_key ? chart_.with_key_taken(scan.item, scan.text) : scan.item);
+    if (chart_.arena.nullable(scan.pattern))
+      closure_.add(is_key ? chart_.with_key_taken(scan.item, scan.text) : scan.item);
   }
   settle();
 }

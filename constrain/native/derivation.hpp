@@ -1,7 +1,8 @@
 // Where the marks fell in an accepted text.
 //
 // Interned positions forget offsets, so the text is parsed once more, with threads kept apart and in order of
-// priority, as in a Pike VM: a terminal going on beats its successors, and an earlier alternative beats a later one.
+// priority, as in a Pike VM: a terminal going on beats its successors, and an earlier alternative beats a
+// later one.
 #pragma once
 
 #include "closure.hpp"

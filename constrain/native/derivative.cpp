@@ -4,10 +4,11 @@
 namespace constrain {
 
 Id Arena::add_transition(Id state, uint8_t byte) {
-  if (const int expected = literal_byte(state); expected >= 0) {
+  if (const int expected = only_byte(state); expected >= 0) {
     // Most states are the inside of a literal; they do without a row.
+    if (byte != expected) return kNothing;
     const Shape shape = shapes_[state];
-    return byte != expected ? kNothing : shape.kind == Kind::Concat ? shape.b : kEpsilon;
+    return shape.kind == Kind::Concat && shape.a == single_bytes_[byte] ? shape.b : derivative(state, byte);
   }
   const Descent descent(*this);
   const Id partition = partition_of(state);
@@ -60,14 +61,16 @@ Id Arena::derivative(Id state, uint8_t byte) {
     case Kind::Multiple:
       if (!alphabet_[byte]) break;
       if (byte < '0' || byte > '9') return state;
-      return digit_multiple(shape.a, static_cast<uint32_t>((shape.b * uint64_t{10} + (byte - '0')) % shape.a));
+      return digit_multiple(shape.a,
+                            static_cast<uint32_t>((shape.b * uint64_t{10} + (byte - '0')) % shape.a));
   }
   return kNothing;
 }
 
 // Also gives the state its row.
 Id Arena::partition_of(Id state) {
-  if (literal_byte(state) >= 0) return find_partition(state);
+  if (const int byte = only_byte(state); byte >= 0)
+    return partition_by(shapes_[single_bytes_[static_cast<size_t>(byte)]].a);
   if (states_[state].row == 0) {
     const Descent descent(*this);
     const Id partition = find_partition(state);
@@ -112,7 +115,8 @@ Id Arena::find_partition(Id state) {
       return intern_partition(labels);
     }
     case Kind::Multiple:
-      for (uint16_t byte = 0; byte < 256; ++byte) labels[byte] = byte >= '0' && byte <= '9' ? byte : alphabet_[byte];
+      for (uint16_t byte = 0; byte < 256; ++byte)
+        labels[byte] = byte >= '0' && byte <= '9' ? byte : alphabet_[byte];
       return intern_partition(labels);
   }
   return refine(std::move(partitions));
@@ -174,12 +178,15 @@ Id Arena::intern_partition(const std::array<uint16_t, 256>& labels) {
 }
 
 const std::vector<uint8_t>& Arena::distinct_bytes(Id state, Id other) {
-  return representatives_[state == other ? partition_of(state) : refine({partition_of(state), partition_of(other)})];
+  return representatives_[state == other ? partition_of(state)
+                                         : refine({partition_of(state), partition_of(other)})];
 }
 
 ByteSet Arena::next_bytes(Id state) {
   ByteSet bytes;
-  if (literal_byte(state) >= 0) return bytes.set(static_cast<size_t>(literal_byte(state)));
+  if (const int byte = only_byte(state); byte >= 0) {
+    return bytes.set(static_cast<size_t>(byte), step(state, static_cast<uint8_t>(byte)) != kNothing);
+  }
   for (size_t byte = 0; byte < 256; ++byte) bytes[byte] = step(state, static_cast<uint8_t>(byte)) != kNothing;
   return bytes;
 }

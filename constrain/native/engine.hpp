@@ -1,8 +1,9 @@
 // What grammars share, and what the matchers of one grammar share.
 //
-// The caches are lazy, so every read may write: `Engine::mutex` guards the engine and all that is built on it. Nobody
-// waits for the GIL while holding it. Ids cannot be evicted singly, so a full cache is dropped whole: splits at once,
-// a parser or an arena by giving newcomers a fresh one, while reference counts keep the old one for its users.
+// The caches are lazy, so every read may write: `Engine::mutex` guards the engine and all that is built on
+// it. Nobody waits for the GIL while holding it. Ids cannot be evicted singly, so a full cache is dropped
+// whole: splits at once, a parser or an arena by giving newcomers a fresh one, while reference counts keep
+// the old one for its users.
 #pragma once
 
 #include <mutex>
@@ -18,7 +19,8 @@ class Engine {
 
   // Whatever an earlier result pointed to may be gone after this call.
   Splits& splits() {
-    if (!splits_ || splits_->bytes() > split_budget_) splits_ = std::make_unique<Splits>(arena, *vocabulary, counts);
+    if (!splits_ || splits_->bytes() > split_budget_)
+      splits_ = std::make_unique<Splits>(arena, *vocabulary, counts);
     return *splits_;
   }
   size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
@@ -34,7 +36,8 @@ class Engine {
 };
 
 struct ParseCache {
-  ParseCache(Engine& engine, Grammar& grammar) : parser(engine.arena, grammar), masker(parser, *engine.vocabulary) {}
+  ParseCache(Engine& engine, Grammar& grammar)
+      : parser(engine.arena, grammar), masker(parser, *engine.vocabulary) {}
 
   Parser parser;
   Masker masker;
@@ -47,7 +50,8 @@ class CompiledGrammar {
   std::shared_ptr<ParseCache> parse_cache() {
     constexpr size_t kMostParserBytes = 32 << 20;
     if (!is_ready) throw std::invalid_argument("the grammar is unfinished, or matches nothing");
-    if (!cache_ || cache_->parser.bytes() > kMostParserBytes) cache_ = std::make_shared<ParseCache>(*engine, grammar);
+    if (!cache_ || cache_->parser.bytes() > kMostParserBytes)
+      cache_ = std::make_shared<ParseCache>(*engine, grammar);
     return cache_;
   }
 

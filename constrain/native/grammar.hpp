@@ -1,6 +1,7 @@
 // A context-free grammar as a graph of parts, whose leaves are the arena's patterns. Part 0 is the start.
 //
-// Invariant, once finished: the parser enters only parts that match some text, so it never runs into a dead end.
+// Invariant, once finished: the parser enters only parts that match some text, so it never runs into a dead
+// end.
 #pragma once
 
 #include "members.hpp"
@@ -15,9 +16,9 @@ struct Part {
 
   Kind kind;
   std::vector<Id> children = {};
-  Id detail = 0;                   // Terminal: its pattern. Event: its id. Members: its index.
-  uint32_t low = 0, high = 0;      // Repeat: its counts.
-  bool is_rule = false;            // Used in several places, so it is called, not expanded in place.
+  Id detail = 0;               // Terminal: its pattern. Event: its id. Members: its index.
+  uint32_t low = 0, high = 0;  // Repeat: its counts.
+  bool is_rule = false;        // Used in several places, so it is called, not expanded in place.
 };
 
 class Grammar {
@@ -39,7 +40,8 @@ class Grammar {
  private:
   void order_children_first();
   std::vector<uint32_t> measure(Arena& arena, bool exactly) const;
-  uint32_t measure_part(Arena& arena, const Part& part, const std::vector<uint32_t>& known, bool exactly) const;
+  uint32_t measure_part(Arena& arena, const Part& part, const std::vector<uint32_t>& known,
+                        bool exactly) const;
 
   std::vector<Id> order_;
   bool is_recursive_ = false;

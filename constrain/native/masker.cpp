@@ -3,8 +3,8 @@
 namespace constrain {
 namespace {
 
-// Splitting follows each thread alone. Past this many terminals in one token the parser is stepped instead, since
-// it merges threads, and an ambiguous grammar would else cost time exponential in the token's length.
+// Splitting follows each thread alone. Past this many terminals in one token the parser is stepped instead,
+// since it merges threads, and an ambiguous grammar would else cost time exponential in the token's length.
 constexpr size_t kDeepestSplit = 8;
 
 // In units of about one hash look-up.
@@ -42,35 +42,37 @@ void Masker::fill(Splits& splits, Id position, uint32_t* mask) {
     kept_masks_ = {};
     mask_of_position_.clear();
   }
-  memo_slot<const uint32_t*>(mask_of_position_, position, nullptr) = kept_masks_.store({mask, vocabulary_.mask_words}).data();
+  memo_slot<const uint32_t*>(mask_of_position_, position, nullptr) =
+      kept_masks_.store({mask, vocabulary_.mask_words}).data();
 }
 
 // `after_key`: a key has finished within the token without being recorded, so it could come again unnoticed.
-void Masker::collect(Id position, Id trie, size_t depth, bool after_key) {
-  if (!visited_.insert({position, trie, after_key}).second) return;
+void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
+  if (!visited_.insert({position, subtree, after_key}).second) return;
   Position& here = scratch(depth);
   parser_.load(position, here);
   if (depth == kDeepestSplit) {
     const size_t before = walked_.size();
-    walk(splits_->trie(trie), Trie::kRoot, depth);
-    if (after_key) suspects_.insert(suspects_.end(), walked_.begin() + static_cast<ptrdiff_t>(before), walked_.end());
+    walk(splits_->trie_of(subtree), splits_->root_of(subtree), depth);
+    if (after_key)
+      suspects_.insert(suspects_.end(), walked_.begin() + static_cast<ptrdiff_t>(before), walked_.end());
     return;
   }
   work_ += here.threads.size();
   for (const Thread& thread : here.threads) {
     const auto [state, taken_keys] = parser_.chart.arena.relax(thread.state);
-    const Split split = splits_->get(trie, state);
+    const Split split = splits_->get(subtree, state);
     allow(split);
     const bool is_key = thread.recording != Recording::No;
     if (is_key && after_key) {
-      for (const Suffix& suffix : splits_->trie(trie).suffixes) suspects_.push_back(suffix.token);
+      suspect_all(subtree);
     } else if (thread.recording == Recording::BoundedKey) {
       // This key may be the last one left, and then no separator can follow it.
       suspect_finishers(split);
     } else if (taken_keys != Arena::kNothing) {
-      suspect_finishers(splits_->get(trie, taken_keys));
+      suspect_finishers(splits_->get(subtree, taken_keys));
     }
-    if (split.exits != kNone) collect(parser_.expand(thread.kernel), split.exits, depth + 1, after_key || is_key);
+    for (Id rest : split.exits) collect(parser_.expand(thread.kernel), rest, depth + 1, after_key || is_key);
   }
 }
 
@@ -82,8 +84,12 @@ void Masker::allow(const Split& split) {
 
 void Masker::suspect_finishers(const Split& split) {
   suspects_.insert(suspects_.end(), split.ending.begin(), split.ending.end());
-  if (split.exits == kNone) return;
-  for (const Suffix& suffix : splits_->trie(split.exits).suffixes) suspects_.push_back(suffix.token);
+  for (Id subtree : split.exits) suspect_all(subtree);
+}
+
+void Masker::suspect_all(Id subtree) {
+  for (const Suffix& suffix : splits_->trie_of(subtree).past(splits_->root_of(subtree)))
+    suspects_.push_back(suffix.token);
 }
 
 void Masker::write_allowed() {

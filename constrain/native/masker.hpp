@@ -1,8 +1,9 @@
 // Puts a position's mask together from cached splits.
 //
-// Each thread allows the tokens inside its split. The tokens that run past its terminal are a smaller trie, which
-// the threads of the next position split in the same way. Keys that must not repeat are the one thing that splits
-// cannot see: they are first taken as any key, and the few tokens that this could wrongly allow are then stepped.
+// Each thread allows the tokens inside its split. The tokens that run past its terminal are subtrees, which
+// the threads of the next position split in the same way. Keys that must not repeat are the one thing that
+// splits cannot see: they are first taken as any key, and the few tokens that this could wrongly allow are
+// then stepped.
 #pragma once
 
 #include "parser.hpp"
@@ -21,9 +22,10 @@ class Masker {
   size_t bytes() const { return kept_masks_.bytes(); }
 
  private:
-  void collect(Id position, Id trie, size_t depth, bool after_key);
+  void collect(Id position, Id subtree, size_t depth, bool after_key);
   void allow(const Split& split);
   void suspect_finishers(const Split& split);
+  void suspect_all(Id subtree);
   void recheck_suspects(Id position);
   void walk(const Trie& trie, Id node, size_t depth);
   void write_allowed();
@@ -38,7 +40,7 @@ class Masker {
 
   // The fill in progress.
   struct Visit {
-    Id position, trie, after_key;
+    Id position, subtree, after_key;
   };
   Splits* splits_ = nullptr;
   uint32_t* mask_ = nullptr;

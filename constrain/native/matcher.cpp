@@ -53,7 +53,8 @@ void Matcher::fill_mask_after(std::string_view prefix, uint32_t* mask) {
 
 bool Matcher::allows(Id token) {
   const auto guard = lock();
-  if (!vocabulary().is_ordinary(token)) return waits_for(token | kSpecialToken) || (is_eos(token) && load().can_end);
+  if (!vocabulary().is_ordinary(token))
+    return waits_for(token | kSpecialToken) || (is_eos(token) && load().can_end);
   const std::string& bytes = vocabulary().tokens[token];
   return cache_->parser.advance(load(), bytes) == bytes.size();
 }
@@ -83,7 +84,8 @@ bool Matcher::must_end() {
 std::string Matcher::forced_bytes() {
   const auto guard = lock();
   std::string forced;
-  for (Position& position = load(); !position.can_end && !waits_for_special(position) && forced.size() < kMostForcedBytes;) {
+  for (Position& position = load();
+       !position.can_end && !waits_for_special(position) && forced.size() < kMostForcedBytes;) {
     const ByteSet bytes = next_bytes(position);
     if (bytes.count() != 1) break;
     size_t byte = 0;
@@ -156,7 +158,8 @@ std::pair<std::string, std::vector<std::pair<Id, uint32_t>>> Matcher::transcript
   const auto guard = lock();
   std::vector<std::pair<Id, uint32_t>> specials;
   for (const Entry& entry : entries_) {
-    if (entry.event != kNone && (entry.event & kSpecialToken)) specials.emplace_back(entry.event & ~kSpecialToken, entry.text_size);
+    if (entry.event != kNone && (entry.event & kSpecialToken))
+      specials.emplace_back(entry.event & ~kSpecialToken, entry.text_size);
   }
   return {text_, specials};
 }

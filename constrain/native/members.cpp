@@ -4,8 +4,8 @@
 
 namespace constrain {
 
-Members::Members(std::vector<Member> all, uint32_t named_count, Id opener_part, Id separator_part, bool ordered,
-                 uint32_t low, uint32_t high)
+Members::Members(std::vector<Member> all, uint32_t named_count, Id opener_part, Id separator_part,
+                 bool ordered, uint32_t low, uint32_t high)
     : members(std::move(all)),
       opener(opener_part),
       separator(separator_part),
@@ -67,7 +67,9 @@ uint32_t Members::count_bits(const uint32_t* bits) const {
   return count;
 }
 
-bool Members::can_close(Ids progress) const { return progress[kCount] >= low_ && count_bits(owed(progress)) == 0; }
+bool Members::can_close(Ids progress) const {
+  return progress[kCount] >= low_ && count_bits(owed(progress)) == 0;
+}
 
 bool Members::counts_can_be_met(Ids progress) const {
   if (low_ > high_ || uint64_t{progress[kCount]} + count_bits(owed(progress)) > high_) return false;
@@ -87,7 +89,8 @@ void Members::for_each_next(Arena& arena, Ids progress, const std::function<bool
   const bool counted = low_ > 1 || high_ != kUnbounded;
   for (Id member = 0; member < members.size(); ++member) {
     if (!test_bit(open(progress), member)) continue;
-    if ((!ordered_ || keeps_order(progress, member)) && (!counted || counts_can_be_met(after(progress, member)))) {
+    if ((!ordered_ || keeps_order(progress, member)) &&
+        (!counted || counts_can_be_met(after(progress, member)))) {
       Id key = members[member].key;
       if (!is_named(member)) {
         const Id taken = progress[kTakenKeys];

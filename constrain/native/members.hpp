@@ -12,7 +12,7 @@
 namespace constrain {
 
 struct Member {
-  Id key;  // A pattern.
+  Id key;    // A pattern.
   Id value;  // A part.
   bool required;
   std::vector<Id> needs;

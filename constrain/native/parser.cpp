@@ -26,10 +26,12 @@ Parser::Parser(Arena& arena, Grammar& grammar) : chart(arena, grammar), closure_
 Id Parser::intern(const Position& position) {
   words_.assign({position.can_end, size32(position.threads)});
   for (const Thread& thread : position.threads) {
-    words_.insert(words_.end(), {thread.state, static_cast<Id>(thread.recording), thread.text, thread.kernel});
+    words_.insert(words_.end(),
+                  {thread.state, static_cast<Id>(thread.recording), thread.text, thread.kernel});
   }
   for (const auto [event, kernel] : position.events) words_.insert(words_.end(), {event, kernel});
-  if (bytes() > chart.arena.limits.grammar_bytes) throw LimitExceeded("grammar_bytes", "the memory of the parser");
+  if (bytes() > chart.arena.limits.grammar_bytes)
+    throw LimitExceeded("grammar_bytes", "the memory of the parser");
   return positions_.intern(words_);
 }
 
@@ -119,10 +121,13 @@ bool Parser::advance(const Position& from, uint8_t byte, Position& to) {
 }
 
 void Parser::merge_threads(std::vector<Thread>& threads) {
-  if (threads.size() > chart.arena.limits.ambiguity) throw LimitExceeded("ambiguity", "the partial parses at one byte");
+  if (threads.size() > chart.arena.limits.ambiguity)
+    throw LimitExceeded("ambiguity", "the partial parses at one byte");
   sort_unique(threads);
   size_t kept = 0;
-  const auto terminal = [](const Thread& thread) { return std::tuple(thread.state, thread.recording, thread.text); };
+  const auto terminal = [](const Thread& thread) {
+    return std::tuple(thread.state, thread.recording, thread.text);
+  };
   for_each_run(threads, terminal, [&](auto run) {
     Thread merged = run[0];
     if (run.size() > 1) {

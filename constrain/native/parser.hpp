@@ -1,8 +1,9 @@
 // The parser: a set of threads, each inside one terminal, stepped a byte at a time.
 //
-// When a thread's terminal can finish, its successors join at once and the thread itself stays if it can go on, so
-// every way to split the text is kept. Threads in the same automaton state merge, which keeps ambiguity polynomial.
-// Closures are memoised, so wherever the grammar is regular the parser runs as a lazy DFA.
+// When a thread's terminal can finish, its successors join at once and the thread itself stays if it can go
+// on, so every way to split the text is kept. Threads in the same automaton state merge, which keeps
+// ambiguity polynomial. Closures are memoised, so wherever the grammar is regular the parser runs as a lazy
+// DFA.
 #pragma once
 
 #include "closure.hpp"
@@ -55,7 +56,9 @@ class Parser {
     for (size_t at = 0; at < words.size(); at += 2) visit(Item{words[at], words[at + 1]});
   }
 
-  size_t bytes() const { return chart.bytes() + kernels_.bytes() + positions_.bytes() + expansions_.capacity() * 4; }
+  size_t bytes() const {
+    return chart.bytes() + kernels_.bytes() + positions_.bytes() + expansions_.capacity() * 4;
+  }
 
   Chart chart;
 

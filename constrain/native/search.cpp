@@ -31,7 +31,8 @@ Arena::Liveness Arena::settle(Id state) {
   Shape shape = shapes_[state];
   bool live = true;
   if (shape.kind == Kind::Concat) {
-    for (; live && shape.kind == Kind::Concat && states_[state].liveness == Liveness::Doubtful; shape = shapes_[state]) {
+    for (; live && shape.kind == Kind::Concat && states_[state].liveness == Liveness::Doubtful;
+         shape = shapes_[state]) {
       live = is_live(shape.a);
       state = shape.b;
     }
@@ -93,7 +94,9 @@ uint32_t Arena::search_for_distance(Id start) {
   };
   std::vector<Visit> visits{{start, kNone, 0}};
   Interner<Id> expanded;
-  const auto known = [&](Id state) { return states_[state].plain || nullable(state) || memo_slot(distances_, state, 0u); };
+  const auto known = [&](Id state) {
+    return states_[state].plain || nullable(state) || memo_slot(distances_, state, 0u);
+  };
   MinQueue<std::tuple<uint32_t, uint32_t, Id>> queue;  // Estimated total, estimated rest, visit.
   queue.push({0, 0, 0});
   while (!queue.empty()) {
@@ -146,14 +149,16 @@ std::optional<std::vector<std::string>> Arena::list_texts(Id pattern, size_t at_
   std::vector<std::string> texts;
   std::vector<std::pair<Id, std::string>> pending;
   if (is_live(pattern)) pending.emplace_back(pattern, "");
-  // Breadth first: each pending prefix stands for at least one more text, so an endless pattern soon overflows.
+  // Breadth first: each pending prefix stands for at least one more text, so an endless pattern soon
+  // overflows.
   for (size_t visited = 0; !pending.empty(); check_budget(visited, limits)) {
     std::vector<std::pair<Id, std::string>> longer;
     for (const auto& [state, text] : pending) {
       if (nullable(state)) texts.push_back(text);
       const ByteSet bytes = next_bytes(state);
       for (size_t byte = 0; byte < 256; ++byte) {
-        if (bytes[byte]) longer.emplace_back(step(state, static_cast<uint8_t>(byte)), text + static_cast<char>(byte));
+        if (bytes[byte])
+          longer.emplace_back(step(state, static_cast<uint8_t>(byte)), text + static_cast<char>(byte));
       }
       if (texts.size() + longer.size() > at_most) return std::nullopt;
     }

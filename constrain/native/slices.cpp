@@ -16,7 +16,13 @@ const CharRanges kClasses[] = {
     {{'a', 'z'}, {'A', 'Z'}},
     {{'a', 'z'}, {'A', 'Z'}, {' ', ' '}},
     // Letters with the rest of Unicode, but for its spaces.
-    {{'a', 'z'}, {'A', 'Z'}, {0xA1, 0x167F}, {0x1681, 0x1FFF}, {0x2060, 0x2FFF}, {0x3001, 0xFEFE}, {0xFF00, 0x10FFFF}},
+    {{'a', 'z'},
+     {'A', 'Z'},
+     {0xA1, 0x167F},
+     {0x1681, 0x1FFF},
+     {0x2060, 0x2FFF},
+     {0x3001, 0xFEFE},
+     {0xFF00, 0x10FFFF}},
     {{'a', 'z'}, {'A', 'Z'}, {' ', ' '}, {0xA0, 0x2027}, {0x202A, 0x10FFFF}},
     // What needs no escape in a JSON string and ends no line.
     {{' ', '!'}, {'#', '['}, {']', 0x2027}, {0x202A, 0x10FFFF}},
@@ -24,15 +30,15 @@ const CharRanges kClasses[] = {
 
 }  // namespace
 
-Slices::Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie)
-    : arena_(arena), vocabulary_(vocabulary), trie_(trie), slices_(std::size(kClasses)) {
+Slices::Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id root)
+    : arena_(arena), vocabulary_(vocabulary), trie_(trie), root_(root), slices_(std::size(kClasses)) {
   for (size_t at = 0; at < slices_.size(); ++at) {
     slices_[at].pattern = arena.repeat(arena.chars(kClasses[at]), 0, kUnbounded);
   }
 }
 
 std::optional<Slices::Shortcut> Slices::find(Id state) {
-  const uint8_t ceiling = arena_.literal_byte(state) < 0 ? safe_length(state, slices_[0].pattern) : 0;
+  const uint8_t ceiling = arena_.only_byte(state) < 0 ? safe_length(state, slices_[0].pattern) : 0;
   if (ceiling < kShortestWorthwhile) return std::nullopt;
   std::optional<Shortcut> best;
   uint32_t most = 0;
@@ -60,7 +66,8 @@ uint8_t Slices::safe_length(Id state, Id pattern) {
         const Id next_guide = arena_.step(guide, byte);
         if (next_guide == Arena::kNothing) continue;
         const Id next = arena_.step(own, byte);
-        if (next == Arena::kNothing || next == Arena::kEpsilon || pairs.size() > kMostStatePairs) return length;
+        if (next == Arena::kNothing || next == Arena::kEpsilon || pairs.size() > kMostStatePairs)
+          return length;
         pairs.intern({next, next_guide});
       }
     }
@@ -70,10 +77,13 @@ uint8_t Slices::safe_length(Id state, Id pattern) {
 }
 
 void Slices::build(Slice& slice) {
-  Slice built{slice.pattern, std::vector<uint8_t>(trie_.nodes.size(), kNotInSlice),
-              {kAnyLength + 1, std::vector<uint32_t>(vocabulary_.mask_words)}, std::vector<uint32_t>(kAnyLength + 1)};
-  summarise(built, Trie::kRoot, slice.pattern, 0);
-  for (size_t length = 1; length <= kAnyLength; ++length) {
+  Slice built{slice.pattern,
+              std::vector<uint8_t>(trie_.nodes.size(), kNotInSlice),
+              {kAnyLength + 1, std::vector<uint32_t>(vocabulary_.mask_words)},
+              std::vector<uint32_t>(kAnyLength + 1)};
+  summarise(built, root_, slice.pattern, 0);
+  // Length 0 is the tokens that end at the root, which are no part of this.
+  for (size_t length = 2; length <= kAnyLength; ++length) {
     built.count_up_to_length[length] += built.count_up_to_length[length - 1];
     for (size_t word = 0; word < vocabulary_.mask_words; ++word) {
       built.up_to_length[length][word] |= built.up_to_length[length - 1][word];
@@ -90,7 +100,8 @@ uint8_t Slices::summarise(Slice& slice, Id node, Id state, uint32_t depth) {
   uint8_t longest = length;
   for (Id child = trie_.nodes[node].children; child < trie_.nodes[node].children_end; ++child) {
     const Id next = arena_.step(state, trie_.labels[child]);
-    longest = std::max(longest, next == Arena::kNothing ? kNotInSlice : summarise(slice, child, next, depth + 1));
+    longest =
+        std::max(longest, next == Arena::kNothing ? kNotInSlice : summarise(slice, child, next, depth + 1));
   }
   return slice.longest_below[node] = longest;
 }

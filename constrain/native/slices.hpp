@@ -1,8 +1,8 @@
 // A shortcut for states that most tokens survive, such as the inside of a string or of a name.
 //
-// A slice is the tokens made of one class of characters, lower-case letters for instance. If a state survives every
-// text of that class up to some length, then the slice's tokens up to that length are allowed as one ready bitset,
-// and the walk skips each subtree that holds nothing else.
+// A slice is the tokens made of one class of characters, lower-case letters for instance. If a state survives
+// every text of that class up to some length, then the slice's tokens up to that length are allowed as one
+// ready bitset, and the walk skips each subtree that holds nothing else.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,8 @@ class Slices {
     uint8_t length;
   };
 
-  Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie);
+  // For the tokens that run past `root`.
+  Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id root);
 
   // The shortcut that covers the most tokens, if any is worth taking.
   std::optional<Shortcut> find(Id state);
@@ -41,6 +42,7 @@ class Slices {
   Arena& arena_;
   const Vocabulary& vocabulary_;
   const Trie& trie_;
+  Id root_;
   std::vector<Slice> slices_;
   size_t bytes_ = 0;
 };

@@ -3,115 +3,150 @@
 namespace constrain {
 namespace {
 
-// A smaller trie is walked faster than it is sliced.
-constexpr size_t kSlicedTrieSize = 4096;
+// A smaller subtree is walked faster than it is sliced.
+constexpr size_t kSlicedSubtreeSize = 8192;
+
+constexpr uint32_t kMostSuffixesCopied = 128;
 
 }  // namespace
 
 Splits::Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts)
-    : arena_(arena), vocabulary_(vocabulary), counts_(counts) {}
-
-size_t Splits::bytes() const {
-  size_t total = keys_.bytes() + splits_.capacity() * sizeof(splits_[0]) + token_sets_.bytes() + exit_lists_.bytes();
-  for (const auto& [trie_id, slices] : slices_) total += slices->bytes();
-  return total + trie_bytes_;
+    : arena_(arena), vocabulary_(vocabulary), counts_(counts) {
+  subtrees_.intern({0, Trie::kRoot, 0});
 }
 
-Split Splits::get(Id trie_id, Id state) {
-  std::optional<Split>& known =
-      memo_slot(splits_, keys_.intern({trie_id, arena_.clamp_counts(state, vocabulary_.longest)}), {});
-  if (!known) known = compute(trie_id, state);
+size_t Splits::bytes() const {
+  size_t total =
+      keys_.bytes() + splits_.capacity() * sizeof(splits_[0]) + pool_.bytes() + suffix_lists_.bytes();
+  for (const auto& [subtree, slices] : slices_) total += slices->bytes();
+  return total + subtrees_.bytes() + trie_bytes_;
+}
+
+const Trie& Splits::trie_of(Id subtree) const {
+  const Id trie = subtrees_[subtree].trie;
+  return trie == 0 ? vocabulary_.trie : suffix_tries_[trie - 1];
+}
+
+Split Splits::get(Id subtree, Id state) {
+  state = arena_.clamp_counts(state, vocabulary_.longest);
+  std::optional<Split>& known = memo_slot(splits_, keys_.intern({subtree, state}), {});
+  if (!known) known = compute(subtree, state);
   return *known;
 }
 
-Split Splits::compute(Id trie_id, Id state) {
-  state = arena_.clamp_counts(state, vocabulary_.longest);
-  walked_ = &trie(trie_id);
-  shortcut_ = find_shortcut(trie_id, state);
-  for (auto* scratch : {&finish_depths_, &inside_, &ending_, &leaving_}) scratch->clear();
-  walk(Trie::kRoot, state, 0);
+Split Splits::compute(Id subtree, Id state) {
+  const auto [trie, root, depth] = subtrees_[subtree];
+  walked_ = &trie_of(subtree);
+  shortcut_ = find_shortcut(subtree, state);
+  finishes_.clear();
+  departures_.clear();
+  inside_.clear();
+  ending_.clear();
+  walk(root, state, depth, kNone);
   ++counts_.walks;
 
-  Split split{.sparse = {}, .ending = token_sets_.store(ending_), .exits = intern_exits()};
+  Split split{.sparse = {}, .ending = pool_.store(ending_), .exits = find_exits(trie)};
   if (!shortcut_ && inside_.size() <= vocabulary_.mask_words / 4) {
-    split.sparse = token_sets_.store(inside_);
+    split.sparse = pool_.store(inside_);
     return split;
   }
   ++counts_.dense_walks;
   bitset_.assign(vocabulary_.mask_words, 0);
   if (shortcut_) std::copy_n(shortcut_->allowed, bitset_.size(), bitset_.begin());
   for (Id token : inside_) set_bit(bitset_.data(), token);
-  split.dense = token_sets_.store(bitset_).data();
+  split.dense = pool_.store(bitset_).data();
   return split;
 }
 
-std::optional<Slices::Shortcut> Splits::find_shortcut(Id trie_id, Id state) {
-  if (walked_->suffixes.size() < kSlicedTrieSize) return std::nullopt;
+std::optional<Slices::Shortcut> Splits::find_shortcut(Id subtree, Id state) {
+  if (walked_->past(root_of(subtree)).size() < kSlicedSubtreeSize) return std::nullopt;
   for (const auto& [sliced, slices] : slices_) {
-    if (sliced == trie_id) return slices->find(state);
+    if (sliced == subtree) return slices->find(state);
   }
-  slices_.emplace_back(trie_id, std::make_unique<Slices>(arena_, vocabulary_, *walked_));
+  slices_.emplace_back(subtree, std::make_unique<Slices>(arena_, vocabulary_, *walked_, root_of(subtree)));
   return slices_.back().second->find(state);
 }
 
-// Sorts the tokens below `node`, which `state` has reached alive.
-void Splits::walk(Id node, Id state, uint32_t depth) {
+// Sorts the tokens that run past `node`, which `state` has reached alive.
+void Splits::walk(Id node, Id state, uint32_t depth, Id finish) {
   const Trie& trie = *walked_;
   const Trie::Node parent = trie.nodes[node];
-  if (const int byte = arena_.literal_byte(state); byte >= 0 && finish_depths_.empty()) {
+  if (const int byte = arena_.only_byte(state); byte >= 0) {
     const Id child = trie.child(node, static_cast<uint8_t>(byte));
-    if (child != kNone) visit(child, arena_.step(state, static_cast<uint8_t>(byte)), depth + 1);
-    return;
+    const Id next = child == kNone ? Arena::kNothing : arena_.step(state, static_cast<uint8_t>(byte));
+    if (next == Arena::kNothing) return leave(parent.own_end, parent.end, finish);
+    leave(parent.own_end, trie.nodes[child].begin, finish);
+    visit(child, next, depth + 1, finish);
+    return leave(trie.nodes[child].end, parent.end, finish);
   }
   for (Id child = parent.children; child < parent.children_end; ++child) {
     if (shortcut_ && shortcut_->longest_below[child] <= shortcut_->length) continue;
     if (const Id next = arena_.step(state, trie.labels[child]); next != Arena::kNothing) {
-      visit(child, next, depth + 1);
-    } else if (!finish_depths_.empty()) {
-      leave(trie.nodes[child].begin, trie.nodes[child].end);
+      visit(child, next, depth + 1, finish);
+    } else if (finish != kNone) {
+      leave(trie.nodes[child].begin, trie.nodes[child].end, finish);
     }
   }
 }
 
-void Splits::visit(Id node, Id state, uint32_t depth) {
+void Splits::visit(Id node, Id state, uint32_t depth, Id finish) {
   ++counts_.nodes_visited;
   const Trie::Node here = walked_->nodes[node];
   std::vector<Id>& survivors = state == Arena::kEpsilon ? ending_ : inside_;
   for (const Suffix& suffix : walked_->ending_at(node)) survivors.push_back(suffix.token);
   if (here.own_end == here.end) return;
-  const bool finishes = arena_.nullable(state);
-  if (finishes) finish_depths_.push_back(depth);
+  if (!arena_.nullable(state)) return walk(node, state, depth, finish);
+
+  const Id own = size32(finishes_);
+  finishes_.push_back({node, finish, depth});
   if (state == Arena::kEpsilon) {
-    leave(here.own_end, here.end);
+    leave(here.own_end, here.end, own);
   } else {
-    walk(node, state, depth);
+    walk(node, state, depth, own);
   }
-  if (finishes) finish_depths_.pop_back();
+  if (finishes_[own].leaving == 0) {
+    finishes_.pop_back();
+  } else if (finish != kNone) {
+    finishes_[finish].leaving += finishes_[own].leaving;
+  }
 }
 
-// These tokens die in the terminal, so they go on from each place where it could have finished.
-void Splits::leave(uint32_t begin, uint32_t end) {
-  for (uint32_t at = begin; at < end; ++at) {
-    const Suffix suffix = walked_->suffixes[at];
-    for (uint32_t depth : finish_depths_) {
-      leaving_.push_back(suffix.token);
-      leaving_.push_back(suffix.offset + depth);
+void Splits::leave(uint32_t begin, uint32_t end, Id finish) {
+  if (finish == kNone || begin == end) return;
+  finishes_[finish].leaving += end - begin;
+  departures_.push_back({begin, end, finish});
+}
+
+Ids Splits::find_exits(Id trie) {
+  exits_.clear();
+  leaving_.clear();
+  for (const Finish& finish : finishes_) {
+    if (finish.leaving > kMostSuffixesCopied)
+      exits_.push_back(subtrees_.intern({trie, finish.node, finish.depth}));
+  }
+  for (const auto [begin, end, last] : departures_) {
+    // More leave at each earlier finish, so the first that is used in place ends the chain.
+    for (Id at = last; at != kNone && finishes_[at].leaving <= kMostSuffixesCopied;
+         at = finishes_[at].previous) {
+      for (uint32_t index = begin; index < end; ++index) {
+        leaving_.push_back(walked_->suffixes[index].token);
+        leaving_.push_back(walked_->suffixes[index].offset + finishes_[at].depth);
+      }
     }
   }
+  if (!leaving_.empty()) exits_.push_back(subtrees_.intern({merge_suffixes(), Trie::kRoot, 0}));
+  return pool_.store(exits_);
 }
 
 // Many states leave the same suffixes; with one trie between them, they share all later splits too.
-Id Splits::intern_exits() {
-  if (leaving_.empty()) return kNone;
-  const Id index = exit_lists_.intern(leaving_);
-  if (index == exits_.size()) {
-    std::vector<IdPair> pairs;
-    for (size_t at = 0; at < leaving_.size(); at += 2) pairs.push_back({leaving_[at], leaving_[at + 1]});
-    // Only a trie of suffixes holds a token twice.
-    if (walked_ != &vocabulary_.trie) sort_unique(pairs);
+Id Splits::merge_suffixes() {
+  const Id index = suffix_lists_.intern(leaving_);
+  if (index == suffix_tries_.size()) {
     std::vector<Suffix> suffixes;
-    for (const auto [token, offset] : pairs) suffixes.push_back({token, offset});
-    trie_bytes_ += exits_.emplace_back(vocabulary_.tokens, std::move(suffixes)).bytes();
+    for (size_t at = 0; at < leaving_.size(); at += 2) suffixes.push_back({leaving_[at], leaving_[at + 1]});
+    // Only in a trie of suffixes can two paths leave the same one.
+    if (walked_ != &vocabulary_.trie) sort_unique(suffixes);
+    trie_bytes_ += suffix_tries_.emplace_back(vocabulary_.tokens, std::move(suffixes)).bytes();
   }
   return index + 1;
 }

@@ -1,7 +1,8 @@
 // How one automaton state divides the tokens of a trie. This is the cache that masks are made from.
 //
-// A split knows nothing of the grammar around its terminal, so all grammars share it. The tokens that finish the
-// terminal part-way leave a smaller trie of suffixes, which the next terminal splits in turn.
+// A split knows nothing of the grammar around its terminal, so all grammars share it. The tokens that finish
+// the terminal part-way leave suffixes, which the next terminal splits in turn. Few suffixes are merged into
+// a small trie of their own; where many leave at one node, as after a space, the subtree is used in place.
 #pragma once
 
 #include <deque>
@@ -11,14 +12,21 @@
 namespace constrain {
 
 struct Split {
-  const uint32_t* dense = nullptr;  // The tokens that leave the terminal unfinished: a bitset if they are many,
-  Ids sparse;                       // and else a list.
-  Ids ending;                       // The tokens whose last byte is the last that the terminal can take.
-  Id exits = kNone;                 // The trie of what is left of the tokens that run past an end of the terminal.
+  const uint32_t* dense =
+      nullptr;  // The tokens that leave the terminal unfinished: a bitset if they are many,
+  Ids sparse;   // and else a list.
+  Ids ending;   // The tokens whose last byte is the last that the terminal can take.
+  Ids exits;    // The subtrees that hold what is left of the tokens that run past an end.
 };
 
 struct WalkCounts {
   uint64_t walks = 0, dense_walks = 0, nodes_visited = 0;
+};
+
+// What is left of the tokens that run past `root`, which lies `depth` bytes into its trie.
+struct Subtree {
+  Id trie, root;
+  uint32_t depth;
 };
 
 class Splits {
@@ -27,17 +35,31 @@ class Splits {
 
   Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts);
 
-  Split get(Id trie_id, Id state);
-  const Trie& trie(Id trie_id) const { return trie_id == kWholeTokens ? vocabulary_.trie : exits_[trie_id - 1]; }
+  Split get(Id subtree, Id state);
+  const Trie& trie_of(Id subtree) const;
+  Id root_of(Id subtree) const { return subtrees_[subtree].root; }
   size_t bytes() const;
 
  private:
-  Split compute(Id trie_id, Id state);
-  std::optional<Slices::Shortcut> find_shortcut(Id trie_id, Id state);
-  void walk(Id node, Id state, uint32_t depth);
-  void visit(Id node, Id state, uint32_t depth);
-  void leave(uint32_t begin, uint32_t end);
-  Id intern_exits();
+  // A node at which the terminal can finish, and how many tokens below it the terminal cannot take whole.
+  struct Finish {
+    Id node, previous;
+    uint32_t depth;
+    uint32_t leaving = 0;
+  };
+  // The suffixes [begin, end) die in the terminal, so they go on from `finish` and from each one before it.
+  struct Departure {
+    uint32_t begin, end;
+    Id finish;
+  };
+
+  Split compute(Id subtree, Id state);
+  std::optional<Slices::Shortcut> find_shortcut(Id subtree, Id state);
+  void walk(Id node, Id state, uint32_t depth, Id finish);
+  void visit(Id node, Id state, uint32_t depth, Id finish);
+  void leave(uint32_t begin, uint32_t end, Id finish);
+  Ids find_exits(Id trie);
+  Id merge_suffixes();
 
   Arena& arena_;
   const Vocabulary& vocabulary_;
@@ -45,17 +67,19 @@ class Splits {
 
   Interner<IdPair> keys_;
   std::vector<std::optional<Split>> splits_;
-  Pool token_sets_;
-  ListInterner exit_lists_;
-  std::deque<Trie> exits_;
+  Pool pool_;
+  Interner<Subtree> subtrees_;
+  ListInterner suffix_lists_;
+  std::deque<Trie> suffix_tries_;
   size_t trie_bytes_ = 0;
   std::vector<std::pair<Id, std::unique_ptr<Slices>>> slices_;
 
   // The walk in progress.
   const Trie* walked_ = nullptr;
   std::optional<Slices::Shortcut> shortcut_;
-  std::vector<uint32_t> finish_depths_;
-  std::vector<Id> inside_, ending_, leaving_, bitset_;
+  std::vector<Finish> finishes_;
+  std::vector<Departure> departures_;
+  std::vector<Id> inside_, ending_, exits_, leaving_, bitset_;
 };
 
 }  // namespace constrain

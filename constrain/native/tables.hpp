@@ -45,7 +45,8 @@ class HashIndex {
   void clear() {
     if (used_ == 0) return;
     // One large use must not make every later clear slow.
-    slots_.assign(slots_.size() > 16 * used_ ? std::max(slots_.size() / 4, kFirstSize) : slots_.size(), Slot{});
+    slots_.assign(slots_.size() > 16 * used_ ? std::max(slots_.size() / 4, kFirstSize) : slots_.size(),
+                  Slot{});
     used_ = 0;
   }
 

@@ -72,24 +72,27 @@ Trie::Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members)
       (key == 0 ? nodes[node].own_end : nodes.back().end) = ++at;
     }
     nodes[node].children_end = size32(nodes);
-    for (Id next = size32(nodes); next > nodes[node].children; --next) pending.emplace_back(next - 1, depth + 1);
+    for (Id next = size32(nodes); next > nodes[node].children; --next)
+      pending.emplace_back(next - 1, depth + 1);
   }
 }
 
 Id Trie::child(Id node, uint8_t byte) const {
   const Node& parent = nodes[node];
-  const void* found = std::memchr(labels.data() + parent.children, byte, parent.children_end - parent.children);
+  const void* found =
+      std::memchr(labels.data() + parent.children, byte, parent.children_end - parent.children);
   return found ? static_cast<Id>(static_cast<const uint8_t*>(found) - labels.data()) : kNone;
 }
 
 Id Trie::find(std::string_view prefix) const {
   Id node = kRoot;
-  for (size_t at = 0; at < prefix.size() && node != kNone; ++at) node = child(node, static_cast<uint8_t>(prefix[at]));
+  for (size_t at = 0; at < prefix.size() && node != kNone; ++at)
+    node = child(node, static_cast<uint8_t>(prefix[at]));
   return node;
 }
 
-Vocabulary::Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special,
-                       uint32_t width)
+Vocabulary::Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos,
+                       const std::vector<Id>& special, uint32_t width)
     : tokens(without_special(std::move(spellings), special)),
       eos_ids(std::move(eos)),
       size(width),

@@ -1,6 +1,7 @@
 // A byte trie of tokens, or of what is left of them. Immutable once built.
 #pragma once
 
+#include <compare>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,11 +14,13 @@ namespace constrain {
 struct Suffix {
   Id token;
   uint32_t offset;
+  auto operator<=>(const Suffix&) const = default;
 };
 
 class Trie {
  public:
-  // The children of a node are adjacent. Its subtree holds the suffixes [begin, end); those before `own_end` end here.
+  // The children of a node are adjacent. Its subtree holds the suffixes [begin, end); those before `own_end`
+  // end here.
   struct Node {
     uint32_t children = 0, children_end = 0;
     uint32_t begin, own_end, end;
@@ -32,19 +35,25 @@ class Trie {
 
   std::span<const Suffix> ending_at(Id node) const { return slice(nodes[node].begin, nodes[node].own_end); }
   std::span<const Suffix> under(Id node) const { return slice(nodes[node].begin, nodes[node].end); }
-  size_t bytes() const { return nodes.capacity() * (sizeof(Node) + 1) + suffixes.capacity() * sizeof(Suffix) + 128; }
+  std::span<const Suffix> past(Id node) const { return slice(nodes[node].own_end, nodes[node].end); }
+  size_t bytes() const {
+    return nodes.capacity() * (sizeof(Node) + 1) + suffixes.capacity() * sizeof(Suffix) + 128;
+  }
 
   std::vector<Node> nodes;
   std::vector<uint8_t> labels;  // The byte that leads to each node.
   std::vector<Suffix> suffixes;
 
  private:
-  std::span<const Suffix> slice(uint32_t begin, uint32_t end) const { return {suffixes.data() + begin, end - begin}; }
+  std::span<const Suffix> slice(uint32_t begin, uint32_t end) const {
+    return {suffixes.data() + begin, end - begin};
+  }
 };
 
 // The tokens of a model. Special tokens are kept out of the trie, so no text can be mistaken for one.
 struct Vocabulary {
-  Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special, uint32_t width);
+  Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special,
+             uint32_t width);
 
   bool is_ordinary(Id token) const { return token < tokens.size() && !tokens[token].empty(); }
   std::vector<Id> starting_with(std::string_view prefix) const;

@@ -19,7 +19,8 @@ constexpr Encoding kEncodings[] = {
 CharRanges clip(const CharRanges& ranges, uint32_t first, uint32_t last) {
   CharRanges clipped, merged;
   for (const auto& [low, high] : ranges) {
-    if (low <= high && low <= last && high >= first) clipped.emplace_back(std::max(low, first), std::min(high, last));
+    if (low <= high && low <= last && high >= first)
+      clipped.emplace_back(std::max(low, first), std::min(high, last));
   }
   std::ranges::sort(clipped);
   for (const auto& [low, high] : clipped) {
@@ -48,7 +49,8 @@ Id Arena::chars(const CharRanges& ranges) {
 // The last `length` bytes of the characters in the block that starts at `base`.
 Id Arena::utf8_tail(const CharRanges& ranges, uint32_t base, int length) {
   const uint32_t last = base + (1u << (6 * length)) - 1;
-  const auto range = std::ranges::partition_point(ranges, [&](const auto& other) { return other.second < base; });
+  const auto range =
+      std::ranges::partition_point(ranges, [&](const auto& other) { return other.second < base; });
   if (range == ranges.end() || range->first > last) return kNothing;
   if (length == 0) return kEpsilon;
   if (range->first <= base && range->second >= last) {
@@ -56,7 +58,8 @@ Id Arena::utf8_tail(const CharRanges& ranges, uint32_t base, int length) {
   }
   std::vector<IdPair> tails_and_bytes;
   for (uint32_t bits = 0; bits < 64; ++bits) {
-    tails_and_bytes.push_back({utf8_tail(ranges, base + (bits << (6 * (length - 1))), length - 1), 0x80 | bits});
+    tails_and_bytes.push_back(
+        {utf8_tail(ranges, base + (bits << (6 * (length - 1))), length - 1), 0x80 | bits});
   }
   return by_next_byte(tails_and_bytes);
 }

@@ -75,11 +75,17 @@ ByteSet WordList::next_bytes(Range range) const {
   return bytes;
 }
 
+int WordList::only_byte(Range range) const {
+  const int byte = byte_at(words_[range.low], range.depth);
+  return byte == byte_at(words_[range.high - 1], range.depth) ? byte : -1;
+}
+
 uint32_t WordList::shortest(Range range) const {
   uint32_t best = kUnbounded;
   for (uint32_t at = range.low; at < range.high && best > 0; ++at) {
     const Word word = words_[at];
-    best = std::min(best, to_boundary_.empty() ? word.length - range.depth : to_boundary_[word.start + range.depth]);
+    best = std::min(
+        best, to_boundary_.empty() ? word.length - range.depth : to_boundary_[word.start + range.depth]);
   }
   return best;
 }

@@ -1,5 +1,5 @@
-// A sorted list of byte strings that acts as a trie without being built into one: the words that share a prefix
-// are a range of the list. It serves large option lists and, as a suffix array, `substring`.
+// A sorted list of byte strings that acts as a trie without being built into one: the words that share a
+// prefix are a range of the list. It serves large option lists and, as a suffix array, `substring`.
 #pragma once
 
 #include <string>
@@ -23,6 +23,8 @@ class WordList {
   Range all() const { return {0, size32(words_), 0}; }
   Range step(Range range, uint8_t byte) const;
   ByteSet next_bytes(Range range) const;
+  // The next byte of every word, or -1 if they differ or one has ended.
+  int only_byte(Range range) const;
   // The fewest bytes that lead from this range to the end of a word.
   uint32_t shortest(Range range) const;
   size_t bytes() const { return text_.size() + words_.size() * sizeof(Word) + to_boundary_.size() * 4; }

@@ -1,0 +1,59 @@
+# Each target sets up what it needs in $(VENV). A C++20 compiler and Python 3.11+ must be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := $(wildcard constrain/native/*.cpp constrain/native/*.hpp)
+TORCH ?= torch==2.13.0
+
+.PHONY: install demo test lint format sanitize sanitize-threads bench clean
+
+install: $(VENV)/.installed
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(TORCH) scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable .
+	touch $@
+
+# The last two are wanted only for the vocabulary files that they ship.
+$(VENV)/.dev: pyproject.toml | install
+	$(PIP) --upgrade "pip>=25.1"
+	$(PIP) --group dev
+	$(PIP) --no-deps llama-models mistral-common
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev
+	$(PIP) llguidance
+	$(PIP) --no-deps xgrammar apache-tvm-ffi
+	touch $@
+
+demo: install
+	$(BIN)/constrain audit recall --model HuggingFaceTB/SmolLM2-135M-Instruct --precisions fp16,int8,nf4 --limit 6 --out out/demo
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+sanitize: $(VENV)/.dev
+	tests/sanitize.sh $(BIN) address,undefined tests/matching
+
+sanitize-threads: $(VENV)/.dev
+	tests/sanitize.sh $(BIN) thread tests/matching -k threads
+
+clean:
+	rm -rf build out $(VENV)

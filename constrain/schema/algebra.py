@@ -6,12 +6,22 @@ early, since most alternatives of a `oneOf` or a `not` contradict what is alread
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 from constrain.errors import SchemaError
 from constrain.grammar.nodes import Choice
+from constrain.schema.numbers import NumberShape
 from constrain.schema.objects import ANY_OBJECT, KeyRule, ObjectShape
+from constrain.schema.overlap import (
+    MOST_EXCEPTIONS,
+    MOST_RIVALS_IN_DEPTH,
+    Omitted,
+    is_tangled,
+    plainest,
+    untangled,
+)
 from constrain.schema.reader import Reader
 from constrain.schema.strings import ANY_STRING, StringShape
 from constrain.schema.terms import (
@@ -34,17 +44,8 @@ from constrain.schema.values import WHOLE_KINDS, where_applicable
 Shapes = Sequence[Shape]
 
 _PROBE_DEPTH = 6
-_MOST_EXCEPTIONS = 48
-
-
-@dataclass(slots=True, eq=False)
-class Omitted(Shape):
-    """Stands for valid objects that were left out. It keeps a union that lacks them from passing for
-    empty."""
-
-    kind = "omitted"
-
-    source: Source
+# A pair of branches is told apart in a small part of the time that an alternative takes.
+_PAIRS_PER_ALTERNATIVE = 10
 
 
 class Algebra:
@@ -73,7 +74,7 @@ class Algebra:
         rest."""
         empty = self._empty.get(term)
         if empty is None:
-            if self._probes == _PROBE_DEPTH:
+            if self._probes == _PROBE_DEPTH or is_tangled(term):
                 return False
             self._empty[term] = False
             self._probes += 1
@@ -179,15 +180,39 @@ class Algebra:
 
     def _one(self, shape: Shape, one: One) -> Shapes:
         branches = [(part, allowed) for part in one.parts if (allowed := self.within(shape, part))]
-        if len(branches) > 1 and (strings := _listed_once([allowed for _, allowed in branches])) is not None:
-            return strings
+        if len(branches) > 1 and (listed := _listed_once([allowed for _, allowed in branches])) is not None:
+            return listed
         found: list[Shape] = []
-        for index, (_, allowed) in enumerate(branches):
-            most = len(allowed) + _MOST_EXCEPTIONS
-            for other, _ in branches[:index] + branches[index + 1 :]:
-                allowed = _plainest(self._all(allowed, [negate(other)]), most, one.source)
-            found += allowed
+        self.effort.spend(sum(len(allowed) for _, allowed in branches) ** 2 // 2 // _PAIRS_PER_ALTERNATIVE)
+        rivals: list[list[Term]] = [[] for _ in branches]
+        for first, second in combinations(range(len(branches)), 2):
+            if not self._are_apart(branches[first][1], branches[second][1]):
+                rivals[first].append(branches[second][0])
+                rivals[second].append(branches[first][0])
+        for (_, allowed), others in zip(branches, rivals, strict=True):
+            found += self._failing(allowed, others, one.source)
         return _union(found)
+
+    def _failing(self, shapes: Shapes, rivals: list[Term], source: Source) -> Shapes:
+        """The values of one branch of a `oneOf` that are in none of its rivals."""
+        most = len(shapes) + MOST_EXCEPTIONS
+        for rival in rivals:
+            shapes = self._all(shapes, [negate(rival)])
+            if len(rivals) > MOST_RIVALS_IN_DEPTH:
+                shapes = untangled(shapes, source)
+            if len(rivals) > 1:
+                shapes = plainest(shapes, most, source)
+        return shapes
+
+    def _are_apart(self, firsts: Shapes, seconds: Shapes) -> bool:
+        """A quick test for objects that differ in a required name, as most branches do."""
+        return all(
+            type(first) is ObjectShape
+            and type(second) is ObjectShape
+            and first.clashes(second, self.is_empty)
+            for first in firsts
+            for second in seconds
+        )
 
     def _name_rule(self, term: Names) -> Leaf:
         if term not in self._name_rules:
@@ -215,20 +240,14 @@ def _union(shapes: list[Shape]) -> Shapes:
 
 
 def _listed_once(branches: list[Shapes]) -> Shapes | None:
-    """If each branch is a list of strings, those in exactly one. Pair by pair, a long list would be slow."""
-    seen: Counter[str] = Counter()
-    for shapes in branches:
-        if len(shapes) > 1 or not isinstance(shapes[0], StringShape) or shapes[0].options is None:
-            return None
-        seen.update(shapes[0].options)
-    options = frozenset(option for option, count in seen.items() if count == 1)
-    return [StringShape(options)] if options else []
-
-
-def _plainest(shapes: Shapes, most: int, source: Source) -> Shapes:
-    """The ways to fail every other branch multiply. Keep those that ask for the fewest members."""
-    if len(shapes) <= most or shapes[0].kind != "object":
-        return shapes
-    objects = [shape for shape in shapes if isinstance(shape, ObjectShape)]
-    objects.sort(key=lambda shape: len(shape.required) + len(shape.witnesses))
-    return [*objects[: most - 1], Omitted(source)]
+    """If each branch is a list of scalars, those in exactly one. Pair by pair, a long list would be slow."""
+    lists = [shape for shapes in branches for shape in shapes if isinstance(shape, StringShape | NumberShape)]
+    if len(lists) != len(branches) or any(len(shapes) > 1 for shapes in branches):
+        return None
+    if any(shape.options is None for shape in lists):
+        return None
+    seen = Counter(option for shape in lists for option in shape.options or ())
+    once: list[Any] = [
+        (shape, [option for option in shape.options or () if seen[option] == 1]) for shape in lists
+    ]
+    return _union([replace(shape, options=frozenset(options)) for shape, options in once if options])

@@ -10,7 +10,7 @@ from constrain.grammar.nodes import Node
 from constrain.grammar.regex import read_ecmascript
 from constrain.schema.formats import format_pattern
 from constrain.schema.numbers import ANY_NUMBER, Bound, NumberShape, common_step
-from constrain.schema.numerals import LARGEST_MODULUS, modulus_of
+from constrain.schema.numerals import TOO_FINE, is_enforceable
 from constrain.schema.strings import ANY_STRING, StringShape
 from constrain.schema.terms import Leaf, Shape
 from constrain.schema.values import (
@@ -50,6 +50,8 @@ def read_types(raw: Raw, bare: bool) -> dict[str, Shape]:
     """By kind, the widest shape that `type` allows."""
     if "type" not in raw:
         return WHOLE_KINDS
+    if isinstance(raw["type"], str) and (shape := (_BARE_TYPES if bare else _TYPES).get(raw["type"])):
+        return {shape.kind: shape}
     names = raw["type"] if isinstance(raw["type"], list | tuple) else [raw["type"]]
     shapes: dict[str, Shape] = {}
     for name in names:
@@ -101,8 +103,8 @@ def read_number(raw: Raw, widest: NumberShape) -> tuple[Shape, ...]:
         divisor = exact_number("multipleOf", raw["multipleOf"])
         if divisor <= 0:
             raise Unreadable("multipleOf", f"expected a number above 0, found {describe(raw['multipleOf'])}")
-        if modulus_of(divisor) > LARGEST_MODULUS:
-            raise Unenforceable("multipleOf", f"its digits make a number above {LARGEST_MODULUS:,}")
+        if not is_enforceable(divisor):
+            raise Unenforceable("multipleOf", TOO_FINE)
         step = common_step(step, divisor)
     low = max(_read_bounds(raw, "minimum", "exclusiveMinimum"), default=None)
     high = min(_read_bounds(raw, "maximum", "exclusiveMaximum"), key=Bound.as_upper, default=None)

@@ -22,7 +22,9 @@ from constrain.grammar.nodes import (
 )
 from constrain.schema.numbers import Bound, Number, NumberShape
 
-LARGEST_MODULUS = 2**32 - 1
+# The automaton has a state for each remainder, and may have to search them all for a way to finish.
+_LARGEST_MODULUS = 99_999
+TOO_FINE = "the step has more than five significant digits"
 
 
 @lru_cache(maxsize=128)
@@ -57,21 +59,24 @@ _SHORTEST = Difference(
 _ZERO = Bound(0)
 
 
-def decimal_places(value: Number) -> int:
+def _decimal_places(value: Number) -> int:
     places = 0
     while 10**places % value.denominator:
         places += 1
     return places
 
 
-def shortest_numeral(value: Number) -> str:
+def _shortest_numeral(value: Number) -> str:
     whole, fraction = _split(abs(value))
     return f"{'-' if value < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"
 
 
-def modulus_of(step: Number) -> int:
-    """The digits of `step` as a whole number."""
-    return int(step * 10 ** decimal_places(step))
+def _digits(step: Number) -> str:
+    return str(int(step * 10 ** _decimal_places(step)))
+
+
+def is_enforceable(step: Number) -> bool:
+    return int(_digits(step).rstrip("0")) <= _LARGEST_MODULUS
 
 
 def one_numeral(shape: NumberShape) -> Node:
@@ -87,7 +92,7 @@ def numerals(shape: NumberShape) -> Node:
 
 
 def _listed(options: frozenset[Number], bare: bool) -> Node:
-    texts = sorted(shortest_numeral(value).encode() for value in options)
+    texts = sorted(_shortest_numeral(value).encode() for value in options)
     wholes = Options(tuple(text for text in texts if b"." not in text))
     fractions = Options(tuple(text for text in texts if b"." in text))
     return Choice((wholes if bare else _then(wholes, _ZERO_FRACTION), _then(fractions, _ZEROS)))
@@ -116,7 +121,11 @@ def _numerals(
 
 def _multiples(step: Number) -> Node:
     """A numeral with fewer decimals than the step stands for its digits times a power of ten."""
-    places, modulus = decimal_places(step), modulus_of(step)
+    places, digits = _decimal_places(step), _digits(step)
+    modulus = int(digits.rstrip("0"))
+    if zeros := digits.removeprefix(str(modulus)):
+        leading = Intersection((_then(_digit(1, 9), _DIGITS), DigitMultiple(modulus)))
+        return _then(_SIGN, Choice((_digit(0, 0), _then(leading, zeros))), _ZERO_FRACTION)
     alternatives = []
     for written in range(places + 1):
         node = _then(_SIGN, _WHOLE, _then(".", Repeat(_DIGIT, written, written)) if written else EMPTY)
@@ -131,7 +140,7 @@ def _multiples(step: Number) -> Node:
 
 def _split(value: Number) -> tuple[int, str]:
     """The whole part and the decimals of a number that is not negative."""
-    places = decimal_places(value)
+    places = _decimal_places(value)
     whole, fraction = divmod(int(value * 10**places), 10**places)
     return whole, f"{fraction:0{places}}" if places else ""
 

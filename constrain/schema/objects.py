@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from constrain.grammar import automata
 from constrain.grammar.nodes import Node
@@ -26,6 +27,9 @@ class KeyRule:
     patterns: tuple[Node, ...]
     inside: bool
     value: Term
+
+    def meaning(self) -> Hashable:
+        return self.patterns, self.inside, self.value
 
     def covers(self, name: str) -> bool:
         return self.inside == any(automata.matches(pattern, name.encode()) for pattern in self.patterns)
@@ -57,12 +61,8 @@ class ObjectShape(Shape):
         return ruled_value(self.rules, name) if term is None else term
 
     def meet(self, other: "ObjectShape", is_empty: IsEmpty) -> Sequence["ObjectShape"]:
-        for name in other.required:
-            if is_empty(both(self.value(name), other.value(name))):
-                return ()
-        for name in self.required - other.required:
-            if (term := other.value(name)) is not TRUE and is_empty(both(self.properties[name], term)):
-                return ()
+        if self.clashes(other, is_empty):
+            return ()
         met = [
             mine._joined(theirs)
             for mine in self.naming(other.properties)
@@ -73,6 +73,18 @@ class ObjectShape(Shape):
                 shape for shape in met if not any(is_empty(shape.properties[name]) for name in shape.required)
             ]
         return [shape for shape in met if not shape._is_impossible(is_empty)]
+
+    def clashes(self, other: "ObjectShape", is_empty: IsEmpty) -> bool:
+        """Whether one requires a name that can have no value in both. Plain clashes are looked for first."""
+        doubtful = []
+        for name in sorted(self.required | other.required):
+            mine, theirs = self.value(name), other.value(name)
+            term = both(mine, theirs)
+            if term is FALSE:
+                return True
+            if term is not mine or name not in self.required:
+                doubtful.append(term)
+        return any(map(is_empty, doubtful))
 
     def naming(self, names: Iterable[str]) -> list["ObjectShape"]:
         """Shapes for the same objects in which no witness is one of `names`: each may have been any of
@@ -105,7 +117,7 @@ class ObjectShape(Shape):
                 properties[name] = both(properties[name], ruled_value(other.rules, name))
         for name, term in other.properties.items():
             properties[name] = both(self.value(name), term)
-        return ObjectShape(
+        joined = ObjectShape(
             properties,
             self.required | other.required,
             tuple(dict.fromkeys(self.declared + other.declared)) if other.declared else self.declared,
@@ -113,8 +125,10 @@ class ObjectShape(Shape):
             max(self.low, other.low),
             lower_of(self.high, other.high),
             self.needs + tuple(need for need in other.needs if need not in self.needs),
-            self.witnesses + tuple(witness for witness in other.witnesses if witness not in self.witnesses),
+            tuple({witness.meaning(): witness for witness in self.witnesses + other.witnesses}.values()),
         )
+        # Callers see by identity that a constraint changed nothing.
+        return self if _fields(joined) == _fields(self) else joined
 
     def _is_impossible(self, is_empty: IsEmpty) -> bool:
         if self.high is not None and max(self.low, len(self.required) + bool(self.witnesses)) > self.high:
@@ -153,7 +167,13 @@ class ObjectShape(Shape):
             facts: list[Hashable] = [
                 (name, part) for name, term in self.properties.items() for part in conjuncts(term)
             ]
-            facts += [*self.required, *self.rules, *self.needs, *self.witnesses, (self.declared,)]
+            facts += [
+                *self.required,
+                *self.rules,
+                *self.needs,
+                *map(KeyRule.meaning, self.witnesses),
+                (self.declared,),
+            ]
             facts += [bound for bound in enumerate((self.low or None, self.high)) if bound[1] is not None]
             if self.witnesses:
                 facts += [(name, None) for name in self.properties]
@@ -162,6 +182,8 @@ class ObjectShape(Shape):
 
 
 ANY_OBJECT = ObjectShape({})
+
+_fields = attrgetter("required", "rules", "needs", "witnesses", "low", "high", "declared", "properties")
 
 
 def ruled_value(rules: Iterable[KeyRule], name: str) -> Term:

@@ -28,6 +28,7 @@ from constrain.schema.keywords import (
 )
 from constrain.schema.objects import ObjectShape
 from constrain.schema.references import References
+from constrain.schema.strings import StringShape
 from constrain.schema.terms import (
     FALSE,
     IGNORED,
@@ -52,7 +53,10 @@ _APPLICATORS = frozenset([*_REFERENCES, "allOf", "anyOf", "oneOf", "if", "depend
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _SCALAR = STRING_KEYWORDS | NUMBER_KEYWORDS | {"type"}
 _COMPOUND = _APPLICATORS | {"not", "enum", "const", "propertyNames", *_UNEVALUATED}
-_KEYWORDS = _SCALAR | _COMPOUND | ARRAY_KEYWORDS | OBJECT_KEYWORDS
+NESTING_KEYWORDS = _APPLICATORS | ARRAY_KEYWORDS | OBJECT_KEYWORDS
+_LOCAL = _SCALAR | ARRAY_KEYWORDS | OBJECT_KEYWORDS
+_KEYWORDS = _LOCAL | _COMPOUND
+_TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") for typed in ([], ["type"])}
 
 _DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 
@@ -80,6 +84,7 @@ class Reader:
         self._references = References(document, draft)
         self._sources: dict[tuple[int, Scope], Source] = {}
         self._targets: dict[tuple[str, str, Scope], Term] = {}
+        self._tags: dict[frozenset[str], Leaf] = {}
         self.root = self._term(document, self._references.root_scope, None, ("#",))
 
     def refuse(self, place: str, reason: str) -> None:
@@ -120,11 +125,13 @@ class Reader:
                 return TRUE if raw else FALSE
             raise SchemaError(f"{pointer(parent, path)}: expected a schema, found {describe(raw)}")
         keywords = _KEYWORDS.intersection(raw)
+        if not keywords:
+            return TRUE
         if keywords <= _SCALAR:
-            if not keywords:
-                return TRUE
             if (leaf := self._shared_leaf(raw, keywords)) is not None:
                 return leaf
+        elif keywords in _TAG_KEYWORDS and (leaf := self._tag_leaf(raw)) is not None:
+            return leaf
         if self._references.id_keyword in raw:
             scope = self._references.enter(scope, raw)
         if parent and "$ref" in keywords and (len(keywords) == 1 or self._reference_alone):
@@ -150,6 +157,21 @@ class Reader:
         except (Unreadable, TypeError):  # a wrong or unhashable value, which the long way reports
             return None
 
+    def _tag_leaf(self, raw: dict[str, Any]) -> Leaf | None:
+        """A list of strings. These tell the branches of most unions apart, so they are made easy to
+        compare."""
+        values = raw["enum"] if "enum" in raw else [raw["const"]]
+        if (
+            raw.get("type", "string") != "string"
+            or type(values) is not list
+            or set(map(type, values)) != {str}
+        ):
+            return None
+        tags = frozenset(values)
+        if tags not in self._tags:
+            self._tags[tags] = Leaf({"string": (StringShape(tags),)}, tags)
+        return self._tags[tags]
+
     def _target(self, keyword: str, reference: Any, scope: Scope) -> Term:
         term = self._targets.get((keyword, reference, scope)) if isinstance(reference, str) else None
         if term is None:
@@ -161,10 +183,15 @@ class Reader:
         raw = source.raw
         if self._reference_alone and "$ref" in raw:
             return self._target("$ref", raw["$ref"], source.scope)
+        if _LOCAL.isdisjoint(raw):
+            parts = [
+                part for keyword in raw if keyword in _COMPOUND for part in self._compound(source, keyword)
+            ]
+            return parts[0] if len(parts) == 1 and type(parts[0]) is not Source else All(parts)
         leaf = self._leaf(source)
         if _COMPOUND.isdisjoint(raw):
             return leaf
-        parts: list[Term] = [leaf]
+        parts = [leaf]
         for keyword in raw:
             if keyword in _COMPOUND:
                 parts += self._compound(source, keyword)
@@ -200,7 +227,7 @@ class Reader:
 
     def applied(self, source: Source) -> Iterator[Applied]:
         """The keywords of `source` that apply subschemas to the value itself."""
-        for keyword in _APPLICATORS.intersection(source.raw):
+        for keyword in filter(_APPLICATORS.__contains__, source.raw):
             yield from self._apply(source, keyword)
 
     def _apply(self, source: Source, keyword: str) -> Iterator[Applied]:
@@ -220,17 +247,14 @@ class Reader:
             test, then, otherwise = (
                 subschema_at(source, name, self.child) for name in ("if", "then", "else")
             )
-            yield _conditional(test, then, otherwise)
+            cases = [(test, then), (negate(test), otherwise)]
+            yield Applied(TRUE if then is otherwise is TRUE else Some(map(All, cases)), [cases])
         else:
             for name, value in mapping_at(raw, keyword).items():
                 if keyword == "dependentSchemas" or isinstance(value, dict | bool):
                     present = only(ObjectShape({name: TRUE}, frozenset([name])))
-                    yield _conditional(present, self.child(value, source, (keyword, name)), TRUE)
-
-
-def _conditional(test: Term, then: Term, otherwise: Term) -> Applied:
-    cases = [(test, then), (negate(test), otherwise)]
-    return Applied(TRUE if then is otherwise is TRUE else Some(map(All, cases)), [cases])
+                    then, absent = self.child(value, source, (keyword, name)), negate(present)
+                    yield Applied(Some((absent, then)), [[(present, then), (absent,)]])
 
 
 def _declare_later(leaf: Leaf) -> list[Term]:

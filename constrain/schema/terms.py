@@ -44,12 +44,14 @@ class Shape:
 
 
 class Leaf(Term):
-    """The values of these shapes, which are listed by kind."""
+    """The values of these shapes, which are listed by kind. If they are just some strings, `tags` has
+    them."""
 
-    __slots__ = ("shapes",)
+    __slots__ = ("shapes", "tags")
 
-    def __init__(self, shapes: dict[str, tuple[Shape, ...]]) -> None:
+    def __init__(self, shapes: dict[str, tuple[Shape, ...]], tags: frozenset[str] | None = None) -> None:
         self.shapes = shapes
+        self.tags = tags
         self.inverse = None
 
 
@@ -174,6 +176,14 @@ def both(first: Term, second: Term) -> Term:
         return first
     if first is TRUE or second is FALSE:
         return second
+    if type(first) is Leaf and type(second) is Leaf:
+        if first.shapes.keys().isdisjoint(second.shapes):
+            return FALSE
+        if first.tags and second.tags:
+            if first.tags.isdisjoint(second.tags):
+                return FALSE
+            if first.tags <= second.tags or second.tags <= first.tags:
+                return first if first.tags <= second.tags else second
     parts = conjuncts(first)
     added = tuple(part for part in conjuncts(second) if part not in parts)
     if any(part.inverse in parts for part in added):

@@ -1,18 +1,20 @@
 """Writes shapes out as a grammar."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 
 from constrain.grammar.nodes import NOTHING, Choice, Node, Options, Rule, Sequence, Terminal
-from constrain.schema.algebra import Algebra, Omitted
+from constrain.schema.algebra import Algebra
 from constrain.schema.arrays import ArrayShape
 from constrain.schema.items import Items
 from constrain.schema.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
 from constrain.schema.layout import OUTERMOST, Layout, Openers, after
 from constrain.schema.members import write_members
 from constrain.schema.numbers import NumberShape
-from constrain.schema.numerals import numerals
+from constrain.schema.numerals import TOO_FINE, is_enforceable, numerals
 from constrain.schema.objects import ObjectShape
+from constrain.schema.overlap import Omitted
 from constrain.schema.reader import Reader
 from constrain.schema.spelling import string_body
 from constrain.schema.strings import StringShape
@@ -76,6 +78,9 @@ class Writer:
         if type(shape) is StringShape:
             return Sequence((openers.quote, string_body(shape)))
         if type(shape) is NumberShape:
+            if shape.step and not is_enforceable(shape.step):
+                self._reader.refuse(self._reader.effort.place(), f"with another multipleOf, {TOO_FINE}")
+                shape = replace(shape, step=1 if shape.step.denominator == 1 else None)
             body = numerals(shape)
             return (
                 after(openers.space, body)

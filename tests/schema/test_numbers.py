@@ -28,7 +28,7 @@ def test_ranges_and_multiples_are_exact(seed):
     for _ in range(40):
         keywords = {keyword: random_decimal(rng) for keyword in rng.sample(sorted(TESTS), 2)}
         if "multipleOf" in keywords:
-            keywords["multipleOf"] = Decimal(rng.choice(["0.01", "0.25", "1.5", "7", "10", "0.004", "12"]))
+            keywords["multipleOf"] = Decimal(rng.choice(["0.01", "0.25", "1.5", "7", "10", "0.004", "1200"]))
         kind, negated = rng.choice(["integer", "number"]), rng.random() < 0.3
         accepts = acceptor({"type": kind} | ({"not": keywords} if negated else keywords))
         values = [random_decimal(rng) for _ in range(30)]

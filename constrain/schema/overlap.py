@@ -1,0 +1,58 @@
+"""Keeps a `oneOf` of many overlapping objects small.
+
+An object must fail every other branch, and the ways to fail multiply. Most of them are exotic: the object has
+the keys of several branches, with values that are wrong for each. Those are left out, which is never done
+silently and never lets an invalid value in.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from constrain.schema.objects import ObjectShape
+from constrain.schema.reader import NESTING_KEYWORDS
+from constrain.schema.terms import FALSE, TRUE, Not, Shape, Source, Term, conjuncts
+
+MOST_EXCEPTIONS = 24
+MOST_RIVALS_IN_DEPTH = 2
+
+
+@dataclass(slots=True, eq=False)
+class Omitted(Shape):
+    """Stands for valid objects that were left out. It keeps a union that lacks them from passing for
+    empty."""
+
+    kind = "omitted"
+
+    source: Source
+
+
+def is_tangled(term: Term) -> bool:
+    """Whether `term` negates several schemas that have subschemas, so that it could multiply out in turn."""
+    negated = (part.inverse for part in conjuncts(term) if type(part) is Not)
+    return sum(type(part) is not Source or not NESTING_KEYWORDS.isdisjoint(part.raw) for part in negated) > 1
+
+
+def untangled(shapes: Sequence[Shape], source: Source) -> Sequence[Shape]:
+    """Without the objects that have a tangled member."""
+    kept: list[Shape] = []
+    for shape in shapes:
+        if isinstance(shape, ObjectShape):
+            tangled = [name for name, term in shape.properties.items() if is_tangled(term)]
+            if (
+                shape.required.intersection(tangled)
+                or sum(rule.value is not TRUE for rule in shape.witnesses) > 1
+            ):
+                continue
+            for name in tangled:
+                shape = shape.having(name, FALSE)
+        kept.append(shape)
+    return kept if kept == list(shapes) else [*kept, Omitted(source)]
+
+
+def plainest(shapes: Sequence[Shape], most: int, source: Source) -> Sequence[Shape]:
+    """At most `most` shapes: those that ask for the fewest members."""
+    if len(shapes) <= most or shapes[0].kind != "object":
+        return shapes
+    objects = [shape for shape in shapes if isinstance(shape, ObjectShape)]
+    objects.sort(key=lambda shape: len(shape.required) + len(shape.witnesses))
+    return [*objects[: most - 1], Omitted(source)]

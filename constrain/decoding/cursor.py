@@ -98,7 +98,9 @@ class Cursor:
 
     def active_since(self, offset: int) -> dict[OpenSpan, int]:
         """The spans that were active from `offset` on, each with the last offset at which it was."""
-        return {span: frame.offset for frame in reversed(list(self._since(offset))) for span in frame.active}
+        # Of the frames at one offset only the last counts: the others come before a span was closed.
+        frames = {frame.offset: frame for frame in reversed(list(self._since(offset)))}
+        return {span: at for at, frame in frames.items() for span in frame.active}
 
     def _since(self, offset: int) -> Iterator[_Frame]:
         for frame in reversed(self._frames):
@@ -125,10 +127,7 @@ class Cursor:
         nothing."""
         for span in reversed(self._frames[-1].active):
             if isinstance(span.node.label, Gen | Select) and self.can_close(span):
-                # Closing empty spans in a repeat would go on for ever.
-                idle = span.start == self.offset and self.has_closed(span.node)
-                if not idle:
-                    return span
+                return span
         return self._whole if self.matcher.can_end else None
 
     def takes_any_token(self) -> bool:
@@ -136,9 +135,9 @@ class Cursor:
         return self.ending() is not None and not any(label.steer for _, label in self.active(Gen))
 
     def is_bound_to(self, span: OpenSpan) -> bool:
-        """Whether the text has entered the span, or has no way round it."""
+        """Whether the text is inside the span, has passed through it, or has no way round it."""
         if span.start < self.offset:
-            return True
+            return span in self._frames[-1].active or bool(self.closings(span.node, span.start + 1))
         inside = self.matcher.fork()
         inside.commit(Boundary(span.node, False))
         masks = self._vocabulary.new_mask(), self._vocabulary.new_mask()
@@ -160,6 +159,10 @@ class Cursor:
         """Keep only the parses in which a span of this node closes here."""
         self._move(Boundary(node, True), 0)
 
+    def enter_any(self, nodes: Sequence[Marked]) -> bool:
+        """Keep only the parses in which the first of these nodes that can open here does so."""
+        return any(self._move(Boundary(node, False), 0) for node in nodes)
+
     def rewind(self, offset: int) -> None:
         """Take back the text after `offset`. What was closed at `offset` stays closed."""
         while self._frames[-1].offset > offset:
@@ -171,7 +174,11 @@ class Cursor:
         offset = self.offset + length
         if not self._whole.take(move, offset):
             return False
-        live = [span for span in self._frames[-1].live if span.take(move, offset)]
+        live = [
+            span
+            for span in self._frames[-1].live
+            if (span.start == offset and move == Boundary(span.node, False)) or span.take(move, offset)
+        ]
         self._frames.append(self._frame(move, offset, live))
         return True
 

@@ -1,11 +1,11 @@
 """The decode loop, as a state machine that asks for logits and is given them.
 
-One loop thus serves single runs, streams and batches. Each turn does one thing: close a span that has used
-up its budget, score a select by likelihood, or pick a token.
+One loop thus serves single runs, streams and batches. Each turn does one thing: score a select by
+likelihood, close a span that has used up its budget, or pick a token.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from constrain.decoding import budget
 from constrain.decoding.context import Context
@@ -47,17 +47,20 @@ class Decoder:
         self._reader = Reader(self.output, self.window)
         self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
         self._forced: list[int] = []
+        self._token_start = 0
         self.scores: dict[tuple[Marked, int], OptionScores] = {}
         """The selects whose options have been scored, by node and start."""
 
     def run(self, *, batched: bool = False) -> Machine[None]:
         if batched:
             yield from self._score_ahead()
-        while not self.writer.done:
-            if spent := self.writer.spent_budget():
-                yield from self._written("closing", self.writer.close_at_limit(*spent))
-            elif due := self._due_for_scoring():
+        while True:
+            if due := self._due_for_scoring():
                 yield from self._choose_by_score(*due)
+            elif self.writer.done:
+                break
+            elif spent := self.writer.spent_budget():
+                yield from self._written("closing", self.writer.close_at_limit(*spent))
             elif self.output.opening:
                 yield from self._heal()
             else:
@@ -75,7 +78,9 @@ class Decoder:
 
     def state_at(self, offset: int) -> State:
         """The context's state at a byte of the output."""
-        return self._start._replace(tape=self.output.tape_at(offset), loose=0) if offset else self._start
+        return (
+            self._start._replace(tape=self.output.rewritten(offset).tape, loose=0) if offset else self._start
+        )
 
     def decided_tail(self) -> bytes | None:
         """The rest of the text, if only its split into tokens is left to the model."""
@@ -88,7 +93,7 @@ class Decoder:
             label = node.label
             if isinstance(label, Limit) and used.get(node, 0) + len(tail) > label.max_tokens > 0:
                 return None
-            if isinstance(label, Gen) and label.stop_name:
+            if (isinstance(label, Gen) and label.stop_name) or _by_likelihood(label):
                 return None
         matcher.accept_bytes(tail)
         decided = matcher.must_end
@@ -129,7 +134,7 @@ class Decoder:
             output.keep_own(opening)
             yield replace(step, kind="kept")
             return
-        start = len(output.data)
+        start = self._token_start = len(output.data)
         goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(self._forced))
         self._forced = self._forced[1:] if goes_on and self._forced[:1] == [pick.token] else []
         yield replace(step, kind=kind if goes_on else "end", data=bytes(output.data[start:]))
@@ -171,19 +176,21 @@ class Decoder:
         return temperature, top_p
 
     def _due_for_scoring(self) -> tuple[OpenSpan, tuple[bytes, ...]] | None:
-        """A select by likelihood that the text has entered, or cannot get round."""
-        cursor = self.cursor
-        for span, label in cursor.active(Select):
-            if label.method == "likelihood" and label.options and cursor.is_bound_to(span):
+        """A select by likelihood that the last token has run into, or that must come next."""
+        for span in self.cursor.active_since(min(self._token_start, self.cursor.offset)):
+            label = span.node.label
+            if _by_likelihood(label) and label.options and self.cursor.is_bound_to(span):
                 return span, label.options
         return None
 
     def _choose_by_score(self, span: OpenSpan, options: tuple[bytes, ...]) -> Machine[None]:
         key = span.node, span.start
-        if key not in self.scores:
+        if span.start or key not in self.scores:
             tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
             self.scores[key] = tree.scores((yield from tree.ask()))
-        yield from self._written("scored", self.writer.fill(span, options[self.scores[key].best]))
+        log_probs = self.scores[key].log_probs
+        ranking = sorted(range(len(options)), key=lambda index: -log_probs[index])
+        yield from self._written("scored", self.writer.fill(span, (options[index] for index in ranking)))
 
     def _score_ahead(self) -> Machine[None]:
         """In a batch, a few more tokens cost less than another pass: evaluate a first select's whole tree."""
@@ -198,7 +205,11 @@ class Decoder:
 
     def _written(self, kind: Kind, offset: int) -> Machine[None]:
         """The steps of the tokens after `offset`, which were written with no pick."""
-        output, self._forced = self.output, []
+        output, self._forced, self._token_start = self.output, [], self.cursor.offset
         for left in range(output.count(offset, len(output.data)), 0, -1):
             feed = self.window.fit(output.tape.truncated(len(output.tape) - left).feed)
             yield Step(feed, output.tokens[-left].id, kind, output.tokens[-left].data)
+
+
+def _by_likelihood(label: object) -> TypeGuard[Select]:
+    return isinstance(label, Select) and label.method == "likelihood"

@@ -93,9 +93,9 @@ class Output:
             self.keep_own(opening)
         return spell(self._backend, data)
 
-    def tape_at(self, offset: int) -> Tape:
-        """The tape that ends at a byte of the output."""
-        earlier = copy(self)
-        earlier.tokens, earlier.ends, earlier.data = self.tokens.copy(), self.ends.copy(), self.data.copy()
-        earlier.rewrite(offset)
-        return earlier.tape
+    def rewritten(self, offset: int, data: bytes = b"") -> "Output":
+        """A copy, after `rewrite`."""
+        twin = copy(self)
+        twin.tokens, twin.ends, twin.data = self.tokens.copy(), self.ends.copy(), self.data.copy()
+        twin.rewrite(offset, data)
+        return twin

@@ -21,7 +21,8 @@ Kind = Literal["chosen", "forced", "kept", "end", "closing", "scored"]
 Path = tuple[int, ...]
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Request:
     """Asks for the logits after a feed and each of `paths`; with none, after each of its last `positions`
     ids."""
 

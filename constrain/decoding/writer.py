@@ -4,12 +4,13 @@ budget.
 The cursor and the output hold the same text, but for the beginning of a stop that the grammar cannot take.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from constrain.backends.base import Backend
 from constrain.decoding import budget
 from constrain.decoding.cursor import Cursor, OpenSpan, Track
-from constrain.decoding.labels import Gen, Limit
+from constrain.decoding.labels import Gen, Limit, Select
 from constrain.decoding.output import Output
 from constrain.decoding.prompts import splits_word
 from constrain.decoding.stops import Sighting, find_stop
@@ -134,14 +135,26 @@ class Writer:
             self._ended = True
         elif span.start < cursor.offset or not cursor.has_closed(span.node):
             cursor.close(span.node)
-        elif cursor.matcher.can_end:
-            self._ended = True
         else:
-            # A repeat keeps coming back to a span that ends up empty. Only a step towards the end gets out.
-            ids = budget.shortest_ending(self._vocabulary, cursor.matcher)
-            if ids is None:
-                raise VocabularyError("the model's tokens cannot spell the shortest valid text")
-            budget.write_tokens(self._vocabulary, cursor, self._output, ids[:1])
+            self._leave_repeat(span.node)
+
+    def _leave_repeat(self, node: Marked) -> None:
+        """Get out of a repeat whose span keeps ending up empty: by the shortest way, to a later choice or the
+        end."""
+        cursor = self._cursor
+        later = [
+            each
+            for each in cursor.nodes[cursor.nodes.index(node) :]
+            if isinstance(each.label, Gen | Select) and not cursor.has_closed(each)
+        ]
+        ids = budget.shortest_ending(self._vocabulary, cursor.matcher)
+        if ids is None:
+            raise VocabularyError("the model's tokens cannot spell the shortest valid text")
+        for token in ids:
+            if cursor.enter_any(later):
+                return
+            budget.write_tokens(self._vocabulary, cursor, self._output, [token])
+        self._ended = not cursor.enter_any(later)
 
     def spent_budget(self) -> tuple[OpenSpan, int] | None:
         """The innermost active span that has no token left, and its limit."""
@@ -152,21 +165,34 @@ class Writer:
 
     def close_at_limit(self, span: OpenSpan, limit: int) -> int:
         """End a span within its budget. Returns the offset from which the text is not the model's."""
-        cursor, output = self._cursor, self._output
         self._drop_overhang()
-        at = cursor.offset
-        if not cursor.can_close(span) or output.count(span.start, at) > limit:
-            at = budget.close_within_budget(self._backend, cursor, output, span, limit)
-        self.cuts = [cut for cut in self.cuts if cut.end <= at]
-        self.cuts.append(Cut(span.start, at, cursor.offset))
+        at = self._cursor.offset
+        if not self._cursor.can_close(span) or self._output.count(span.start, at) > limit:
+            at = budget.close_within_budget(self._backend, self._cursor, self._output, span, limit)
+        self.cuts = [cut for cut in self.cuts if cut.end <= at] + [Cut(span.start, at, self._cursor.offset)]
         self._close(span)
         return at
 
-    def fill(self, span: OpenSpan, text: bytes) -> int:
-        """Make `text` all of a span. Returns its start."""
-        self._cursor.rewind(span.start)
-        self._cursor.feed(text)
-        self._output.rewrite(span.start, text)
-        self._close(span)
-        self.ended_freely = False
-        return span.start
+    def fill(self, span: OpenSpan, texts: Iterable[bytes]) -> int:
+        """Make a span the first of `texts` that the budgets around it have room for.
+
+        Returns the offset from which the text is not the model's.
+        """
+        cursor, output = self._cursor, self._output
+        cursor.rewind(span.start)
+        self._ended, limits, tight = False, cursor.active(Limit), None
+        for text in texts:
+            trial = output.rewritten(span.start, text)
+            end = span.start + len(text)
+            over = [each for each in limits if trial.count(each[0].start, end) > each[1].max_tokens]
+            if not over:
+                cursor.feed(text)
+                output.rewrite(span.start, text)
+                self._close(span)
+                self.ended_freely = False
+                self.cuts += [Cut(tight[0].start, span.start, end)] if tight else []
+                return span.start
+            tight = over[0]
+        assert tight is not None
+        output.rewrite(span.start)
+        return self.close_at_limit(tight[0], tight[1].max_tokens)

@@ -1,0 +1,157 @@
+"""The sampler draws from the masked distribution, and shows how it got there."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from constrain.backends.common import ArrayLogits
+from constrain.backends.mock import MockBackend
+from constrain.decoding import Sampling, Settings, generate
+from constrain.decoding.masks import everything
+from constrain.decoding.sampling import Sampler, draw, uniform
+from constrain.decoding.tape import Tape
+from constrain.errors import NumericsError, UsageError
+from constrain.matching import Vocabulary
+from tests.decoding.toys import gen, run, scripted, select, settings
+
+SHARES = {"!": 0.3, "a": 0.28, "b": 0.21, "c": 0.14, "d": 0.07}
+# The 99.9th percentile of the chi-square distribution, by degrees of freedom.
+CRITICAL = {1: 10.83, 2: 13.82, 3: 16.27}
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({"temperature": 1}, [4, 3, 2, 1]),
+        ({"temperature": 0.5}, [16, 9, 4, 1]),
+        ({"temperature": 1, "top_k": 2}, [4, 3]),
+        ({"temperature": 1, "top_p": 0.75}, [4, 3, 2]),
+        ({"temperature": 1, "min_p": 0.6}, [4, 3]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [4, 3]),
+    ],
+)
+def test_draws_follow_the_masked_distribution(options, weights):
+    model = scripted(list(SHARES), {"": SHARES}, add_bytes=False)
+    texts = [run(model, gen(regex="[a-d]{40}"), "!", seed=seed, **options).text for seed in range(25)]
+    counts = Counter("".join(texts))
+    expected = {letter: 1000 * weight / sum(weights) for letter, weight in zip("abcd", weights, strict=False)}
+    assert set(counts) == set(expected)
+    assert (
+        sum((counts[letter] - mean) ** 2 / mean for letter, mean in expected.items())
+        < CRITICAL[len(weights) - 1]
+    )
+
+
+@pytest.mark.parametrize("number", [0.0, 0.5, math.nextafter(1, 0)])
+def test_probability_zero_is_never_drawn(number):
+    probabilities = np.array([0, 0.1, 0.4, 0, 0.2, 0.3, 0])
+    assert probabilities[draw(probabilities, number)] > 0
+
+
+def test_random_numbers_are_the_same_in_every_release():
+    assert uniform(7, 3, 0) == 0.09389822103929824
+
+
+def test_a_position_that_comes_up_again_gets_a_new_number():
+    model = scripted([], {"": {"\n": 0.5, "a": 0.5}})
+    seconds = set()
+    for seed in range(20):
+        first = run(model, gen(stop="\n"), temperature=1, seed=seed)
+        seconds.add(generate(first.context, gen(stop="\n"), settings(temperature=1, seed=seed)).text)
+    assert len(seconds) > 1
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.99])
+def test_top_p_on_a_flat_distribution(top_p):
+    vocabulary = Vocabulary([b"%d" % number for number in range(1000)])
+    logits = ArrayLogits(np.zeros(1000, np.float32))
+    sampler = Sampler(vocabulary, Sampling(trace=1000), (-1, 0))
+    trace = sampler.pick(logits, everything(vocabulary), Tape(), 1.0, top_p).trace
+    assert [each.token for each in trace.stages["final"] if each.probability] == list(
+        range(round(1000 * top_p))
+    )
+
+
+def fixed(logits, **options):
+    tokens = ["a", "b", "c", "<s>"]
+    return MockBackend(tokens=tokens, add_bytes=False, chat_template=None, script=lambda _: logits, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1e-300}])
+def test_the_mask_comes_first(options):
+    assert run(fixed([50, -2001, -2000, 0]), select(["b", "c"]), "", **options).text == "c"
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 1}, {"presence_penalty": 1}])
+def test_ties_go_to_the_lowest_id(options):
+    assert run(fixed([0, 1, 1, 0]), select(["c", "b"]), "", **options).text == "b"
+
+
+@pytest.mark.parametrize("logits", [[math.nan, 0, 0, 0], [0, -math.inf, -math.inf, 0]])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_nothing_can_be_chosen_from(logits, temperature):
+    with pytest.raises(NumericsError):
+        run(fixed(logits), select(["b", "c"]), "", temperature=temperature)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_padding_and_empty_tokens_are_never_picked(temperature):
+    logits = np.full(70, -30.0)
+    logits[[69, 1, 0]] = 50, 40, 1
+    model = MockBackend(tokens=["a", ""], add_bytes=False, size=70, script=lambda _: logits)
+    assert run(model, gen(max_tokens=3), "", temperature=temperature).text == "aaa"
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({}, "aaaa"),
+        ({"repetition_penalty": 1.6}, "abaa"),
+        ({"repetition_penalty": 1.6, "repetition_window": 1}, "abab"),
+        ({"repetition_penalty": 1.6, "repetition_window": 0}, "aaaa"),
+        ({"presence_penalty": 2.5}, "abca"),
+        ({"frequency_penalty": 0.6}, "aaba"),
+        ({"logit_bias": {2: 2.5}}, "cccc"),
+    ],
+)
+def test_penalties(options, text):
+    assert run(fixed([3, 2, 1, -9]), gen(regex="[abc]{4}"), "", **options).text == text
+
+
+def test_the_trace_shows_why_the_less_likely_token_won():
+    trace = run(fixed([3, 2, 4, -9]), select(["a", "b"]), "a", repetition_penalty=2, trace=2).steps[0].trace
+    logits = {stage: {each.text: each.logit for each in entries} for stage, entries in trace.stages.items()}
+    assert logits["raw"] == {"c": 4, "a": 3, "b": 2}
+    assert logits["penalties"] == {"c": -math.inf, "a": 1.5, "b": 2}
+    header, *rows = str(trace).splitlines()
+    assert header.split() == ["token", "raw", "mask", "penalties", "truncation", "final"]
+    assert rows[2].split()[:3] == ["*", "'b'", "0.0900"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"temperature": -1},
+        {"top_p": 1.1},
+        {"top_k": 1.5},
+        {"seed": "7"},
+        {"min_p": math.nan},
+        {"logit_bias": 3},
+        {"typical_p": 1},
+    ],
+)
+def test_bad_sampling_settings_are_named(changes):
+    with pytest.raises(UsageError, match=next(iter(changes))):
+        Sampling().updated(changes)
+
+
+def test_a_bias_on_a_token_that_does_not_exist():
+    with pytest.raises(UsageError, match="token 9"):
+        run(fixed([0, 0, 0, 0]), gen(), "", logit_bias={9: 1})
+
+
+def test_bad_settings_are_named():
+    with pytest.raises(UsageError, match="on_overflow"):
+        Settings(on_overflow="drop")

@@ -1,0 +1,158 @@
+"""One audit case: a prompt, a constraint, and perhaps the right answer and another engine's answer."""
+
+import hashlib
+import json
+from contextlib import suppress
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from constrain.errors import CaseError, GrammarError
+from constrain.grammar.nodes import Node, Options
+from constrain.grammar.regex import read_regex
+from constrain.matching import text_matcher
+from constrain.schema import compile_schema
+
+CONSTRAINTS = ("select", "regex", "schema", "lark")
+
+
+class Message(BaseModel):
+    """One turn of a conversation."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    role: str
+    content: str
+
+
+class Case(BaseModel):
+    """It has `prompt` or `messages`, and one of `select`, `regex`, `schema` and `lark`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
+
+    id: str = ""
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    select: list[str] | None = None
+    regex: str | None = None
+    json_schema: dict[str, Any] | bool | None = Field(default=None, alias="schema")
+    lark: str | None = None
+    expected: str | None = None
+    observed: str | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise CaseError(first_problem(error)) from None
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if bool(self.prompt) == bool(self.messages):
+            raise ValueError(
+                "a case needs either a prompt or messages" + (", not both" if self.prompt else "")
+            )
+        if len(self._given()) != 1:
+            found = " and ".join(self._given()) or "none"
+            raise ValueError(f"a case needs exactly one of {', '.join(CONSTRAINTS)}; this one has {found}")
+        if self.select == []:
+            raise ValueError("select has no options")
+        try:
+            json.dumps(self.model_dump(), ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair") from None
+        return self
+
+    def _given(self) -> list[str]:
+        values = (self.select, self.regex, self.json_schema, self.lark)
+        return [name for name, value in zip(CONSTRAINTS, values, strict=True) if value is not None]
+
+    @property
+    def kind(self) -> str:
+        """Which of `CONSTRAINTS` it has."""
+        return self._given()[0]
+
+    def digest(self, *, question_only: bool = False) -> str:
+        """A hash of the whole case, or of its prompt and constraint alone."""
+        ignored = {"id", "expected", "observed"} if question_only else set()
+        return hashlib.sha256(self.model_dump_json(exclude=ignored, exclude_none=True).encode()).hexdigest()
+
+    def grammar(self) -> Node:
+        if self.select is not None:
+            return Options(tuple(option.encode() for option in dict.fromkeys(self.select)))
+        if self.regex is not None:
+            return read_regex(self.regex)
+        if self.lark is not None:
+            # The lark package is slow to import.
+            from constrain.grammar.lark import read_lark
+
+            return read_lark(self.lark, compile_schema=compile_schema).node
+        assert self.json_schema is not None
+        return compile_schema(self.json_schema)
+
+    def check(self) -> None:
+        """Raise `CaseError` if the constraint is broken or `expected` is out of its reach. Needs no model."""
+        if self.select is not None:
+            if self.expected is not None and not any(map(self.is_right, self.select)):
+                raise CaseError(f"expected {self.expected!r} is not one of the options")
+            return
+        try:
+            text_matcher(self.grammar())
+        except GrammarError as error:
+            raise CaseError(f"{self.kind}: {error}") from error
+        if (
+            self.json_schema is not None
+            and self.expected is not None
+            and _leading_json(self.expected) is None
+        ):
+            raise CaseError(f"expected {self.expected[:60]!r} is not JSON")
+
+    def respell(self, text: str) -> str:
+        """`text` as the grammar would lay it out: with its option's outer whitespace, or as plain JSON."""
+        if self.select is not None and text not in self.select:
+            alike = [option for option in self.select if option.strip() == text.strip()]
+            return alike[0] if len(alike) == 1 else text
+        if self.json_schema is not None:
+            with suppress(ValueError, RecursionError):
+                return json.dumps(json.loads(text), ensure_ascii=False)
+        return text
+
+    def is_right(self, answer: str) -> bool | None:
+        """Whether `answer` is the expected one, if any is, outer whitespace and JSON's layout aside."""
+        if self.expected is None:
+            return None
+        if self.json_schema is not None:
+            return _leading_json(answer) == _leading_json(self.expected)
+        if self.select is not None and self.expected in self.select and answer in self.select:
+            return answer == self.expected
+        return answer.strip() == self.expected.strip()
+
+    def opens_right(self, text: str) -> bool | None:
+        """Whether free text opens with the expected answer, as a whole word."""
+        if self.expected is None or self.json_schema is not None:
+            return self.is_right(text)
+        text, expected = text.lstrip(), self.expected.strip()
+        runs_on = expected[-1:].isalnum() and text[len(expected) :][:1].isalnum()
+        return text.startswith(expected) and not runs_on
+
+
+def first_problem(error: ValidationError) -> str:
+    """pydantic's first complaint, on one line and with its place."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {message[0].lower()}{message[1:]}" if place else message
+
+
+def _leading_json(text: str) -> str | None:
+    """The JSON value that `text` opens with, in one spelling: unlike `==` on values, it tells 1 from true."""
+
+    def number(spelling: str) -> float | int:
+        value = float(spelling)
+        return int(value) if value.is_integer() else value
+
+    try:
+        value, _ = json.JSONDecoder(parse_float=number).raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return None
+    return json.dumps(value, sort_keys=True)

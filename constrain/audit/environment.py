@@ -1,0 +1,40 @@
+"""The libraries and the hardware that a report was made with."""
+
+import os
+import platform
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from constrain.audit.records import Environment
+
+_LIBRARIES = (
+    "constrain-lm",
+    "torch",
+    "transformers",
+    "bitsandbytes",
+    "tokenizers",
+    "numpy",
+    "llama-cpp-python",
+)
+
+
+def environment() -> Environment:
+    libraries = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            libraries[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    hardware = {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": _cpu(),
+        "cores": str(os.cpu_count()),
+    }
+    return Environment(libraries=libraries, hardware=hardware)
+
+
+def _cpu() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
+    return named[1] if named else platform.processor()

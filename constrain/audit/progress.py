@@ -1,0 +1,32 @@
+"""Progress on standard error: a bar in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_LOG_SECONDS = 15
+
+
+@contextmanager
+def progress_bar(name: str, done: int, total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
+    """Yields the function to call after each case."""
+    console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+    console.print(f"{name}: resuming after {done:,} of {total:,} cases" if done else f"{name}: loading")
+    label = TextColumn("{task.description}", markup=False)
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    with Progress(*columns, console=console, disable=not (shown and console.is_terminal)) as bar:
+        task = bar.add_task(name, completed=done, total=total)
+        logged = time.monotonic()
+
+        def advance() -> None:
+            nonlocal done, logged
+            done += 1
+            bar.advance(task)
+            if not console.is_terminal and (done == total or time.monotonic() - logged > _LOG_SECONDS):
+                console.print(f"{name}: {done:,}/{total:,}")
+                logged = time.monotonic()
+
+        yield advance

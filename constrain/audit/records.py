@@ -1,0 +1,325 @@
+"""What `report.json` holds. Version 1 stays readable for ever: add fields with defaults, never change one.
+
+Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields that they do not know.
+"""
+
+import math
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PlainSerializer, PositiveInt
+
+from constrain.audit.cases import Case
+
+VERSION = 1
+
+Number = Annotated[float, PlainSerializer(lambda value: float(f"{value:.6g}"), when_used="json")]
+Kind = Literal["fault", "warning", "note"]
+
+
+class Cause(StrEnum):
+    """Why a pick is not what the model, left alone, would have written."""
+
+    MASK = "mask"
+    SAMPLER = "sampler"
+    NUMERICS = "numerics"
+    BOUNDARY = "boundary"
+    STEERED = "steered"
+    MYOPIA = "myopia"
+    PRECISION = "precision"
+
+    def kind(self, *, exact: bool = False) -> Kind:
+        if self in (Cause.MASK, Cause.SAMPLER) or (self is Cause.NUMERICS and exact):
+            return "fault"
+        return "warning" if self in (Cause.NUMERICS, Cause.BOUNDARY) else "note"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Token(Record):
+    id: int
+    text: str
+    """Its bytes, with `\\xNN` for those that are not UTF-8."""
+
+    log_prob: Number
+    """In the scorer's own pass, before any mask."""
+
+    ends: bool = False
+    """It does not continue a constraint that may end, so choosing it means "end here"."""
+
+    @property
+    def probability(self) -> float:
+        return math.exp(self.log_prob)
+
+    @property
+    def choice(self) -> int | None:
+        """What choosing it decides. All the tokens that end the constraint decide the same."""
+        return None if self.ends else self.id
+
+
+class Flag(Record):
+    cause: Cause
+    kind: Kind
+    step: int
+    detail: str
+
+
+class Probe(Record):
+    """The worst that other chunkings of the same ids did to one step."""
+
+    shift: Number
+    """The largest move of a top-10 log-probability."""
+
+    kl: Number
+    flipped: bool
+    """Whether another valid token came out on top."""
+
+
+class Step(Record):
+    """One pick of a constrained run, rescored."""
+
+    pick: Token
+    free_top: Token
+    top_valid: Token
+    margin: Number | None
+    """How far `top_valid` leads the next valid choice. None if there is no other."""
+
+    valid_mass: Number
+    forced: bool = False
+    noise: Probe | None = None
+
+
+class Comparison(Record):
+    """One step of the reference's run, scored by another precision on the reference's own ids."""
+
+    free_top: Token
+    top_valid: Token
+    margin: Number | None
+    kl: Number
+    kl_valid: Number
+
+
+class Observation(Record):
+    """How another engine's output relates to this run."""
+
+    agrees: bool
+    step: int | None = None
+    """Where it left the top valid token."""
+
+    margin: Number | None = None
+    """How far its token lies below the top valid one."""
+
+    cause: Cause | None = None
+    detail: str
+
+
+class Run(Record):
+    """One case at one precision. If `error` is set, nothing else is."""
+
+    error: str | None = None
+    answer: str = ""
+    right: bool | None = None
+    free_text: str = ""
+    free_answer: str | None = None
+    """The start of the free text, if that satisfies the constraint."""
+
+    free_right: bool | None = None
+    prompt_tokens: int = 0
+    steps: list[Step] = []
+    on_reference: list[Comparison] = []
+    """One for each step of the reference's run. Empty for the reference itself."""
+
+    flags: list[Flag] = []
+    observed: Observation | None = None
+    generation_seconds: Number = 0
+    """The constrained run and the free run."""
+
+    audit_seconds: Number = 0
+    """All else but the noise probes and `observed`."""
+
+    probe_seconds: Number = 0
+
+    @property
+    def causes(self) -> list[Cause]:
+        """The causes of its flags, gravest first."""
+        return [cause for cause in Cause if any(flag.cause is cause for flag in self.flags)]
+
+
+class Result(Record):
+    case: Case
+    runs: dict[str, Run]
+    """By precision. One that failed before it reached this case is missing."""
+
+
+class Rate(Record):
+    """`count` of `total`, with a 95% confidence interval for the share."""
+
+    count: int
+    total: int
+    low: Number
+    high: Number
+
+
+class Difference(Record):
+    """Accuracy less the reference's over the same cases, with a 95% confidence interval."""
+
+    gained: int
+    lost: int
+    total: int
+    low: Number
+    high: Number
+    p_value: Number
+
+
+class Spread(Record):
+    count: int
+    mean: Number
+    min: Number
+    p10: Number
+    median: Number
+    p90: Number
+    p99: Number
+    max: Number
+
+
+class NoiseFloor(Record):
+    """A precision against itself under other chunkings."""
+
+    shift: Spread
+    kl: Spread
+    flips: Rate
+
+
+class Against(Record):
+    """A precision against the reference. Figures by step leave out forced text."""
+
+    changed: Rate
+    accuracy: Difference | None
+    top_agreement: Rate
+    valid_agreement: Rate
+    kl: Spread | None
+    kl_valid: Spread | None
+    flips_by_margin: list[Rate]
+    """Steps whose top valid token changed, by the reference's margin, in the bins of `MARGIN_EDGES`."""
+
+
+MARGIN_EDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
+
+
+class Figures(Record):
+    """What one precision did over all cases."""
+
+    cases: int
+    errors: int
+    faults: int
+    """Cases with a fault."""
+
+    accuracy: Rate
+    free_accuracy: Rate
+    agreement: Rate
+    """Of the cases whose free text satisfies the constraint, those with the same constrained answer."""
+
+    causes: dict[Cause, int]
+    """Cases flagged with each cause."""
+
+    valid_mass: Spread | None
+    margin: Spread | None
+    noise: NoiseFloor | None
+    against: Against | None
+    generation_seconds: Number
+    audit_seconds: Number
+    probe_seconds: Number
+
+
+class Loaded(Record):
+    """The model that a precision turned out to be."""
+
+    name: str
+    revision: str
+    precision: str
+    weights_hash: str
+    device: str
+    memory_bytes: int
+    exact: bool
+
+
+class Precision(Record):
+    name: str
+    model: Loaded | None = None
+    error: str | None = None
+    """Why it did not load or did not finish."""
+
+    figures: Figures | None = None
+
+
+class Settings(Record):
+    """All that decides a run, besides the case and the precision."""
+
+    model: str
+    revision: str | None = None
+    exact: bool = False
+    heal: bool = True
+    max_tokens: PositiveInt = 256
+    probes: NonNegativeInt = 1
+
+
+class Environment(Record):
+    libraries: dict[str, str]
+    hardware: dict[str, str]
+
+
+class Change(Record):
+    """One difference from a baseline."""
+
+    kind: Literal["regression", "improvement", "changed", "noise"]
+    precision: str
+    case: str | None
+    detail: str
+
+
+class Baseline(Record):
+    path: str
+    created: str
+    compared: int
+    """Runs found in both reports."""
+
+    changes: list[Change]
+    notes: list[str]
+    """Libraries, hardware, models and settings that differ, and what could not be compared."""
+
+
+class Overview(Record):
+    """A report without its cases."""
+
+    format: Literal["constrain-audit"] = "constrain-audit"
+    version: int = VERSION
+    created: str
+    suite: str
+    cases: int
+    settings: Settings
+    environment: Environment
+    reference: str
+    precisions: list[Precision]
+    baseline: Baseline | None = None
+
+    @property
+    def regressions(self) -> list[Change]:
+        return (
+            [change for change in self.baseline.changes if change.kind == "regression"]
+            if self.baseline
+            else []
+        )
+
+    @property
+    def passed(self) -> bool:
+        """No fault, no regression, and nothing left unchecked by an error."""
+        return not self.regressions and all(
+            each.figures and not (each.error or each.figures.faults or each.figures.errors)
+            for each in self.precisions
+        )
+
+
+class Report(Overview):
+    results: list[Result]

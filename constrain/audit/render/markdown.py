@@ -1,0 +1,43 @@
+"""The summary for a pull request."""
+
+import re
+
+from constrain.audit.records import Overview
+from constrain.audit.render.table import MOST_CHANGES, describe, sections
+from constrain.audit.render.verdict import findings, headline
+from constrain.audit.wording import printable
+
+
+def markdown(overview: Overview) -> str:
+    lines = [
+        f"### {headline(overview)}",
+        "",
+        f"{_plain(overview.settings.model)} on {_plain(overview.suite)}.",
+        "Intervals are 95%; KL, margins and shifts are in nats.",
+        "",
+        *(f"- {_plain(finding)}" for finding in findings(overview)),
+        "",
+        _row("", [_plain(precision.name) for precision in overview.precisions]),
+        _row("---", ["--:"] * len(overview.precisions)),
+    ]
+    for heading, rows in sections(overview).items():
+        lines.append(_row(f"**{_plain(heading)}**", [""] * len(overview.precisions)))
+        lines += [_row(label, cells) for label, cells in rows]
+    if overview.baseline:
+        changes = overview.baseline.changes
+        listed = [*map(describe, changes[:MOST_CHANGES]), *overview.baseline.notes]
+        if len(changes) > MOST_CHANGES:
+            listed.append(f"{len(changes) - MOST_CHANGES:,} more changes are in report.html")
+        if listed:
+            lines += ["", "**Changes from the baseline**", "", *(f"- {_plain(item)}" for item in listed)]
+    return "\n".join(lines) + "\n"
+
+
+def _row(label: str, cells: list[str]) -> str:
+    return f"| {' | '.join([label, *cells])} |"
+
+
+def _plain(text: str) -> str:
+    """Text that makes no markup or link. A forge links `@x` and `#1` even if escaped, so they are split."""
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", printable(text))
+    return re.sub(r"[@#]|:(?=//)|www(?=\.)", r"\g<0>&#8203;", escaped)

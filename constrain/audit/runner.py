@@ -1,0 +1,173 @@
+"""A whole audit: every case at every precision, one model at a time, saved as it goes, then the reports."""
+
+import gc
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from constrain.audit.baseline import check_overlap, compare
+from constrain.audit.casefiles import gather_cases
+from constrain.audit.cases import Case, first_problem
+from constrain.audit.environment import environment
+from constrain.audit.figures import add_up
+from constrain.audit.precisions import Loader, check_name, load, split_precisions
+from constrain.audit.progress import progress_bar
+from constrain.audit.records import Overview, Precision, Result, Settings
+from constrain.audit.render.files import write_pages
+from constrain.audit.reportfile import json_pieces, read_report, write_whole
+from constrain.audit.store import Shelf, open_store
+from constrain.audit.workers import Crew, Task, Worker, in_a_child, in_this_process
+from constrain.errors import ModelError, UsageError
+
+PRECISIONS = "fp16,int8,nf4"
+
+
+def audit(
+    cases: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]],
+    model: str | Loader,
+    precisions: str | Sequence[str] = PRECISIONS,
+    *,
+    out: str | os.PathLike[str],
+    baseline: str | os.PathLike[str] | None = None,
+    title: str | None = None,
+    progress: bool = False,
+    isolate: bool = False,
+    ray: str | None = None,
+    workers: int | None = None,
+    **settings: Any,
+) -> Overview:
+    """Audit `cases` (a suite's name, a file, or the cases) and write the reports into the folder `out`.
+
+    `model` is a name, a path, or a function from a precision's name to a backend. The first precision that
+    finishes is the reference. `isolate` runs each precision in a child process, and `ray` (an address, or
+    "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens` and
+    `probes`.
+    """
+    names = split_precisions(precisions)
+    chosen = _settings(model, names, settings)
+    listed = gather_cases(cases)
+    old = read_report(baseline) if baseline is not None else None
+    if old:
+        check_overlap(old, listed, names)
+    loader = partial(load, chosen) if isinstance(model, str) else model
+    with _crew(isolate, ray, workers) as crew, open_store(Path(out)) as database:
+        sweep = _Sweep(database, listed, chosen)
+        for name in names:
+            is_reference = sweep.reference is None and len(names) > 1
+            sweep.cover(crew, Worker(loader, name, chosen, is_reference), progress=progress)
+            # A model is full of cycles, and the next one needs its memory.
+            gc.collect()
+        overview = sweep.overview(title or (str(cases) if isinstance(cases, str | os.PathLike) else "cases"))
+        if old:
+            overview.baseline = compare(old, overview, sweep.results(), str(baseline))
+        write_whole(Path(out) / "report.json", json_pieces(overview, sweep.results()))
+        write_pages(Path(out), overview, sweep.results())
+        sweep.forget_if_finished()
+    return overview
+
+
+def _settings(model: str | Loader, names: list[str], given: dict[str, Any]) -> Settings:
+    for unknown in given.keys() - Settings.model_fields.keys():
+        raise UsageError(f"audit() has no argument {unknown!r}")
+    try:
+        settings = Settings(
+            model=model if isinstance(model, str) else getattr(model, "__name__", "model"), **given
+        )
+    except ValidationError as error:
+        raise UsageError(first_problem(error)) from None
+    if isinstance(model, str):
+        for name in names:
+            check_name(name, settings)
+    elif not callable(model):
+        raise UsageError(
+            f"model must be a name or a function that makes a backend, not {type(model).__name__}"
+        )
+    elif settings.exact or settings.revision:
+        raise UsageError("exact and revision apply to a model given by name; a function sets its own")
+    return settings
+
+
+def _crew(isolate: bool, ray: str | None, workers: int | None) -> AbstractContextManager[Crew]:
+    if ray is not None:
+        from constrain.audit.cluster import ray_crew
+
+        return ray_crew(ray, workers)
+    if workers is not None:
+        raise UsageError("workers applies only with ray")
+    return nullcontext(in_a_child if isolate else in_this_process)
+
+
+class _Sweep:
+    """The precisions covered so far, and their shelves."""
+
+    def __init__(self, database: sqlite3.Connection, cases: list[Case], settings: Settings) -> None:
+        self._database, self._settings, self._environment = database, settings, environment()
+        self._cases = {case.digest(): case for case in cases}
+        self._shelves: dict[str, Shelf] = {}
+        self._errors: dict[str, str] = {}
+        self.reference: str | None = None
+
+    def cover(self, crew: Crew, worker: Worker, *, progress: bool) -> None:
+        """Run the cases that this precision still lacks."""
+        name = worker.precision
+        key = repr((self._settings, self._environment.libraries, name, worker.is_reference, self.reference))
+        shelf = self._shelves[name] = Shelf(self._database, hashlib.sha256(key.encode()).hexdigest())
+        missing = self._cases.keys() - shelf.digests()
+        trails = self._shelves[self.reference] if self.reference else None
+        tasks = (
+            Task(case, trails.trail(digest) if trails else None)
+            for digest, case in self._cases.items()
+            if digest in missing
+        )
+        done = len(self._cases) - len(missing)
+        with progress_bar(name, done, len(self._cases), shown=progress) as advance:
+            try:
+                with closing(crew(worker, tasks)) as outcomes:
+                    for outcome in outcomes if missing else ():
+                        shelf.set_model(outcome.model)
+                        shelf.add(outcome.digest, outcome.run, outcome.trail)
+                        advance()
+            except ModelError as error:
+                self._errors[name] = str(error)
+            else:
+                self.reference = self.reference or name
+
+    def results(self) -> Iterator[Result]:
+        for digest, case in self._cases.items():
+            runs = {name: run for name, shelf in self._shelves.items() if (run := shelf.run(digest))}
+            yield Result(case=case, runs=runs)
+
+    def overview(self, suite: str) -> Overview:
+        first = next(iter(self._shelves))
+        reference = self.reference or first
+        figures = add_up(self.results(), reference)
+        if not figures:
+            raise ModelError(self._errors[first])
+        return Overview(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            suite=suite,
+            cases=len(self._cases),
+            settings=self._settings,
+            environment=self._environment,
+            reference=reference,
+            precisions=[
+                Precision(
+                    name=name, model=shelf.model(), error=self._errors.get(name), figures=figures.get(name)
+                )
+                for name, shelf in self._shelves.items()
+            ],
+        )
+
+    def forget_if_finished(self) -> None:
+        """Once nothing is left to retry, the same command should measure again, not repeat itself."""
+        if not self._errors:
+            for shelf in self._shelves.values():
+                shelf.forget(self._cases)

@@ -1,0 +1,161 @@
+"""Which tokens are valid at one step, found by stepping their bytes. No mask is ever filled here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrain.audit.records import Token
+from constrain.audit.scorer import IMPOSSIBLE, LogProbs, leading
+from constrain.matching import Matcher, Vocabulary
+
+_FIRST_BATCH = 256
+_TOLERANCE = 1e-3
+"""The search ends when the undecided tokens weigh less than this share of the valid ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """One distribution, seen through the constraint."""
+
+    free_top: Token
+    top_valid: Token
+    margin: float | None
+    valid_mass: float
+
+
+class Position:
+    """A place in a constraint.
+
+    While the prompt is being healed, the `candidates` are its `own` token and those that run past `prefix`,
+    the rest of the prompt. A candidate is `valid` if it continues the constraint or, where that `may_end`,
+    always. Tokens are `decided` best first, and a refusal also decides every token that begins with the
+    refused bytes.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        matchers: Sequence[Matcher],
+        *,
+        may_end: bool,
+        prefix: bytes = b"",
+        own: int | None = None,
+    ) -> None:
+        """A token continues the constraint if any of `matchers` takes it."""
+        self._vocabulary, self._matchers = vocabulary, matchers
+        self.may_end, self.prefix, self.own = may_end, prefix, own
+        self.text = matchers[0].text
+        self.candidates = np.zeros(vocabulary.size, np.bool_)
+        if prefix:
+            longer = [
+                token for token in vocabulary.starting_with(prefix) if vocabulary.tokens[token] != prefix
+            ]
+            self.candidates[longer if own is None else [*longer, own]] = True
+        else:
+            self.candidates[: len(vocabulary.tokens)] = True
+        self._decided = ~self.candidates
+        self._continues = np.zeros_like(self.candidates)
+
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        """The tokens known so far to be valid."""
+        return self.candidates if self.may_end else self._continues
+
+    @property
+    def decided(self) -> NDArray[np.bool_]:
+        return self._decided
+
+    @property
+    def forced(self) -> bool:
+        """Whether the next byte is decided, and no valid token known so far goes past the decided bytes."""
+        decided = b"" if self.may_end or self.prefix else self._matchers[0].forced_bytes()
+        tokens = self._vocabulary.tokens
+        return bool(decided) and all(
+            len(tokens[token]) <= len(decided) for token in np.flatnonzero(self.valid)
+        )
+
+    def admits(self, data: bytes) -> bool:
+        return self._viable(data) == len(data)
+
+    def data(self, token: int) -> bytes:
+        """What the token adds to the text."""
+        return self._vocabulary.tokens[token][len(self.prefix) :]
+
+    def is_valid(self, token: int) -> bool:
+        self._decide(token)
+        return bool(self.valid[token])
+
+    def _decide(self, token: int) -> None:
+        if self._decided[token]:
+            return
+        self._decided[token] = True
+        data = self.data(token)
+        if token == self.own or any(self._takes(matcher, token, data) for matcher in self._matchers):
+            self._continues[token] = not (self.may_end and token in self._vocabulary.eos_ids)
+        elif not data:
+            self.candidates[token] = False
+        elif token not in self._vocabulary.special_ids and (viable := self._viable(data)) < len(data):
+            self._decided[self._vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
+
+    def _takes(self, matcher: Matcher, token: int, data: bytes) -> bool:
+        return matcher.viable_length(data) == len(data) if self.prefix else matcher.allows(token)
+
+    def _viable(self, data: bytes) -> int:
+        return max(matcher.viable_length(data) for matcher in self._matchers)
+
+    def token(self, token: int, values: LogProbs) -> Token:
+        tokens = self._vocabulary.tokens
+        text = tokens[token].decode(errors="backslashreplace") if token < len(tokens) else ""
+        ends = (
+            self.may_end and self.is_valid(token) and not self._continues[token] and not self._has_head(token)
+        )
+        return Token(id=token, text=text, log_prob=float(values[token]), ends=ends)
+
+    def _has_head(self, token: int) -> bool:
+        """Whether the start of a token that does not continue would still be kept, as `2` is of `2,`."""
+        if token in self._vocabulary.special_ids:
+            return False
+        data, matcher = self.data(token), self._matchers[0].fork()
+        return any(
+            matcher.accept_bytes(data[end : end + 1]) and matcher.can_end
+            for end in range(matcher.viable_length(data))
+        )
+
+    def rank(self, values: LogProbs) -> Ranking:
+        weights = np.exp(np.where(self.candidates, values - values[self.candidates].max(), -np.inf))
+        self._search(values, weights)
+        best = [self.token(token, values) for token in self.best(values, self.valid, 2)]
+        if len(best) == 2 and best[0].ends and best[1].ends:
+            best[1:] = [self.token(token, values) for token in self.best(values, self._continues, 1)]
+        has_rival = len(best) == 2 and best[1].log_prob > IMPOSSIBLE
+        return Ranking(
+            free_top=self.token(self.best(values, self.candidates, 1)[0], values),
+            top_valid=best[0],
+            margin=best[0].log_prob - best[1].log_prob if has_rival else None,
+            valid_mass=float(weights[self.valid].sum() / weights.sum()),
+        )
+
+    def _search(self, values: LogProbs, weights: LogProbs) -> None:
+        """Decide tokens until the two best that continue are known, and nearly all of their mass."""
+        size = _FIRST_BATCH
+        while len(undecided := np.flatnonzero(~self._decided)):
+            found = self.best(values, self._continues, 2)
+            has_best = len(found) == 2 and values[found[1]] > values[undecided].max()
+            if has_best and weights[undecided].sum() <= _TOLERANCE * weights[self.valid].sum():
+                return
+            for token in undecided[leading(values[undecided], size)].tolist():
+                self._decide(token)
+            size *= 2
+
+    @staticmethod
+    def best(values: LogProbs, among: NDArray[np.bool_], count: int) -> list[int]:
+        """The `count` best of the tokens `among`. A tie for the first place goes to the lowest id."""
+        tokens = np.flatnonzero(among)
+        if not len(tokens):
+            return []
+        top = int(tokens[values[tokens].argmax()])
+        return [top, *(token for token in tokens[leading(values[tokens], count)].tolist() if token != top)][
+            :count
+        ]

@@ -1,0 +1,58 @@
+"""The `constrain` command. Exit status: 0 no fault, 1 a fault or a regression, 2 bad input."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from constrain.audit import commands
+from constrain.audit.wording import printable
+from constrain.errors import ConstrainError, ConstrainWarning
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ConstrainWarning)
+        warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
+        try:
+            status: int = args.run(args)
+        except ConstrainError as error:
+            _complain(f"error: {error}")
+            return _BAD_INPUT
+        except KeyboardInterrupt:
+            _complain("stopped" + ("; the same command resumes the audit" if args.command == "audit" else ""))
+            return _INTERRUPTED
+    return status
+
+
+def _complain(message: str) -> None:
+    print("constrain:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="constrain", description="Constrained generation that you can audit.", epilog=__doc__
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments, run in (
+        (
+            "audit",
+            "rescore constrained picks, and compare precisions",
+            commands.audit_arguments,
+            commands.run_audit,
+        ),
+        ("report", "render a report.json again", commands.report_arguments, commands.run_report),
+        ("replay", "run one case of a report again", commands.replay_arguments, commands.run_replay),
+    ):
+        subparser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        add_arguments(subparser)
+        subparser.set_defaults(run=run)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

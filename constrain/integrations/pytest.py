@@ -1,0 +1,56 @@
+"""The audit as a check inside your own tests."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from constrain.audit.cases import Case
+from constrain.audit.precisions import Loader
+from constrain.audit.records import Overview
+from constrain.audit.render.table import MOST_CHANGES, describe
+from constrain.audit.render.verdict import findings, headline
+from constrain.audit.reportfile import make_folder, report_path
+from constrain.audit.runner import PRECISIONS, audit
+
+__all__ = ["assert_no_regression"]
+
+_UPDATE = "CONSTRAIN_UPDATE_BASELINE"
+
+
+def assert_no_regression(
+    cases: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]],
+    model: str | Loader,
+    precisions: str | Sequence[str] = PRECISIONS,
+    *,
+    baseline: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Overview:
+    """Run `constrain.audit.audit`, and fail on a fault or on a regression from the report at `baseline`.
+
+    With CONSTRAIN_UPDATE_BASELINE=1 in the environment, a run with no fault becomes the baseline. A missing
+    baseline fails, or a test that lost its file would pass for ever. Without `out`, only a failure leaves its
+    reports behind.
+    """
+    __tracebackhide__ = True
+    path, updating = report_path(baseline), os.environ.get(_UPDATE) == "1"
+    if not updating and not path.exists():
+        raise AssertionError(f"there is no baseline at {path}; run once with {_UPDATE}=1 to record it")
+    folder = Path(out or mkdtemp(prefix="constrain-audit-"))
+    overview = audit(cases, model, precisions, out=folder, baseline=None if updating else path, **options)
+    if not overview.passed:
+        regressions = map(describe, overview.regressions[:MOST_CHANGES])
+        raise AssertionError(
+            "\n".join(
+                [headline(overview), *regressions, *findings(overview), f"See {folder / 'report.html'}"]
+            )
+        )
+    if updating and path.resolve() != (folder / "report.json").resolve():
+        make_folder(path.parent)
+        shutil.copyfile(folder / "report.json", path)
+    if out is None:
+        shutil.rmtree(folder)
+    return overview

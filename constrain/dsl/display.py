@@ -35,7 +35,8 @@ def _console() -> "Console":
 
 def to_html(state: State) -> str:
     """The text, with each generated token shaded by its probability, which shows on hovering."""
-    text, position, pieces = state.context.text, 0, []
+    text, position = state.context.text, 0
+    pieces: list[str] = []
     for output in reversed(list(state.history or ())):
         start = len(output.context)
         # A chat template may have rewritten an earlier turn, which is then shown as prompt.

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from constrain.backends.base import Backend
 from constrain.decoding import Context, Run, Settings, Trace
@@ -16,9 +16,6 @@ from constrain.dsl.steps import read_step_config
 from constrain.dsl.streams import ModelStream, listener
 from constrain.dsl.values import Addable, Grammar, Program, describe_type, read_string
 from constrain.errors import CaptureError, ConstrainError, UsageError
-
-if TYPE_CHECKING:
-    from constrain.audit import Explanation
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -158,18 +155,17 @@ class Model:
             return self._state.history is not None and self._latest(None).result.cut_short
         return self._each(key, lambda captured: captured.cut_short)
 
-    def explain(self, key: str) -> "Explanation | list[Explanation]":
+    def explain(self, key: str) -> Any:
         """The audit of one capture: whether each pick was the top valid token, and if not, why."""
-        from constrain.audit import explain
+        from constrain.audit import Explanation, explain
 
-        def explained(captured: Captured) -> "Explanation":
+        def explained(captured: Captured) -> Explanation:
             context, node, settings, _, given = _generated(key, captured).output
             if given:
                 raise UsageError(f"a step callback put text into {key!r}, so its picks cannot be audited")
             return explain(context, node, settings, name=key, text=captured.text)
 
-        result: Explanation | list[Explanation] = self._each(key, explained)
-        return result
+        return self._each(key, explained)
 
     def trace(self, key: str | None = None, top: int = 5) -> Traces:
         """The leading tokens after each stage of the sampler, in the run that made a capture or the latest.

@@ -102,7 +102,7 @@ def _read(source: Path) -> Arrays:
     if not source.is_file():
         raise StateError(f"cannot read {source}: {'it is a folder' if source.is_dir() else 'no such file'}")
     try:
-        with safe_open(source, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(source, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise StateError(f"{source} is not a saved state")

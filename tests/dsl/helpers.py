@@ -1,5 +1,7 @@
 """Scripted models for the tests of the language."""
 
+from html.parser import HTMLParser
+
 from constrain import models
 
 
@@ -25,3 +27,17 @@ def spelled(lm):
 def specials(lm):
     vocabulary = lm.engine.vocabulary
     return [vocabulary.tokens[token].decode() for token in lm.token_ids if token in vocabulary.special_ids]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.titles, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.titles += [value for name, value in attributes if name == "title"]
+
+    def handle_data(self, data):
+        self.text += data

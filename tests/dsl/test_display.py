@@ -1,12 +1,10 @@
 """Echo and notebook HTML."""
 
-from html.parser import HTMLParser
-
 import pytest
 
 from constrain import gen, select, silent
 from constrain.dsl import display
-from tests.dsl.helpers import says, scripted
+from tests.dsl.helpers import Page, says, scripted
 
 
 @pytest.fixture(autouse=True)
@@ -32,20 +30,6 @@ def test_echo_tells_the_sources_apart_and_passes_no_control_code(capsys, monkeyp
     monkeypatch.delenv("NO_COLOR", raising=False)
     says("\x1b[2J1", echo=True) + "\x1b[2J" + (select(["1", "2"]) + "!")
     assert capsys.readouterr().out == "\x1b[2m\\x1b[2J\x1b[0m\x1b[1;32m1\x1b[0m\x1b[36m!\x1b[0m"
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.titles, self.text = set(), [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.titles += [value for name, value in attributes if name == "title"]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_html_is_escaped_and_shows_probabilities():

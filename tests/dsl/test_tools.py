@@ -68,7 +68,7 @@ def test_a_template_without_a_tool_role_gets_the_result_from_the_user():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_random_model_still_passes_typed_arguments(seed):
-    class Place(BaseModel):
+    class Place(BaseModel, extra="forbid"):
         kind: Literal["town", "hill"]
 
     seen = []

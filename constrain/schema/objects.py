@@ -10,6 +10,7 @@ from constrain.schema.terms import (
     FALSE,
     TRUE,
     IsEmpty,
+    Leaf,
     Shape,
     Term,
     both,
@@ -142,11 +143,24 @@ class ObjectShape(Shape):
         )
 
     def complement(self) -> Sequence["ObjectShape"]:
+        """An object that fails in anything but a tag is said to have the right tags. Then the ways to fail
+        two shapes with different tags contradict each other, and do not multiply."""
+        tags = {name: term for name, term in self.properties.items() if type(term) is Leaf and term.tags}
+        tagged = ObjectShape(dict(tags), self.required.intersection(tags))
+        failures = self._other_failures(self.properties.keys() - tags.keys())
+        if tags:
+            failures = [shape._joined(tagged) for shape in failures]
+        return [*map(self._failure, tags), *failures]
+
+    def _failure(self, name: str) -> "ObjectShape":
         # A required name fails by being absent or wrong, which one shape can say.
+        return ObjectShape({name: negate(self.properties[name])}, frozenset([name]) - self.required)
+
+    def _other_failures(self, names: set[str]) -> list["ObjectShape"]:
         shapes = [
-            ObjectShape({name: negate(term)}, frozenset() if name in self.required else frozenset([name]))
+            self._failure(name)
             for name, term in self.properties.items()
-            if term is not TRUE or name in self.required
+            if name in names and (term is not TRUE or name in self.required)
         ]
         for rule in self.rules:
             witness = KeyRule(rule.patterns, rule.inside, negate(rule.value))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from constrain.schema.objects import ObjectShape
 from constrain.schema.reader import NESTING_KEYWORDS
-from constrain.schema.terms import FALSE, TRUE, Not, Shape, Source, Term, conjuncts
+from constrain.schema.terms import FALSE, TRUE, Leaf, Not, Shape, Source, Term, conjuncts
 
 MOST_EXCEPTIONS = 24
 MOST_RIVALS_IN_DEPTH = 2
@@ -28,8 +28,12 @@ class Omitted(Shape):
 
 def is_tangled(term: Term) -> bool:
     """Whether `term` negates several schemas that have subschemas, so that it could multiply out in turn."""
-    negated = (part.inverse for part in conjuncts(term) if type(part) is Not)
-    return sum(type(part) is not Source or not NESTING_KEYWORDS.isdisjoint(part.raw) for part in negated) > 1
+    negated = [part.inverse for part in conjuncts(term) if type(part) is Not]
+    return len(negated) > 1 and sum(map(_has_subschemas, negated)) > 1
+
+
+def _has_subschemas(term: Term | None) -> bool:
+    return not NESTING_KEYWORDS.isdisjoint(term.raw) if type(term) is Source else type(term) is not Leaf
 
 
 def untangled(shapes: Sequence[Shape], source: Source) -> Sequence[Shape]:

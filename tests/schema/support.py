@@ -59,6 +59,8 @@ def random_schema(rng, depth=3, inside=False, theme=None):
         return rng.random() < 0.6
     if inside and rng.random() < 0.08:
         return {"$ref": "#"}
+    if inside and rng.random() < 0.2:
+        return {"enum": rng.sample(NAMES, rng.randint(1, 3))}
     theme = theme or rng.choice(["scalar", "array", "object", "object"] if depth else ["scalar"])
 
     def child():

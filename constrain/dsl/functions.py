@@ -85,6 +85,10 @@ class GuidanceFunction:
         token = _building.set((*under_way, build))
         try:
             grammar = self._checked(self._function(*bound, Grammar(), *args, **kwargs))
+        except RecursionError:
+            if under_way:
+                raise
+            raise GrammarError(f"{self._name} recurses too deeply: its arguments never repeat") from None
         finally:
             _building.reset(token)
         if not build.rule:

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
+from types import FrameType
 
 from constrain.errors import UsageError
 
@@ -22,15 +23,24 @@ _OPENING = f"[[grammar:{secrets.token_hex(8)}:"
 _MARKER = re.compile(re.escape(_OPENING) + r"(?:([0-9a-f]{32})\]\])?")
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Place:
     """The values whose markers one expression made, oldest first."""
 
-    unused: OrderedDict[str, "Embeddable"] = field(default_factory=OrderedDict)
-    used: OrderedDict[str, "Embeddable"] = field(default_factory=OrderedDict)
+    unused: OrderedDict["Embeddable", None] = field(default_factory=OrderedDict)
+    used: OrderedDict["Embeddable", None] = field(default_factory=OrderedDict)
+
+
+@dataclass(slots=True)
+class _Tag:
+    """The key in a value's marker, and the places that hold the value."""
+
+    key: str
+    places: set[_Place]
 
 
 _lock = threading.RLock()
+_tags: weakref.WeakKeyDictionary["Embeddable", _Tag] = weakref.WeakKeyDictionary()
 _alive: weakref.WeakValueDictionary[str, "Embeddable"] = weakref.WeakValueDictionary()
 _places: defaultdict[tuple[str, int, int], _Place] = defaultdict(_Place)
 
@@ -38,32 +48,27 @@ _places: defaultdict[tuple[str, int, int], _Place] = defaultdict(_Place)
 class Embeddable:
     """A value that can be written into an f-string."""
 
-    __slots__ = ("__weakref__", "_key", "_made_at")
-
-    def __init__(self) -> None:
-        self._key = ""
-        self._made_at: tuple[_Place, ...] = ()
+    __slots__ = ("__weakref__",)
 
     def __str__(self) -> str:
-        return self._marker()
+        return _marker(self, sys._getframe())
 
     def __format__(self, specification: str) -> str:
         if specification:
             raise UsageError(f"a grammar in an f-string takes no format, but has ':{specification}'")
-        return self._marker()
+        return _marker(self, sys._getframe())
 
-    def _marker(self) -> str:
-        caller = sys._getframe(1)
-        caller = caller.f_back or caller
-        with _lock:
-            if not self._key:
-                self._key = secrets.token_hex(16)
-                _alive[self._key] = self
-            place = _places[caller.f_code.co_filename, caller.f_lineno, caller.f_lasti]
-            if not any(place is known for known in self._made_at):
-                self._made_at += (place,)
-            _hold(place.unused, self, KEPT_UNUSED)
-        return f"{_OPENING}{self._key}]]"
+
+def _marker(value: Embeddable, frame: FrameType) -> str:
+    caller = frame.f_back or frame
+    with _lock:
+        if (tag := _tags.get(value)) is None:
+            tag = _tags[value] = _Tag(secrets.token_hex(16), set())
+            _alive[tag.key] = value
+        place = _places[caller.f_code.co_filename, caller.f_lineno, caller.f_lasti]
+        tag.places.add(place)
+        _hold(place.unused, value, KEPT_UNUSED)
+    return f"{_OPENING}{tag.key}]]"
 
 
 def has_markers(string: str) -> bool:
@@ -91,14 +96,14 @@ def _claim(key: str | None) -> Embeddable:
                 "a grammar in this f-string was dropped, as its line has since made thousands of others; "
                 "keep the grammar in a variable, or join with + instead"
             )
-        for place in value._made_at:
-            place.unused.pop(key, None)
+        for place in _tags[value].places:
+            place.unused.pop(value, None)
             _hold(place.used, value, KEPT_USED)
     return value
 
 
-def _hold(held: OrderedDict[str, Embeddable], value: Embeddable, at_most: int) -> None:
-    held[value._key] = value
-    held.move_to_end(value._key)
+def _hold(held: OrderedDict[Embeddable, None], value: Embeddable, at_most: int) -> None:
+    held[value] = None
+    held.move_to_end(value)
     if len(held) > at_most:
         held.popitem(last=False)

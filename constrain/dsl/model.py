@@ -11,6 +11,7 @@ from constrain.decoding.settings import check_count
 from constrain.dsl import display, running
 from constrain.dsl.blocks import Block, OpenBlock, entered_blocks
 from constrain.dsl.captures import Captured, Generated, Output, Stored, check_name
+from constrain.dsl.markers import has_markers
 from constrain.dsl.running import State, Watcher
 from constrain.dsl.steps import read_step_config
 from constrain.dsl.streams import ModelStream, listener
@@ -48,10 +49,14 @@ class Model:
         return listener.get() or (display.echo if echoes else None)
 
     def __add__(self, other: Addable) -> Self:
+        watch = self._watcher()
+        if isinstance(other, str) and not has_markers(other):
+            # Most additions are plain text, which needs no grammar.
+            state = running.enter_blocks(self._state, entered_blocks.get(), watch)
+            return self._with(running.add_text(state, other, True, watch))
         value = read_string(other) if isinstance(other, str) else other
         if not isinstance(value, Grammar | Program):
             raise UsageError(f"an lm takes a string, a grammar or a program, not {describe_type(other)}")
-        watch = self._watcher()
         state = running.enter_blocks(self._state, entered_blocks.get(), watch)
         if isinstance(value, Grammar):
             return self._with(running.add_grammar(state, value, watch))

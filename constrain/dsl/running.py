@@ -79,6 +79,13 @@ def end_turn(state: State, entered: tuple[Block, ...], watch: Watcher | None) ->
     return enter_blocks(state._replace(blocks=blocks), entered, watch)
 
 
+def add_text(state: State, text: str, special: bool, watch: Watcher | None) -> State:
+    state = _with_blocks_captured(State(state.context.append(text, special=special), *state[1:]))
+    if watch is not None and text:
+        watch(state, 0, text, "prompt")
+    return state
+
+
 def add_grammar(state: State, grammar: Grammar, watch: Watcher | None) -> State:
     state, node = add_prompt(state, grammar, watch)
     if node is None:
@@ -96,11 +103,7 @@ def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[S
         if kind == "markup" and special_spellings(state.context.backend.vocabulary).search(text):
             # Inside a role, only a grammar can add a special token.
             return state, _resolved(Grammar(*grammar.parts[index:]), state.context)
-        state = _with_blocks_captured(
-            state._replace(context=state.context.append(text, special=kind == "bare"))
-        )
-        if watch is not None:
-            watch(state, 0, text, "prompt")
+        state = add_text(state, text, kind == "bare", watch)
     if not texts and rest is None:
         state = _with_blocks_captured(state)
     return state, None if rest is None else _resolved(rest, state.context)

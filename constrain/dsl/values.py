@@ -39,7 +39,6 @@ class _Chain(Embeddable):
     __slots__ = ("_content", "_joined")
 
     def __init__(self, *parts: Part) -> None:
-        super().__init__()
         self._content = parts
         self._joined: tuple[_Chain, _Chain] | None = None
 

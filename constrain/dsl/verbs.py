@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from enum import Enum
 from numbers import Number
 from typing import Literal, overload
 
@@ -40,7 +41,7 @@ def special_token(token: str) -> Grammar:
 
 
 def select(
-    options: Iterable[Value],
+    options: Iterable[Value | Enum],
     name: str | None = None,
     list_append: bool = False,
     recurse: bool = False,
@@ -48,7 +49,7 @@ def select(
     *,
     method: Literal["greedy", "likelihood"] = "greedy",
 ) -> Grammar:
-    """One of several strings, numbers or grammars.
+    """One of several strings, numbers, grammars or members of an `Enum`, which are written as their values.
 
     Args:
         name: The capture. `lm.value(name)` is the option itself.
@@ -68,12 +69,14 @@ def select(
     values = {
         key.decode(): option
         for key, option in alternatives.items()
-        if type(option) is not str and isinstance(key, bytes) and isinstance(option, str | Number)
+        if type(option) is not str and isinstance(key, bytes) and isinstance(option, str | Number | Enum)
     }
     return named(choice, name, list_append, (lambda chosen: values.get(chosen, chosen)) if values else None)
 
 
 def _alternative(option: object, index: int) -> bytes | Node:
+    if isinstance(option, Enum):
+        option = option.value
     if isinstance(option, str) and not has_markers(option):
         return encode(option)
     grammar = as_grammar(option, f"option {index} of select")

@@ -149,5 +149,8 @@ def test_mistakes_are_named():
         guidance(lambda lm: lm + echoed(">"), stateless=True)()
     with pytest.raises(UnsatisfiableError, match="endless calls itself"):
         endless()
+    deeper = guidance(lambda lm, depth: lm + optional(deeper(depth + 1)), stateless=True)
+    with pytest.raises(GrammarError, match="arguments never repeat"):
+        deeper(0)
     with pytest.raises(UsageError, match="cannot hold roles"):
         chatty()

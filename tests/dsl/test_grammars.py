@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pickle
 import re
 import weakref
 
@@ -104,6 +105,12 @@ def test_no_text_can_pass_for_an_embedded_grammar():
         assert str(c.models.Mock() + text) == text
     assert str(c.models.Mock() + c.text(marker)) == marker
     assert "x" in c.models.Mock() + marker
+
+
+def test_a_pickled_grammar_embeds_like_any_other():
+    grammar = select(["a", "b"]) + "c"
+    copy = pickle.loads(pickle.dumps([grammar, str(grammar)]))[0]
+    assert c.optional(f"{copy}!").match("bc!")
 
 
 def test_a_cut_marker_is_refused():

@@ -1,6 +1,7 @@
 """The `lm` value: captures, probabilities, settings and streams."""
 
 import copy
+import enum
 import math
 import subprocess
 import sys
@@ -61,6 +62,11 @@ def test_value_is_the_python_object():
     lm += c.lark('start: D "+" D\nD: /[0-9]/', name="sum")
     assert [lm.value(name) for name in ("n", "pet", "flag", "any")] == [2.5, Pet(age=7), Flag(True), [1]]
     assert (lm["n"], lm.value("sum").children) == ("2.5", ["1", "2"])
+
+
+def test_an_enum_gives_its_member():
+    size = enum.Enum("Size", {"SMALL": "s", "LARGE": "l"})
+    assert (says("l") + select(size, name="size")).value("size") is size.LARGE
 
 
 def test_lark_takes_a_schema_and_rule_options_and_gbnf_runs():

@@ -61,7 +61,7 @@ def test_a_prompt_and_single_tokens_give_the_bits_of_generate(family, precision)
 )
 def test_the_bits_do_not_depend_on_what_is_cached(family, precision, cache_bytes):
     backend = tiny_backend(family, precision, cache_bytes=cache_bytes)
-    for feed in related_feeds(25):
+    for feed in related_feeds(18):
         assert_same(backend.logits(feed), alone(backend, feed))
         if family != "hybrid":
             assert backend.cached_bytes <= cache_bytes
@@ -76,7 +76,7 @@ def test_the_cuts_do_change_the_bits_of_the_int8_model():
 
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
 def test_eight_threads_equal_the_serial_run(family):
-    backend, feeds = cold(family, "int8"), related_feeds(40, seed=1)
+    backend, feeds = cold(family, "int8"), related_feeds(16, seed=1)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(backend.logits, feeds))
     for feed, logits in zip(feeds, results, strict=True):

@@ -66,10 +66,15 @@ class TransformersBackend:
             prepare_int8()
         self._runner = Runner(model, exact)
         with self._runner.working(), self._runner.probing():
-            probe = ModelStream(self._runner, None)
-            width = len(probe.feed([self._runner.probe_token]).numpy())
+            probe, ids = (
+                ModelStream(self._runner, None),
+                [self._runner.probe_token, self._runner.probe_token + 1],
+            )
+            logits = probe.feed(ids).numpy()
             self._layout = Layout(probe.cache) if holds_only_keys(probe.cache) else None
-        self.vocabulary = describing.vocabulary_of(model, self.hf_tokenizer, width)
+            if self._layout:
+                self._runner.try_lean_pass(self._layout, ids, logits)
+        self.vocabulary = describing.vocabulary_of(model, self.hf_tokenizer, len(logits))
         self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
         self._rotary = Rotary(self._runner, self.context_size)
         self._cache_bytes = cache_bytes

@@ -91,11 +91,13 @@ class PackedBatch:
         movers = [claim for claim in claims if not claim.source or heirs[claim.source.index] is not claim]
         free = (index for index in count() if index not in heirs)
         seats = {id(claim): next(free) for claim in movers}
+        used = self._slots.rows
         self._slots.reserve(max([*heirs, *seats.values()], default=0) + 1, max(map(len, feeds), default=0))
         ids = {}
         for claim in movers:
             ids[id(claim)] = claim.source.ids[: claim.shared] if claim.source else []
-            self._slots.clear_row(seats[id(claim)])
+            if seats[id(claim)] < used:
+                self._slots.clear_row(seats[id(claim)], claim.shared)
             if claim.source:
                 self._slots.write(self._slots.view(0, claim.shared, claim.source.index), 0, seats[id(claim)])
         for index, claim in heirs.items():

@@ -209,8 +209,11 @@ def run_packed(
     """One pass. Returns the logits of the `wanted` tokens, which ascend."""
     current, model = _Pass(slots, queries, writes, runner.exact), runner.model
     positions = torch.tensor([[query.position for query in queries]], device=model.device)
+    ids = [query.id for query in queries]
+    if runner.lean and runner.lean.usable:
+        with runner.counting(ids):
+            return runner.lean(ids, positions, wanted, partial(current.attend, eager=False), packed=True)
     with _swapped_attention(model.config.get_text_config(decoder=True), current):
-        ids = [query.id for query in queries]
         logits, _ = runner.forward(ids, None, wanted, position_ids=positions, use_cache=False)
     if current.layers_seen != list(range(len(slots.keys))):
         raise TypeError("the model does not take its attention from transformers' registry")
@@ -219,6 +222,8 @@ def run_packed(
 
 def can_pack(runner: Runner, slots: Slots) -> bool:
     """Whether the model works with our attention and goes by the positions that it is given."""
+    if runner.lean:
+        return True
     if getattr(runner.model.config.get_text_config(decoder=True), "attention_chunk_size", None):
         return False
     # Tokens 1 and 3 are the same text in different places of the pass.

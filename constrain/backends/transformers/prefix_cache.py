@@ -106,8 +106,7 @@ class PrefixCache:
         """The node at the end of `edges`, and the logits after their last `count` ids."""
 
         def run(start: int, ids: list[int]) -> torch.Tensor:
-            self._cache.prepare(start, len(ids))
-            return self._runner.forward(ids, self._cache, range(len(ids) - count, len(ids)))[0]
+            return self._runner.forward_in_slots(ids, self._cache, start, count)
 
         return self._follow(node, edges, run, count)
 

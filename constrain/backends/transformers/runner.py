@@ -8,11 +8,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from constrain.backends.base import Counters
 from constrain.backends.exact import exact, is_exact
+from constrain.backends.transformers.lean import LeanPass
 from constrain.backends.transformers.loading import model_errors
+from constrain.backends.transformers.slots import Layout, SlotCache, Slots
 from constrain.errors import ModelError, UsageError
 
 # Backends that share a model share its lock: bitsandbytes' layers keep state between the steps of a pass.
@@ -27,6 +31,7 @@ class Runner:
         if always_exact:
             self._mode = exact(model, all_threads=False)
         self.counters = Counters()
+        self.lean: LeanPass | None = None
         # Wrappers such as PEFT's pass their keywords on to the model inside.
         inner = next(module for module in model.modules() if hasattr(type(module), "get_input_embeddings"))
         keywords = inspect.signature(inner.forward).parameters
@@ -60,19 +65,45 @@ class Runner:
     ) -> tuple[torch.Tensor, Any]:
         """One pass. Returns the logits at `rows`, ascending offsets into `ids`, and the model's cache."""
         model = self.model
-        if not ids or min(ids) < 0 or max(ids) >= self._id_count:
-            raise UsageError(f"a pass needs one or more token ids from 0 to {self._id_count - 1}")
-        started = time.perf_counter()
         arguments = {"use_cache": True, "return_dict": True, self._cache_keyword: cache, **arguments}
         if self._picks_rows:
             at_end = bool(rows) and rows[0] == len(ids) - len(rows)
             arguments["logits_to_keep"] = len(rows) if at_end else torch.tensor(rows, dtype=torch.long)
-        output = model(input_ids=torch.tensor([ids], device=model.device), **arguments)
+        with self.counting(ids):
+            output = model(input_ids=torch.tensor([ids], device=model.device), **arguments)
         logits = output.logits[0] if self._picks_rows else output.logits[0, list(rows)]
+        return logits, getattr(output, self._cache_keyword, None)
+
+    def forward_in_slots(self, ids: Sequence[int], cache: SlotCache, start: int, count: int) -> torch.Tensor:
+        """One pass that writes its keys from `start` on. Returns the logits after the last `count` ids."""
+        rows = range(len(ids) - count, len(ids))
+        cache.prepare(start, len(ids))
+        if self.lean and self.lean.usable:
+            with self.counting(ids):
+                return self.lean(ids, torch.arange(start, start + len(ids))[None], rows, cache.attend)
+        return self.forward(ids, cache, rows)[0]
+
+    def try_lean_pass(self, layout: Layout, ids: Sequence[int], expected: NDArray[np.float32]) -> None:
+        """Use the lean pass from now on, if it gives the model's own logits for `ids`."""
+        if self._always_exact or any(layout.windows) or not LeanPass.suits(self.model):
+            return
+        self.lean = LeanPass(self.model)
+        try:
+            found = self.forward_in_slots(ids, SlotCache(Slots(layout)), 0, 1)[0].float().numpy()
+        except (AttributeError, KeyError, TypeError, RuntimeError):
+            found = None
+        if found is None or not self.lean.usable or not np.array_equal(found, expected):
+            self.lean = None
+
+    @contextmanager
+    def counting(self, ids: Sequence[int]) -> Iterator[None]:
+        if not ids or min(ids) < 0 or max(ids) >= self._id_count:
+            raise UsageError(f"a pass needs one or more token ids from 0 to {self._id_count - 1}")
+        started = time.perf_counter()
+        yield
         self.counters.seconds += time.perf_counter() - started
         self.counters.passes += 1
         self.counters.tokens += len(ids)
-        return logits, getattr(output, self._cache_keyword, None)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -85,4 +116,4 @@ class Runner:
 
     def close(self) -> None:
         with self.lock:
-            self._model, self._mode = None, nullcontext()
+            self._model, self._mode, self.lean = None, nullcontext(), None

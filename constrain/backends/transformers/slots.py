@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 # Capacities are multiples of this, so that a key's alignment, which kernels may go by, never depends on them.
@@ -104,7 +105,8 @@ class SlotCache(Cache):  # type: ignore[misc]
     """Row 0 of some slots as a transformers cache. The model sees the shapes that its own would give."""
 
     def __init__(self, slots: Slots) -> None:
-        self._slots = slots
+        self._slots, self._start = slots, 0
+        self._mask: torch.Tensor | None = None
         super().__init__(layers=[_SlotLayer(slots, index) for index in range(len(slots.layout.windows))])
 
     def prepare(self, start: int, count: int) -> None:
@@ -112,6 +114,20 @@ class SlotCache(Cache):  # type: ignore[misc]
         self._slots.reserve(1, start + count)
         for layer in self.layers:
             layer.length = start
+        self._start, self._mask = start, None
+
+    def attend(
+        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
+        """Attention for the lean pass: transformers' own call of sdpa, less its copies of the keys."""
+        keys, values = self.layers[module.layer_idx].update(key, value)
+        several = query.shape[2] > 1
+        if several and self._start and self._mask is None:
+            self._mask = query.new_full((query.shape[2], keys.shape[2]), -torch.inf).triu_(self._start + 1)
+        causal = several and not self._start
+        return scaled_dot_product_attention(
+            query, keys, values, self._mask, is_causal=causal, scale=module.scaling, enable_gqa=True
+        ).transpose(1, 2)
 
 
 class _SlotLayer(DynamicLayer):  # type: ignore[misc]

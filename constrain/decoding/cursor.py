@@ -6,8 +6,11 @@ can go on, which agrees with how captures are parsed. Text is taken a byte at a 
 a span's edge.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import starmap
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from constrain.decoding.labels import Gen, Select, steering_nodes
@@ -27,7 +30,8 @@ class Track:
     def __init__(self, matcher: Matcher, start: int) -> None:
         self.matcher = matcher
         self.start = start
-        self._offsets: list[int] = []
+        self.moves: list[tuple[Move, int]] = []
+        """Each with the offset at which it ends."""
 
     def take(self, move: Move, offset: int) -> bool:
         """Make a move that ends at `offset`, if it is allowed."""
@@ -36,14 +40,30 @@ class Track:
         else:
             taken = self.matcher.accept(move) if isinstance(move, int) else self.matcher.commit(move)
         if taken:
-            self._offsets.append(offset)
+            self.moves.append((move, offset))
         return taken
 
     def rewind(self, offset: int) -> None:
-        moves = len(self._offsets)
-        while self._offsets and self._offsets[-1] > offset:
-            self._offsets.pop()
-        self.matcher.rollback(moves - len(self._offsets))
+        self._keep(bisect_right(self.moves, offset, key=itemgetter(1)))
+
+    def _keep(self, count: int) -> None:
+        self.matcher.rollback(len(self.moves) - count)
+        del self.moves[count:]
+
+    def pin(self, node: Marked, start: int) -> None:
+        """Keep only the parses in which a span of this node opened at `start` and can close now."""
+        first = bisect_left(self.moves, start, key=itemgetter(1)) + (start > 0)
+        last = bisect_right(self.moves, start, key=itemgetter(1))
+        later = self.moves[first:]
+        # The opening may belong anywhere among the commits at its offset.
+        for place in range(last - first, -1, -1):
+            self._keep(first)
+            moves = [*later[:place], (Boundary(node, False), start), *later[place:]]
+            if all(starmap(self.take, moves)) and Boundary(node, True) in self.matcher.boundaries():
+                return
+        self._keep(first)
+        for move, offset in later:
+            self.take(move, offset)
 
 
 class OpenSpan(Track):
@@ -89,7 +109,7 @@ class Cursor:
 
     @property
     def moves(self) -> tuple[Move, ...]:
-        return tuple(frame.move for frame in self._frames[1:])
+        return tuple(move for move, _ in self._whole.moves)
 
     def active(self, kind: type[_Label]) -> list[tuple[OpenSpan, _Label]]:
         """The active spans with this kind of label, innermost first."""
@@ -155,9 +175,10 @@ class Cursor:
     def feed_special(self, token: int) -> bool:
         return self._move(token, len(self._vocabulary.tokens[token]))
 
-    def close(self, node: Marked) -> None:
-        """Keep only the parses in which a span of this node closes here."""
-        self._move(Boundary(node, True), 0)
+    def close(self, span: OpenSpan) -> None:
+        """Keep only the parses in which the span closes here."""
+        self._whole.pin(span.node, span.start)
+        self._move(Boundary(span.node, True), 0, only=span.inside)
 
     def enter_any(self, nodes: Sequence[Marked]) -> bool:
         """Keep only the parses in which the first of these nodes that can open here does so."""
@@ -170,13 +191,14 @@ class Cursor:
         for track in (self._whole, *self._frames[-1].live):
             track.rewind(offset)
 
-    def _move(self, move: Move, length: int) -> bool:
+    def _move(self, move: Move, length: int, only: frozenset[OpenSpan] | None = None) -> bool:
         offset = self.offset + length
         if not self._whole.take(move, offset):
             return False
         live = [
             span
             for span in self._frames[-1].live
+            if only is None or span in only
             if (span.start == offset and move == Boundary(span.node, False)) or span.take(move, offset)
         ]
         self._frames.append(self._frame(move, offset, live))
@@ -185,6 +207,7 @@ class Cursor:
     def _frame(self, move: Move, offset: int, live: list[OpenSpan]) -> _Frame:
         before = self._frames[-1]
         boundaries = self.matcher.boundaries() if self.nodes else ()
+        live = [span for span in live if not span.finished]
         opened = [
             OpenSpan(self._vocabulary, node, offset)
             for node, closing in boundaries
@@ -198,15 +221,15 @@ class Cursor:
                 span.inside = frozenset(each for each in live if opening in each.matcher.boundaries()) - {
                     span
                 }
-        live = [span for span in live if not span.finished]
-        active = before.active if tuple(live) == before.live else self._chain(live, before)
+            live = [span for span in live if not span.finished]
+        active = before.active if tuple(live) == before.live else self._chain(live, before, offset)
         latest = self._ranks[active[-1].node] if active else before.latest
         return _Frame(move, offset, boundaries, tuple(live), active, latest)
 
-    def _chain(self, pool: list[OpenSpan], before: _Frame) -> tuple[OpenSpan, ...]:
-        def preference(span: OpenSpan) -> tuple[bool, int, int]:
+    def _chain(self, pool: list[OpenSpan], before: _Frame, offset: int) -> tuple[OpenSpan, ...]:
+        def preference(span: OpenSpan) -> tuple[bool, bool, int, int]:
             distance = (self._ranks[span.node] - before.latest - 1) % len(self._ranks)
-            return span not in before.active, distance, -span.start
+            return span not in before.active, span.start == offset, distance, -span.start
 
         chain = []
         while pool:

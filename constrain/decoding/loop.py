@@ -15,7 +15,7 @@ from constrain.decoding.labels import Gen, Heat, Limit, Select
 from constrain.decoding.masks import candidates, everything, holds
 from constrain.decoding.output import Output
 from constrain.decoding.overflow import Window, started
-from constrain.decoding.passes import Reader, forced_tokens
+from constrain.decoding.passes import Forecast, Reader, forecast
 from constrain.decoding.records import Kind, Machine, Mask, Step
 from constrain.decoding.sampling import Pick, Sampler
 from constrain.decoding.scoring import OptionScores, OptionTree
@@ -46,7 +46,7 @@ class Decoder:
         self.writer = Writer(backend, self.cursor, self.output)
         self._reader = Reader(self.output, self.window)
         self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
-        self._forced: list[int] = []
+        self._forecast = Forecast()
         self._token_start = 0
         self.scores: dict[tuple[Marked, int], OptionScores] = {}
         """The selects whose options have been scored, by node and start."""
@@ -119,24 +119,25 @@ class Decoder:
     def _pick(self, mask: Mask) -> Machine[None]:
         output, opening, ending = self.output, self.output.opening, self.cursor.ending()
         if opening or ending:
-            self._forced = []
-        elif not self._forced:
-            self._forced = forced_tokens(self._backend, self.cursor.matcher)
+            self._forecast = Forecast()
+        elif not self._forecast.forced:
+            self._forecast = forecast(self._backend, self.cursor.matcher)
+        forced = self._forecast.forced
         logits, ahead = yield from self._reader.read(self._draft)
-        temperature, top_p = (0.0, 1.0) if self._forced else self._heat()
-        among = everything(self._vocabulary) if self._forced else mask
+        temperature, top_p = (0.0, 1.0) if forced else self._heat()
+        among = everything(self._vocabulary) if forced else mask
         pick = self._sampler.pick(logits, among, output.tape, temperature, top_p)
         kind: Kind = "chosen"
         if not holds(mask, pick.token):
-            kind, pick = "forced", Pick(self._forced[0], float(logits.log_probs(self._forced[:1])[0]))
+            kind, pick = "forced", Pick(forced[0], float(logits.log_probs(forced[:1])[0]))
         step = self._step(pick, kind, ahead=ahead, temperature=temperature, mask=mask, logits=logits)
         if opening and pick.token == opening.own[0]:
             output.keep_own(opening)
             yield replace(step, kind="kept")
             return
         start = self._token_start = len(output.data)
-        goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(self._forced))
-        self._forced = self._forced[1:] if goes_on and self._forced[:1] == [pick.token] else []
+        goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(forced))
+        self._forecast = self._forecast.after(pick.token) if goes_on else Forecast()
         yield replace(step, kind=kind if goes_on else "end", data=bytes(output.data[start:]))
 
     def _step(self, pick: Pick, kind: Kind, **fields: Any) -> Step:
@@ -158,7 +159,7 @@ class Decoder:
         # The prompt is a pass of its own, and a select makes the passes of a free run.
         in_select = not self._backend.exact and any(label.options for _, label in self.cursor.active(Select))
         if self.settings.jump_forward and self.output.tokens and not in_select:
-            return tuple(self._forced)
+            return self._forecast.forced + self._forecast.likely
         return ()
 
     def _heat(self) -> tuple[float, float]:
@@ -205,7 +206,7 @@ class Decoder:
 
     def _written(self, kind: Kind, offset: int) -> Machine[None]:
         """The steps of the tokens after `offset`, which were written with no pick."""
-        output, self._forced, self._token_start = self.output, [], self.cursor.offset
+        output, self._forecast, self._token_start = self.output, Forecast(), self.cursor.offset
         for left in range(output.count(offset, len(output.data)), 0, -1):
             feed = self.window.fit(output.tape.truncated(len(output.tape) - left).feed)
             yield Step(feed, output.tokens[-left].id, kind, output.tokens[-left].data)

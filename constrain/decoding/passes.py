@@ -7,6 +7,7 @@ the pass is never closed, and its ids go in again with what follows.
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from constrain.backends.base import Backend, Logits
 from constrain.decoding.output import Output
@@ -22,30 +23,36 @@ _LONGEST_FORCED = 1024
 """How many bytes of forced text are split at a time."""
 
 
-def forced_tokens(backend: Backend, matcher: Matcher) -> list[int]:
-    """The tokenizer's split of the text that must come next, up to where an allowed token could run past
-    it."""
-    forced = matcher.forced_bytes()[:_LONGEST_FORCED]
-    if not forced:
-        return []
+class Forecast(NamedTuple):
+    """The tokenizer's split of the text that must come next."""
+
+    forced: tuple[int, ...] = ()
+    likely: tuple[int, ...] = ()
+    """The rest of it, from where an allowed token could run past the text. The model chooses there."""
+
+    def after(self, token: int) -> "Forecast":
+        return Forecast(self.forced[1:], self.likely) if self.forced[:1] == (token,) else Forecast()
+
+
+def forecast(backend: Backend, matcher: Matcher) -> Forecast:
+    text = matcher.forced_bytes()[:_LONGEST_FORCED]
+    if not text:
+        return Forecast()
     vocabulary = backend.vocabulary
     try:
-        ids = spell(backend, forced)
+        ids = tuple(spell(backend, text))
     except VocabularyError:
-        # Only a token that runs past the forced text can spell it.
-        return []
-    mask, rest = vocabulary.new_mask(), forced
-    matcher.accept_bytes(forced)
-    try:
-        for index, token in enumerate(ids):
-            if len(rest) < vocabulary.longest:
-                matcher.fill_mask_after(rest, mask)
-                if mask.any():
-                    return ids[:index]
-            rest = rest[len(vocabulary.tokens[token]) :]
-    finally:
-        matcher.rollback(1)
-    return ids
+        # Only a token that runs past the text can spell it.
+        return Forecast()
+    after, mask = matcher.fork(), vocabulary.new_mask()
+    after.accept_bytes(text)
+    for index, token in enumerate(ids):
+        if len(text) < vocabulary.longest:
+            after.fill_mask_after(text, mask)
+            if mask.any():
+                return Forecast(ids[:index], ids[index:])
+        text = text[len(vocabulary.tokens[token]) :]
+    return Forecast(ids)
 
 
 class Reader:

@@ -134,7 +134,7 @@ class Writer:
         if not isinstance(span, OpenSpan):
             self._ended = True
         elif span.start < cursor.offset or not cursor.has_closed(span.node):
-            cursor.close(span.node)
+            cursor.close(span)
         else:
             self._leave_repeat(span.node)
 

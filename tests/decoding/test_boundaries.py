@@ -99,6 +99,14 @@ def test_nothing_is_forced_where_a_token_could_run_past_the_forced_text():
     assert spelled(result.context) == [">", "key", ':"y']
 
 
+@pytest.mark.parametrize(("quote", "passes"), [(' "', 2), (' "y', 3)])
+def test_a_token_that_is_only_likely_rides_in_the_same_pass(quote, passes):
+    model = scripted(["key", ' "', ' "y'], {">": "a", "a": "key", "key": quote, '"': "y", "y": "y"})
+    result = run(model, join(select(["a", "b"]), 'key "', gen(regex="[xy]" * (passes - 1))))
+    assert spelled(result.context)[:4] == [">", "a", "key", quote]
+    assert model.counters.passes == passes
+
+
 def test_decided_text_costs_no_pass_until_its_tokens_are_needed():
     model = reciting("b", "illing", " question")
     result = run(model, select(["billing question", "other"]))

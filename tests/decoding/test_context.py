@@ -13,8 +13,8 @@ from tests.decoding.toys import gen, run, scripted, select, settings, spelled
 TEMPLATES = {
     "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
-    "trimming": "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content | trim }}<|im_end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}",
+    "trimming": "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content | trim }}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}",
     "system inside the first user turn": "{% set system = messages[0].content %}{% for m in messages[1:] %}"
     "{% if m.role == 'user' %}{{ bos_token }}[INST] {% if loop.first %}({{ system }}) {% endif %}"
     "{{ m.content }} [/INST]{% else %} {{ m.content }}<|im_end|>{% endif %}{% endfor %}",

@@ -112,6 +112,11 @@ def test_adjacent_gens_each_get_their_own_budget():
     assert captures(result) == {"x": "a" * 40, "y": "aa"}
 
 
+def test_the_turn_of_a_repeat_that_begins_at_a_stop_has_its_budget():
+    model = scripted(["a;"], {">": "a;", "a": "b", "b": "b", "bbbb": "</s>"})
+    assert run(model, Repeat(gen(stop=";", max_tokens=2), 2, 2)).text == "abb"
+
+
 def test_a_gen_whose_start_is_settled_late_keeps_its_budget():
     result = run(reciting(*"aaabcccccc"), join(gen("x", "a+"), gen("y", "aabc*", max_tokens=5)))
     assert captures(result) == {"x": "a", "y": "aabcc"}

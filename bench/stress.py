@@ -1,7 +1,7 @@
 """Extreme grammars and texts with the Llama 3 vocabulary, each in a process of its own under a cap.
 
-A case compiles its grammar, then fills a mask and accepts a token all the way through a valid text. It runs at
-a tenth of its size too, to show how time and memory grow. The exit status is 1 if any case fails.
+A case compiles its grammar, then fills a mask and accepts a token all the way through a valid text. It runs
+at a tenth of its size too, to show how time and memory grow. The exit status is 1 if any case fails.
 """
 
 import argparse

@@ -51,8 +51,7 @@ void Closure::add(Item item) {
 
 void Closure::seal() {
   if (waiters_.empty()) return;
-  // A derivation takes the first waiter as the best; otherwise order must not keep equal rows apart.
-  if (!histories_) std::ranges::sort(waiters_);
+  if (reuses_predictions_) add_prediction();
   row_.clear();
   for (const Waiter& waiter : waiters_)
     row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
@@ -60,6 +59,31 @@ void Closure::seal() {
   const auto resolve = [&](Item& item) { item.origin = item.origin == Chart::kThisRow ? row : item.origin; };
   for (Scan& each : scans) resolve(each.item);
   for (Event& each : events) resolve(each.item);
+}
+
+const Closure::Prediction& Closure::prediction_of(Ids rules) {
+  const Id id = predicted_rules_.intern(rules);
+  if (id == predictions_.size()) predictions_.emplace_back();
+  if (!predictions_[id]) {
+    Closure fresh(chart_, nullptr, false);
+    for (Id rule : rules) fresh.predict(rule);
+    fresh.run();
+    predictions_[id] = {std::move(fresh.waiters_), std::move(fresh.scans), std::move(fresh.events),
+                        std::move(fresh.matched_empty_)};
+  }
+  return *predictions_[id];
+}
+
+void Closure::add_prediction() {
+  // Order must not keep equal rows apart.
+  std::ranges::sort(waiters_);
+  row_.clear();
+  for (const Waiter& waiter : waiters_) row_.push_back(waiter.rule);
+  sort_unique(row_);
+  const Prediction& prediction = prediction_of(row_);
+  waiters_.insert(waiters_.end(), prediction.waiters.begin(), prediction.waiters.end());
+  scans.insert(scans.end(), prediction.scans.begin(), prediction.scans.end());
+  events.insert(events.end(), prediction.events.begin(), prediction.events.end());
 }
 
 // Depth first, from a stack: whatever is pushed last has the highest priority.
@@ -87,10 +111,11 @@ void Closure::push(Id part, Item item, const Frame& frame) {
 
 void Closure::call(Id rule, Item item) {
   waiters_.push_back({rule, item.frame, item.origin, item.history});
-  for (const auto [empty_rule, history] : matched_empty_) {
+  for (const auto [empty_rule, history] :
+       reuses_predictions_ ? prediction_of({&rule, 1}).matched_empty : matched_empty_) {
     if (empty_rule == rule) resume_waiter(waiters_.back(), history);
   }
-  push(rule, {0, Chart::kThisRow}, {Step::Return, rule});
+  if (!reuses_predictions_) predict(rule);
 }
 
 void Closure::enter(Id part_id, Item item) {

@@ -95,7 +95,9 @@ class Closure {
     Item item;
   };
 
-  explicit Closure(Chart& chart, Histories* histories = nullptr) : chart_(chart), histories_(histories) {}
+  explicit Closure(Chart& chart) : Closure(chart, nullptr, true) {}
+  // Keeps histories, and the order of priority.
+  Closure(Chart& chart, Histories& histories) : Closure(chart, &histories, false) {}
 
   void reset();
   // Each of these appends to the results, earlier alternatives first.
@@ -122,6 +124,20 @@ class Closure {
     auto operator<=>(const Waiter&) const = default;
   };
 
+  // What calling some rules adds to a row. It is the same wherever they are called, and is most of the work.
+  struct Prediction {
+    std::vector<Waiter> waiters;
+    std::vector<Scan> scans;
+    std::vector<Event> events;
+    std::vector<IdPair> matched_empty;
+  };
+
+  Closure(Chart& chart, Histories* histories, bool reuses_predictions)
+      : chart_(chart), histories_(histories), reuses_predictions_(reuses_predictions) {}
+
+  const Prediction& prediction_of(Ids rules);
+  void add_prediction();
+  void predict(Id rule) { push(rule, {0, Chart::kThisRow}, {Frame::Step::Return, rule}); }
   void run();
   void push(Id part, Item item) { tasks_.push_back({part, item}); }
   void push(Id part, Item item, const Frame& frame);
@@ -137,6 +153,9 @@ class Closure {
 
   Chart& chart_;
   Histories* histories_;
+  bool reuses_predictions_;
+  ListInterner predicted_rules_;
+  std::deque<std::optional<Prediction>> predictions_;
   std::vector<Task> tasks_;
   Interner<TaskKey> done_;
   std::vector<Waiter> waiters_;

@@ -3,7 +3,7 @@
 namespace constrain {
 
 Derivation::Derivation(Arena& arena, Grammar& grammar)
-    : chart_(arena, grammar), closure_(chart_, &histories_) {
+    : chart_(arena, grammar), closure_(chart_, histories_) {
   closure_.add_start();
   settle();
 }

@@ -15,7 +15,10 @@ namespace constrain {
 class Engine {
  public:
   Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget)
-      : vocabulary(std::move(tokens)), arena(vocabulary->alphabet, limits), split_budget_(split_budget) {}
+      : vocabulary(std::move(tokens)), arena(vocabulary->alphabet, limits), split_budget_(split_budget) {
+    // Free text needs the widest slice, and so does every string: build it now, not in the middle of a text.
+    splits().get(Splits::kWholeTokens, arena.repeat(arena.chars({{0, 0x10FFFF}}), 0, kUnbounded));
+  }
 
   // Whatever an earlier result pointed to may be gone after this call.
   Splits& splits() {

@@ -10,7 +10,7 @@ constexpr uint8_t kNotInSlice = UINT8_MAX;
 constexpr uint8_t kShortestWorthwhile = 2;
 constexpr size_t kMostStatePairs = 512;
 
-// The first class lies within all the others.
+// Narrowest first; the first class lies within all the others.
 const CharRanges kClasses[] = {
     {{'a', 'z'}},
     {{'a', 'z'}, {'A', 'Z'}},
@@ -50,6 +50,7 @@ std::optional<Slices::Shortcut> Slices::find(Id state) {
     if (slice->count_up_to_length[length] <= most) continue;
     most = slice->count_up_to_length[length];
     best = {slice->up_to_length[length].data(), slice->longest_below.data(), length};
+    if (length == ceiling) break;
   }
   return best;
 }

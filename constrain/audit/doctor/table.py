@@ -1,0 +1,61 @@
+"""The findings as Markdown that also reads well in a terminal, ready to paste into a bug report."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from constrain.audit.doctor.checks import CHECKS, Finding
+from constrain.audit.environment import environment
+from constrain.audit.wording import printable
+from constrain.backends.base import Identity
+
+_LEGEND = """\
+A bare ok means identical bits. A number is the largest shift of a top-10 log-probability, and KL is that of
+a shifted cache from a fresh evaluation. WARN: picks can change. FAIL: results are not repeatable or not
+exact, or text is altered."""
+
+
+class Column(NamedTuple):
+    label: str
+    identity: Identity
+    findings: dict[str, Finding]
+
+
+def render(columns: Sequence[Column], tokens: int) -> str:
+    notes = dict.fromkeys(
+        f"- {column.label}: {_code(finding.note)}"
+        for column in columns
+        for finding in column.findings.values()
+        if finding.note
+    )
+    parts = (_table(columns), "\n".join(notes), _LEGEND, _setting(columns, tokens))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _table(columns: Sequence[Column]) -> str:
+    rows = [["Check", *(column.label for column in columns)]]
+    for name in CHECKS:
+        findings = (column.findings[name] for column in columns)
+        rows.append([name, *(f"{finding.verdict.value} {finding.figure}".strip() for finding in findings)])
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _setting(columns: Sequence[Column], tokens: int) -> str:
+    found = environment()
+    models = dict.fromkeys(
+        f"- Model: {_code(f'{model.name} {model.revision}'.strip())} on {model.device}, {tokens} tokens"
+        for model in (column.identity for column in columns)
+    )
+    hardware = [f"{name} {value}" for name, value in found.hardware.items()]
+    if (torch := sys.modules.get("torch")) is not None:
+        hardware.append(f"torch threads {torch.get_num_threads()}")
+        hardware += [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    versions = [f"{name} {version}" for name, version in found.libraries.items()]
+    return "\n".join([*models, f"- Hardware: {', '.join(hardware)}", f"- Versions: {', '.join(versions)}"])
+
+
+def _code(text: str) -> str:
+    """Names and messages come from outside, and must not turn into markup."""
+    return "`" + printable(text).replace("`", "'") + "`"

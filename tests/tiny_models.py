@@ -38,6 +38,7 @@ FAMILIES = {
     "cohere": ("cohere", _SHAPE),  # Its rotary pairs are interleaved.
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "bloom": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),  # It has an attention of its own.
+    "mamba": ("mamba", {"hidden_size": 64, "num_hidden_layers": 2}),
     "hybrid": ("lfm2", _SHAPE | {"layer_types": ["conv", "full_attention"]}),
 }
 

@@ -29,8 +29,11 @@ class Context:
 
     def __init__(self, feed: Feed, tokens: Sequence[bytes]) -> None:
         self.feed = feed
-        self.ids = feed.ids
         self._tokens = tokens
+
+    @cached_property
+    def ids(self) -> tuple[int, ...]:
+        return self.feed.ids
 
     @cached_property
     def data(self) -> bytes:
@@ -186,7 +189,8 @@ class MockBackend:
                 raise UsageError(f"the script names {token!r}, which is not a token of the mock model")
             values[id_] = probability
         with np.errstate(divide="ignore"):
-            return np.log(values)
+            np.log(values, out=values)
+        return values
 
     def count_pass(self, tokens: int) -> None:
         with self._lock:

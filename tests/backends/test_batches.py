@@ -73,7 +73,7 @@ def test_a_tree_matches_plain_transformers(family):
     backend, feed = cold(family), Feed(random_ids(9))
     for path, logits in zip(PATHS, backend.branches(feed, PATHS), strict=True):
         assert_close(logits, uncached(backend.model, [*feed.ids, *path]))
-    if family not in ("bloom", "hybrid"):
+    if family not in ("bloom", "mamba", "hybrid"):
         assert (backend.counters.passes, backend.counters.tokens) == (2, 9 + 9)
     assert_same(backend.logits(feed.then([5])), alone(backend, feed.then([5])))
 

@@ -66,8 +66,8 @@ def test_a_loaded_model_finds_its_tokenizer_and_drops_nothing_out():
 
 
 def test_a_model_that_accelerate_spreads_out(tmp_path):
-    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"], "cpu")
-    places |= {"model.layers.1": "disk", "lm_head": "cpu"}
+    places = dict.fromkeys(["model.layers.0", "model.norm", "model.rotary_emb"], "cpu")
+    places |= {"model.embed_tokens": "disk", "model.layers.1": "disk", "lm_head": "cpu"}
     backend = tiny_backend(device_map=places, offload_folder=tmp_path)
     feed, whole = decoded(random_ids(9), [5]), tiny_backend(device="cpu")
     assert_same(backend.logits(feed), whole.logits(feed).numpy())

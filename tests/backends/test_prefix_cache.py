@@ -83,7 +83,7 @@ def test_eight_threads_equal_the_serial_run(family):
         assert_same(logits, alone(backend, feed))
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "hybrid"])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "hybrid", "mamba"])
 def test_a_cache_that_cannot_be_cropped_branches_at_any_token(family):
     backend, ids = cold(family), random_ids(12)
     feed = decoded(ids[:1], ids[1:])

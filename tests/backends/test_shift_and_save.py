@@ -71,6 +71,14 @@ def test_a_restored_cache_goes_on_with_the_same_bits(precision, exact, shift):
     assert backend.counters.tokens == 3
 
 
+def test_a_feed_that_ends_in_a_shift_can_be_saved():
+    backend, feed = cold(), Feed(random_ids(20)).shifted(2, 5)
+    arrays, expected = backend.export_cache(feed), backend.logits(feed.then([5])).numpy()
+    cold().import_cache(feed, arrays)
+    assert_same(backend.logits(feed.then([5])), expected)
+    assert backend.counters.tokens == 1
+
+
 def test_arrays_that_do_not_fit_are_refused():
     backend, feed = cold(), decoded(random_ids(9), [5])
     arrays = backend.export_cache(feed)

@@ -10,7 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends.base import Batch, Counters, Feed, Identity, Logits, Stream
-from constrain.backends.common import RowByRow, check_count, check_feed, check_paths, hash_tokens
+from constrain.backends.common import (
+    RowByRow,
+    check_count,
+    check_feed,
+    check_length,
+    check_paths,
+    hash_tokens,
+)
 from constrain.backends.precisions import check_precision
 from constrain.backends.transformers import describing, loading, saving
 from constrain.backends.transformers.batch import PackedBatch
@@ -74,6 +81,8 @@ class TransformersBackend:
             self._layout = Layout(probe.cache) if holds_only_keys(probe.cache) else None
             if self._layout:
                 self._runner.try_lean_pass(self._layout, ids, logits)
+            else:
+                self._runner.one_at_a_time = probe.forgets_state()
         self.vocabulary = describing.vocabulary_of(model, self.hf_tokenizer, len(logits))
         self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
         self._rotary = Rotary(self._runner, self.context_size)
@@ -124,10 +133,16 @@ class TransformersBackend:
                 self._caches[exact] = PrefixCache(self._runner, self._layout, self._rotary, budget)
         return self._caches[exact]
 
+    def _tree(self) -> PrefixCache:
+        cache = self._cache()
+        assert isinstance(cache, PrefixCache)
+        return cache
+
     def logits(self, feed: Feed) -> Logits:
         return self.logits_each(feed, 1)[0]
 
     def logits_each(self, feed: Feed, count: int) -> list[Logits]:
+        check_feed(feed, self.context_size)
         self._check(feed)
         check_count(feed, count)
         with self._runner.working():
@@ -142,7 +157,7 @@ class TransformersBackend:
             return list(found)
 
     def _check(self, feed: Feed) -> None:
-        check_feed(feed, self.context_size)
+        check_length(len(feed), self.context_size)
         if feed.is_shifted and not self.can_shift:
             raise UsageError('this model\'s cache cannot be shifted; use on_overflow="recompute"')
 
@@ -158,8 +173,7 @@ class TransformersBackend:
         ends = plan.add_tree(0, len(feed), paths, root)
         with self._runner.working():
             found = {root: self.logits(feed)} if root in ends else {}
-            cache = self._cache()
-            assert isinstance(cache, PrefixCache)
+            cache = self._tree()
             cache.load(feed)
             found |= plan.run(self._runner, cache.slots, ends)
         return [found[end] for end in ends]
@@ -177,8 +191,7 @@ class TransformersBackend:
             return {}
         self._check(feed)
         with self._runner.working():
-            cache = self._cache()
-            assert isinstance(cache, PrefixCache)
+            cache = self._tree()
             cache.load(feed)
             return saving.to_arrays(feed, self.exact, self._layout, *cache.originals())
 
@@ -187,9 +200,7 @@ class TransformersBackend:
             return
         self._check(feed)
         with self._runner.working():
-            cache = self._cache()
-            assert isinstance(cache, PrefixCache)
-            cache.restore(feed, *saving.from_arrays(feed, self.exact, self._layout, arrays))
+            self._tree().restore(feed, *saving.from_arrays(feed, self.exact, self._layout, arrays))
 
     def clear_cache(self) -> None:
         with self._runner.lock:

@@ -12,7 +12,7 @@ _EXACT_TERMS = 1024
 
 def multiply(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """The int32 product of int8 `rows` and the transpose of an int8 `weight`."""
-    parts = zip(rows.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -1), strict=True)
+    parts = zip(torch.split(rows, _EXACT_TERMS, -1), torch.split(weight, _EXACT_TERMS, -1), strict=True)
     products = [torch.nn.functional.linear(left.float(), right.float()).int() for left, right in parts]
     return sum(products[1:], products[0])
 

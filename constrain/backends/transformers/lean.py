@@ -66,7 +66,8 @@ def _linear(module: Any, x: Tensor) -> Tensor:
     if type(module) is not Linear or _is_hooked(vars(module)):
         result: Tensor = module(x.unsqueeze(0))[0]
         return result
-    return functional.linear(x, module._parameters["weight"], module._parameters["bias"])
+    parameters: dict[str, Any] = module._parameters
+    return functional.linear(x, parameters["weight"], parameters["bias"])
 
 
 def _linear_for_few_rows(module: Any, x: Tensor) -> Tensor:

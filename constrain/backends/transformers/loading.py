@@ -47,7 +47,7 @@ def load(
         _check_name(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
         return _load_model(name, precision, int8_threshold, options), tokenizer
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+    if not all(hasattr(model, name) for name in ("generate", "modules", "config")):
         raise UsageError(
             f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
         )
@@ -77,7 +77,7 @@ def _check_name(name: str, options: dict[str, Any]) -> None:
         raise ModelError(f"{name!r} is a file: give a model's folder, or use models.LlamaCpp for GGUF")
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise ModelError(f"cannot load the model {name!r}: there is no such folder")
-    with model_errors(f"load the model {name!r}"):
+    with model_errors(f"load the model {name!r} (check its name or folder)"):
         config = AutoConfig.from_pretrained(name, **_hub_options(options))
     _check_decoder(config, name)
 
@@ -105,6 +105,7 @@ def _load_model(
     device = options.pop("device", None)
     placement = options.setdefault("device_map", _default_placement() if device is None else {"": device})
     on_cpu = str(placement.get("") if isinstance(placement, dict) else placement) == "cpu"
+    on_cpu = on_cpu or not torch.accelerator.is_available()
     _set_precision(options, precision, int8_threshold, on_cpu)
     with model_errors(f"load the model {name!r}" + (f" in {precision}" if precision else "")):
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
@@ -144,6 +145,7 @@ def _set_precision(
         return
     # Most CPUs have no 16-bit arithmetic, so there the unquantized parts run several times faster in fp32.
     dtype = options.setdefault("dtype", torch.float32 if on_cpu else torch.float16)
+    settings: dict[str, Any]
     if precision == "int8":
         settings = {"load_in_8bit": True, "llm_int8_threshold": float(6 if threshold is None else threshold)}
     else:

@@ -34,9 +34,9 @@ class DeviceLogits:
 
     def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
         index = torch.tensor(list(tokens), dtype=torch.long, device=self._values.device)
-        values = torch.cat([self._values[index], self._log_total[None]]).cpu().numpy().astype(np.float64)
+        values = np.array(torch.cat([self._values[index], self._log_total[None]]).tolist(), np.float64)
         check_finite(values[-1])
-        return np.subtract(values[:-1], values[-1], dtype=np.float64)
+        return values[:-1] - float(values[-1])
 
     @cached_property
     def _array(self) -> NDArray[np.float32]:

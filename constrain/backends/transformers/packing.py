@@ -208,7 +208,7 @@ def run_packed(
 ) -> torch.Tensor:
     """One pass. Returns the logits of the `wanted` tokens, which ascend."""
     current, model = _Pass(slots, queries, writes, runner.exact), runner.model
-    positions = torch.tensor([[query.position for query in queries]], device=model.device)
+    positions = torch.tensor([[query.position for query in queries]], device=runner.device)
     ids = [query.id for query in queries]
     if runner.lean and runner.lean.usable:
         with runner.counting(ids):

@@ -52,7 +52,7 @@ class Rotary:
             token = [self._runner.probe_token]
             here, there = (
                 self._runner.forward(
-                    token, None, [0], position_ids=torch.tensor([[at]], device=model.device)
+                    token, None, [0], position_ids=torch.tensor([[at]], device=self._runner.device)
                 )[1]
                 for at in (0, self._distance)
             )

@@ -32,6 +32,8 @@ class Runner:
             self._mode = exact(model, all_threads=False)
         self.counters = Counters()
         self.lean: LeanPass | None = None
+        self.one_at_a_time = False
+        """Whether every pass but the first must be cut into single tokens."""
         # Wrappers such as PEFT's pass their keywords on to the model inside.
         inner = next(module for module in model.modules() if hasattr(type(module), "get_input_embeddings"))
         keywords = inspect.signature(inner.forward).parameters
@@ -49,6 +51,12 @@ class Runner:
         if self._model is None:
             raise ModelError("the model has been closed")
         return self._model
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Weights that accelerate has put on the disk have no device until they are used."""
+        device: torch.device = self.model.device
+        return torch.device("cpu") if device.type == "meta" else device
 
     @property
     def exact(self) -> bool:
@@ -70,7 +78,7 @@ class Runner:
             at_end = bool(rows) and rows[0] == len(ids) - len(rows)
             arguments["logits_to_keep"] = len(rows) if at_end else torch.tensor(rows, dtype=torch.long)
         with self.counting(ids):
-            output = model(input_ids=torch.tensor([ids], device=model.device), **arguments)
+            output = model(input_ids=torch.tensor([ids], device=self.device), **arguments)
         logits = output.logits[0] if self._picks_rows else output.logits[0, list(rows)]
         return logits, getattr(output, self._cache_keyword, None)
 

@@ -2,9 +2,10 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from constrain.backends.base import Feed, Logits
@@ -29,8 +30,10 @@ class ModelStream:
 
     def run(self, ids: Sequence[int], count: int) -> list[Logits]:
         """One pass, and the logits after its last `count` ids."""
-        rows = range(len(ids) - count, len(ids))
         check_length(self._length + len(ids), self._context_size)
+        if self._runner.one_at_a_time and self._length and len(ids) > 1:
+            return [self.feed([id_]) for id_ in ids][-count:]
+        rows = range(len(ids) - count, len(ids))
         with self._runner.working():
             logits, self.cache = self._runner.forward([int(id_) for id_ in ids], self.cache, rows)
             if self.cache is None:
@@ -49,6 +52,19 @@ class ModelStream:
                 twin.cache = copy.deepcopy(self.cache)
         return twin
 
+    def forgets_state(self) -> bool:
+        """Whether a pass of several tokens ignores the state before it, as some recurrent layers do.
+
+        A state of NaN must reach the logits.
+        """
+        for name in ("conv_states", "recurrent_states"):
+            twin = self.fork()
+            states = [getattr(layer, name, None) for layer in getattr(twin.cache, "layers", ())]
+            poisoned = [state.fill_(torch.nan) for state in _tensors(states, depth=2)]
+            if poisoned and np.isfinite(twin.feed([self._runner.probe_token] * 2).numpy()).all():
+                return True
+        return False
+
 
 class SnapshotCache:
     """The prefix cache of a model whose state cannot be cut back, such as one with recurrent layers.
@@ -63,7 +79,7 @@ class SnapshotCache:
         self.held_bytes = 0
 
     def logits(self, feed: Feed, count: int) -> list[Logits]:
-        pending = []
+        pending: list[Feed] = []
         while feed.parent is not None and (not pending or feed not in self._snapshots):
             pending.append(feed)
             feed = feed.parent
@@ -85,14 +101,15 @@ class SnapshotCache:
             self._take(feed)
         while self.held_bytes > self._budget:
             self._take(next(iter(self._snapshots)))
-        size = _tensor_bytes(stream.cache, depth=4)
+        size = sum(tensor.untyped_storage().nbytes() for tensor in _tensors(stream.cache, depth=4))
         self._snapshots[feed] = stream, size
         self.held_bytes += size
 
 
-def _tensor_bytes(value: Any, depth: int) -> int:
+def _tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        return value.untyped_storage().nbytes()
-    value = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-    parts = value.values() if isinstance(value, dict) else value
-    return sum(_tensor_bytes(part, depth - 1) for part in parts) if depth else 0
+        yield value
+    elif depth:
+        value = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part, depth - 1)

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from constrain.audit import commands
+from constrain.audit import commands, doctor
 from constrain.audit.wording import printable
 from constrain.errors import ConstrainError, ConstrainWarning
 
@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         ),
         ("report", "render a report.json again", commands.report_arguments, commands.run_report),
         ("replay", "run one case of a report again", commands.replay_arguments, commands.run_replay),
+        ("doctor", "test a model's numerics on this machine", doctor.add_arguments, doctor.run),
     ):
         subparser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         add_arguments(subparser)

@@ -99,7 +99,8 @@ def _examine(backend: Backend, case: Case, settings: Settings, reference: Trail,
         budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
         free = run_free(context, grammar, decode, max_tokens=budget, enough=enough)
     parted = free.answer not in (None, answer.encode()) and check_agreement(free, made)
-    if parted and not any(flag.step <= parted[0] and flag.kind != "note" for flag in inspection.flags):
+    explained = [flag.step for flag in inspection.flags if flag.cause not in (Cause.MYOPIA, Cause.PRECISION)]
+    if parted and not any(step <= parted[0] for step in explained):
         inspection.flag(*parted)
 
     seconds = inspection.stopwatch.seconds

@@ -68,6 +68,8 @@ def audit(
         overview = sweep.overview(title or (str(cases) if isinstance(cases, str | os.PathLike) else "cases"))
         if old:
             overview.baseline = compare(old, overview, sweep.results(), str(baseline))
+        # Rounded as the file is, so that `constrain report` gives the same pages.
+        overview = Overview.model_validate_json(overview.model_dump_json())
         write_whole(Path(out) / "report.json", json_pieces(overview, sweep.results()))
         write_pages(Path(out), overview, sweep.results())
         sweep.forget_if_finished()

@@ -24,7 +24,10 @@ def difference(gained: int, lost: int, total: int) -> Difference:
     up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
     half = _Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
     flips = gained + lost
-    tail = sum(math.comb(flips, fewer) for fewer in range(min(gained, lost) + 1))
+    ways = tail = 1
+    for fewer in range(min(gained, lost)):
+        ways = ways * (flips - fewer) // (fewer + 1)
+        tail += ways
     return Difference(
         gained=gained,
         lost=lost,

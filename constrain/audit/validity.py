@@ -2,17 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from constrain.audit.records import Token
 from constrain.audit.scorer import IMPOSSIBLE, LogProbs, leading
+from constrain.decoding import Gen
 from constrain.matching import Matcher, Vocabulary
 
 _FIRST_BATCH = 256
 _TOLERANCE = 1e-3
 """The search ends when the undecided tokens weigh less than this share of the valid ones."""
+
+_BYTES = [bytes([byte]) for byte in range(256)]
+_first_bytes_by_vocabulary: WeakKeyDictionary[Vocabulary, NDArray[np.intp]] = WeakKeyDictionary()
+
+
+def _first_bytes(vocabulary: Vocabulary) -> NDArray[np.intp]:
+    """The first byte of each ordinary token, and 256 for the other ids."""
+    if (first := _first_bytes_by_vocabulary.get(vocabulary)) is None:
+        first = np.full(vocabulary.size, 256, np.intp)
+        first[: len(vocabulary.tokens)] = [token[0] if token else 256 for token in vocabulary.tokens]
+        first[list(vocabulary.special_ids)] = 256
+        _first_bytes_by_vocabulary[vocabulary] = first
+    return first
+
+
+def _steered_end(matcher: Matcher) -> bool:
+    """Whether a gen that steers round forbidden text may end here. Only a special token ends it."""
+    labels = (boundary.node.label for boundary in matcher.boundaries() if boundary.closing)
+    return any(isinstance(label, Gen) and label.steer for label in labels)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +64,7 @@ class Position:
         prefix: bytes = b"",
         own: int | None = None,
     ) -> None:
-        """A token continues the constraint if any of `matchers` takes it."""
+        """A token continues the constraint if either of the one or two `matchers` takes it."""
         self._vocabulary, self._matchers = vocabulary, matchers
         self.may_end, self.prefix, self.own = may_end, prefix, own
         self.text = matchers[0].text
@@ -57,6 +78,10 @@ class Position:
             self.candidates[: len(vocabulary.tokens)] = True
         self._decided = ~self.candidates
         self._continues = np.zeros_like(self.candidates)
+        if not prefix:
+            # Most refusals come at the first byte, so those are made all at once.
+            refused = [not self._viable(byte) for byte in _BYTES]
+            self._decided |= np.array([*refused, False])[_first_bytes(vocabulary)]
 
     @property
     def valid(self) -> NDArray[np.bool_]:
@@ -100,10 +125,15 @@ class Position:
             self._decided[self._vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
 
     def _takes(self, matcher: Matcher, token: int, data: bytes) -> bool:
-        return matcher.viable_length(data) == len(data) if self.prefix else matcher.allows(token)
+        if self.prefix:
+            return matcher.viable_length(data) == len(data)
+        return matcher.allows(token) or (
+            bool(data) and token in self._vocabulary.special_ids and _steered_end(matcher)
+        )
 
     def _viable(self, data: bytes) -> int:
-        return max(matcher.viable_length(data) for matcher in self._matchers)
+        viable = self._matchers[0].viable_length(data)
+        return max(viable, self._matchers[1].viable_length(data)) if len(self._matchers) > 1 else viable
 
     def token(self, token: int, values: LogProbs) -> Token:
         tokens = self._vocabulary.tokens

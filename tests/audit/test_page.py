@@ -1,0 +1,83 @@
+"""report.html in a real browser, and the Markdown summary. The browser is driven over a pipe."""
+
+import itertools
+
+import pytest
+from markdown_it import MarkdownIt
+
+from constrain.audit import Case, audit, read_report, suite
+from constrain.audit.render.files import write_pages
+from tests.audit.browser import Browser, find_chromium
+from tests.audit.helpers import rounded
+
+MARKUP = "</script><!--<b id=bold>{{ 7 * 7 }} *x* $a$ | [link](page)</b>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    odd = Case(id=MARKUP, prompt=MARKUP, select=[" <i>\n\u200b"], expected=" <i>\n\u200b", observed=MARKUP)
+    audit([*suite("classification", 20), odd], rounded, ["a", f"f{MARKUP}"], out=folder, title=MARKUP)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not find_chromium():
+        pytest.skip("Chromium is not installed")
+    with Browser() as browser:
+        yield browser
+
+
+def test_the_page_needs_no_network_and_keeps_text_as_text(browser, folder):
+    browser.open(folder / "report.html")
+    assert (
+        browser.evaluate("document.querySelector('h1').textContent")
+        == "No fault in 21 cases at 2 precisions."
+    )
+    assert browser.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert browser.choose("search", "<b id=bold>") == "1 of 21 cases"
+    assert browser.evaluate("document.querySelector('#detail pre').textContent") == MARKUP
+    assert browser.evaluate("document.querySelector('#rows .text').textContent") == "␣<i>↵\\u{200b}"
+    assert browser.evaluate("document.querySelectorAll('b, i').length") == 0
+    assert browser.problems == []
+    assert {url.partition(":")[0] for url in browser.requests} == {"file", "data"}
+
+
+def test_filters_and_the_step_view(browser, folder):
+    report = read_report(folder)
+    changed = [result for result in report.results if len({run.answer for run in result.runs.values()}) > 1]
+    browser.open(folder / "report.html")
+    browser.choose("order", "given")
+    assert browser.choose("show", "changed") == f"{len(changed)} of 21 cases"
+    browser.evaluate("document.querySelectorAll('#rows tr')[1].click()")
+    assert browser.evaluate("document.querySelector('#detail h2').textContent") == changed[1].case.id
+    cells = "document.querySelector('.steps tbody tr').querySelectorAll('.text')"
+    first_steps = [run.steps[0] for run in changed[1].runs.values()]
+    tokens = [token for step in first_steps for token in (step.free_top, step.top_valid, step.pick)]
+    shown = browser.evaluate(f"[...{cells}].map(cell => cell.parentNode.title)")
+    assert shown == [f"token {token.id}" for token in tokens]
+    assert browser.choose("show", "fault") == "0 of 21 cases"
+
+
+def test_ten_thousand_cases_make_only_the_rows_in_view(browser, folder, tmp_path):
+    report = read_report(folder)
+    many = (
+        result.model_copy(update={"case": result.case.model_copy(update={"id": f"n{number}x"})})
+        for number, result in zip(range(10_000), itertools.cycle(report.results[:20]))
+    )
+    write_pages(tmp_path, report, many)
+    browser.open(tmp_path / "report.html")
+    rows = "document.querySelectorAll('#rows tr').length"
+    assert (browser.choose("show", "all"), browser.evaluate(rows)) == ("10,000 of 10,000 cases", 100)
+    browser.evaluate("list.scrollTop = list.scrollHeight; list.dispatchEvent(new Event('scroll'))")
+    assert browser.evaluate(rows) == 200
+    assert browser.choose("search", "n9876x") == "1 of 10,000 cases"
+
+
+def test_markdown_keeps_text_as_text(folder):
+    tokens = MarkdownIt("commonmark").enable("table").parse((folder / "summary.md").read_text())
+    inline = [child for token in tokens for child in token.children or []]
+    assert {child.type for child in inline} <= {"text", "softbreak", "strong_open", "strong_close"}
+    assert f"f{MARKUP}" in [child.content for child in inline]
+    assert sum(token.type == "th_open" for token in tokens) == 3

@@ -1,0 +1,263 @@
+"""Whole audits: figures, the stored format, resuming, failing precisions, baselines and the pytest helper."""
+
+import json
+import multiprocessing
+import os
+import signal
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from constrain.audit import Case, audit, read_report, store, suite
+from constrain.audit.render.verdict import findings, headline
+from constrain.audit.replay import replay
+from constrain.backends.mock import MockBackend
+from constrain.cli import main
+from constrain.errors import ModelError, ReportError, UsageError
+from constrain.integrations.pytest import assert_no_regression
+from tests.audit.helpers import PET, PETS, findings_of, rounded, scripted
+from tests.audit.test_causes import plant_mask
+
+CASES = suite("classification", 12)
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    """They take longer than all the rest, and have their own tests."""
+    monkeypatch.setattr("constrain.audit.render.page.plots", lambda overview: [])
+
+
+def leaning(cat, dog, **options):
+    return lambda precision: scripted({"Pet:": {" cat": cat, " dog": dog}}, PETS, **options)
+
+
+def test_figures_add_up_the_cases(tmp_path):
+    overview = audit(suite("classification", 40), rounded, "a,a2,d", out=tmp_path)
+    report = read_report(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "report.json", "summary.md"]
+    assert overview.passed
+    assert {"python", "numpy"} <= report.environment.libraries.keys()
+    reference, same, coarse = (each.figures for each in report.precisions)
+    pairs = [(result.runs["a"], result.runs["d"]) for result in report.results]
+    assert reference.accuracy.count == sum(
+        a.answer == r.case.expected for (a, _), r in zip(pairs, report.results, strict=True)
+    )
+    assert coarse.against.changed.count == sum(a.answer != d.answer for a, d in pairs) > 0
+    assert coarse.against.accuracy.lost == sum(a.right and not d.right for a, d in pairs)
+    assert coarse.against.accuracy.gained == sum(d.right and not a.right for a, d in pairs)
+    assert coarse.causes["precision"] >= coarse.against.changed.count - coarse.causes["numerics"]
+    assert (same.against.changed.count, same.against.kl.max, same.noise.shift.max) == (0, 0, 0)
+    assert 0 < coarse.noise.kl.mean < coarse.against.kl.mean
+    assert "too few cases to tell" in findings(overview)[2]
+
+
+def test_the_verdict_tells_worse_from_the_same(tmp_path):
+    cases = [Case(prompt=f"{n} Pet:", select=list(PETS), expected="cat") for n in range(80)]
+    models = {"a": leaning(0.6, 0.3), "b": leaning(0.5, 0.4), "c": leaning(0.3, 0.6)}
+    _, same, worse = findings(audit(cases, lambda name: models[name](name), "a,b,c", out=tmp_path, probes=0))
+    assert "accuracy is the same" in same
+    assert "80 to wrong, 0 to right. It is less accurate" in worse
+
+
+def test_a_version_1_report_stays_readable(tmp_path):
+    path = Path(__file__).parent / "report-1.json"
+    report = read_report(path)
+    assert [each.name for each in report.precisions] == ["a", "d", "broken"]
+    assert report.results[0].runs["d"].on_reference[0].kl > 0
+    assert main(["report", str(path), "--out", str(tmp_path)]) == 1
+    assert "broken did not finish" in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "upgrade constrain"),
+        ({"format": "x"}, "not a report"),
+        ({"results": [{}]}, "damaged"),
+    ],
+)
+def test_other_reports_are_refused(tmp_path, change, message):
+    data = json.loads((Path(__file__).parent / "report-1.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(data | change))
+    with pytest.raises(ReportError, match=message):
+        read_report(tmp_path)
+
+
+def _dying(precision):
+    """Kills its own process part of the way through precision `d`, while the variable is set."""
+    backend, streams = rounded(precision), []
+    stream = backend.stream
+
+    def counted():
+        streams.append(None)
+        if precision == "d" and len(streams) > 12 and os.environ.get("AUDIT_TEST_DIES"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return stream()
+
+    backend.stream = counted
+    return backend
+
+
+def _audit_until_killed(folder):
+    store._COMMIT_SECONDS = 0
+    audit(CASES, _dying, "a,d", out=folder)
+
+
+def test_a_killed_audit_resumes_and_finds_the_same(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("AUDIT_TEST_DIES", "1")
+    child = multiprocessing.get_context("spawn").Process(
+        target=_audit_until_killed, args=[tmp_path / "killed"]
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    monkeypatch.delenv("AUDIT_TEST_DIES")
+    # Another command in the same folder neither uses nor harms what was saved.
+    audit(CASES[:2], _dying, "a,d", out=tmp_path / "killed", probes=0)
+    audit(CASES, _dying, "a,d", out=tmp_path / "killed", progress=True)
+    log = capsys.readouterr().err
+    assert "a: resuming after 12 of 12" in log
+    assert "d: resuming after 6 of 12" in log
+    audit(CASES, _dying, "a,d", out=tmp_path / "whole")
+    assert findings_of(tmp_path / "killed") == findings_of(tmp_path / "whole")
+    assert not (tmp_path / "killed" / "progress.sqlite").exists()
+
+
+def test_a_precision_whose_process_is_killed_is_reported_and_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUDIT_TEST_DIES", "1")
+    overview = audit(CASES, _dying, "d,a", out=tmp_path, isolate=True)
+    assert "lack of memory" in overview.precisions[0].error
+    assert [each.figures.cases for each in overview.precisions] == [6, 12]
+    assert (overview.reference, overview.passed) == ("a", False)
+
+
+@pytest.mark.parametrize(
+    "error", [ModelError("no kernels"), MemoryError(), RuntimeError("CUDA out of memory.\nTried")]
+)
+def test_a_precision_that_fails_to_load_is_retried_alone(tmp_path, error):
+    loads, broken = [], {"b"}
+
+    def model(precision):
+        loads.append(precision)
+        if precision in broken:
+            raise error
+        return rounded(precision)
+
+    overview = audit(CASES[:3], model, "a,b,c", out=tmp_path)
+    assert [each.error is None for each in overview.precisions] == [True, False, True]
+    assert headline(overview).startswith("Incomplete")
+    with pytest.raises(ModelError):
+        audit(CASES[:3], model, "b", out=tmp_path / "none")
+    broken.clear()
+    assert audit(CASES[:3], model, "a,b,c", out=tmp_path).passed
+    assert loads == ["a", "b", "c", "b", "b"]
+
+
+def test_memory_holds_no_distribution_of_an_earlier_case(tmp_path):
+    wide, held = MockBackend(tokens=[f"w{n}" for n in range(20_000)]), []
+    stream = wide.stream
+    wide.stream = lambda: held.append(tracemalloc.get_traced_memory()[0]) or stream()
+    cases = [Case(prompt=f"{n}:", select=["a", "b"]) for n in range(12)]
+    tracemalloc.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            audit(
+                cases,
+                lambda name: wide if name == "a" else signal.raise_signal(signal.SIGINT),
+                "a,b",
+                out=tmp_path,
+                probes=0,
+            )
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 12
+    assert held[-1] - held[4] < 3 * 20_000 * 4
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected", "kind"),
+    [
+        (leaning(0.6, 0.3), leaning(0.5, 0.4), " cat", None),
+        (leaning(0.6, 0.3), leaning(0.3, 0.6), " cat", "regression"),
+        (leaning(0.6, 0.3), leaning(0.3, 0.6), None, "regression"),
+        (leaning(0.6, 0.3), leaning(0.3, 0.6), " dog", "improvement"),
+        (leaning(0.6, 0.3), leaning(0.3, 0.6), " emu", "changed"),
+        (leaning(0.451, 0.449), leaning(0.449, 0.451), " cat", "regression"),
+        (leaning(0.6, 0.3, cut_noise=0.02), leaning(0.3, 0.6, cut_noise=0.02), " cat", "regression"),
+    ],
+)
+def test_changes_from_a_baseline(tmp_path, before, after, expected, kind):
+    case = PET.model_copy(update={"expected": expected})
+    audit([case], before, "p", out=tmp_path)
+    overview = audit([case.model_copy(update={"id": "renamed"})], after, "p", out=tmp_path, baseline=tmp_path)
+    assert [change.kind for change in overview.baseline.changes] == [kind] * bool(kind)
+    assert overview.passed == (kind != "regression")
+
+
+def test_a_flip_within_the_noise_floor_is_no_regression(tmp_path):
+    def noisy(lead):
+        def script(context):
+            return (
+                {" cat": 0.45 + lead, " dog": 0.45}
+                if len(context.feed.cuts) == 1
+                else {" cat": 0.5, " dog": 0.4}
+            )
+
+        return lambda precision: MockBackend(tokens=list(PETS), script=script)
+
+    audit([PET], noisy(0.01), "p", out=tmp_path)
+    overview = audit([PET], noisy(-0.01), "p", out=tmp_path, baseline=tmp_path)
+    assert [change.kind for change in overview.baseline.changes] == ["noise"]
+    assert overview.passed
+
+
+def test_a_baseline_that_shares_nothing_is_refused_before_any_model_loads(tmp_path):
+    audit([PET], leaning(0.6, 0.3), "p", out=tmp_path)
+    with pytest.raises(ReportError, match="none of these cases"):
+        audit(CASES, pytest.fail, "p", out=tmp_path, baseline=tmp_path)
+    with pytest.raises(ReportError, match="none of these precisions"):
+        audit([PET], pytest.fail, "q", out=tmp_path, baseline=tmp_path)
+
+
+def test_the_pytest_helper(tmp_path, monkeypatch):
+    def check(model):
+        return assert_no_regression(
+            [PET], model, "p", baseline=tmp_path / "kept" / "pets.json", out=tmp_path / "out"
+        )
+
+    with pytest.raises(AssertionError, match="no baseline"):
+        check(leaning(0.6, 0.3))
+    monkeypatch.setenv("CONSTRAIN_UPDATE_BASELINE", "1")
+    check(leaning(0.6, 0.3))
+    monkeypatch.delenv("CONSTRAIN_UPDATE_BASELINE")
+    assert check(leaning(0.5, 0.4)).baseline.compared == 1
+    with pytest.raises(AssertionError, match='regression: pet at p: " cat" became " dog"'):
+        check(leaning(0.3, 0.6))
+    plant_mask(monkeypatch, 2)
+    with pytest.raises(AssertionError, match="a new mask fault"):
+        check(leaning(0.6, 0.3))
+
+
+def test_replay_takes_the_gravest_flag_and_says_whether_it_came_back(tmp_path, monkeypatch):
+    audit(CASES, rounded, "a,f", out=tmp_path, probes=0)
+    again = replay(read_report(tmp_path), model=rounded)
+    assert (again.precision, again.reproduced) == ("f", True)
+    assert "precision" in again.run.causes
+    assert not replay(read_report(tmp_path), model=lambda name: rounded("a")).reproduced
+    with pytest.raises(ReportError, match="no case 'x'"):
+        replay(read_report(tmp_path), "x")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"probes": -1}, "probes"),
+        ({"probe": 1}, "no argument 'probe'"),
+        ({"workers": 2}, "only with ray"),
+        ({"exact": True}, "by name"),
+    ],
+)
+def test_bad_arguments(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        audit(CASES, rounded, "a", out=tmp_path, **options)

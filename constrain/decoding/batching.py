@@ -57,12 +57,13 @@ class _Rows:
 
     def round(self) -> Iterator[Outcome]:
         rows, self._rows = self._rows, {}
-        answers: Sequence[Iterable[Logits] | Request]
+        requests = [request for _, request in rows.values()]
+        answers: Sequence[Iterable[Logits] | Request] = requests
         try:
-            answers = _ask_together(self._batch, [request for _, request in rows.values()])
+            answers = _ask_together(self._batch, requests)
         except ConstrainError:
             # Each row asks alone, so that only those that are to blame fail.
-            self._batch, answers = self._backend.batch(), [request for _, request in rows.values()]
+            self._batch = self._backend.batch()
         for (index, (driver, _)), answer in zip(rows.items(), answers, strict=True):
             yield from self._advance(index, driver, answer)
 

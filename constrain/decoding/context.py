@@ -111,6 +111,14 @@ class Context:
         """The passes that runs from here and from later appends can be expected to share."""
         return self._encode(final_cut=True).tape.closed
 
+    def _output_state(self) -> State | None:
+        if self._settle is None:
+            return None
+        state = self._settle()
+        # This lets go of the run and its grammar.
+        self._settle = _constant(state)
+        return state
+
     def _since_output(self) -> tuple["Context", list[Append]]:
         """The latest output of a run, or else the empty context, and the appends after it."""
         appends, context = [], self
@@ -121,7 +129,7 @@ class Context:
 
     def _encode(self, *, final_cut: bool) -> State:
         base, appends = self._since_output()
-        state = base._settle() if base._settle else State(Tape())
+        state = base._output_state() or State(Tape())
         if state.loose and appends:
             tape = state.tape
             spelled = b"".join(
@@ -195,7 +203,7 @@ class Context:
         """All that `from_json` needs to go on bit for bit."""
         links, context = [], self
         while context._parent is not None:
-            links.append((context._pieces, context._settle() if context._settle else None))
+            links.append((context._pieces, context._output_state()))
             context = context._parent
         return dump_chain(Chain(self.passes, links[::-1], self._chat))
 

@@ -4,12 +4,15 @@ They depend on the prompt and the vocabulary alone, so a free run and a constrai
 """
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from constrain.backends.base import Backend
 from constrain.decoding.context import Context
 from constrain.decoding.prompts import spell
 from constrain.decoding.tape import State
 from constrain.matching import Vocabulary
+
+_running_past: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
 
 
 class Opening(NamedTuple):
@@ -31,7 +34,7 @@ def find_openings(vocabulary: Vocabulary, state: State) -> list[Opening]:
         position, own, prefix = position - 1, (token, *own), vocabulary.tokens[token] + prefix
         if position < state.sealed or token in vocabulary.special_ids or len(prefix) >= vocabulary.longest:
             break
-        if any(len(vocabulary.tokens[each]) > len(prefix) for each in vocabulary.starting_with(prefix)):
+        if running_past(vocabulary, prefix):
             openings.append(Opening(position, own, prefix))
     return openings[::-1]
 
@@ -49,8 +52,14 @@ def heals_in_one_pass(context: Context, openings: list[Opening]) -> bool:
 
 def running_past(vocabulary: Vocabulary, prefix: bytes) -> list[int]:
     """The ordinary tokens that begin with `prefix` and are longer."""
-    tokens = vocabulary.tokens
-    return [token for token in vocabulary.starting_with(prefix) if len(tokens[token]) > len(prefix)]
+    # After a space these are half of the vocabulary, and prompts end in few ways.
+    known = _running_past.setdefault(vocabulary, {})
+    if (found := known.get(prefix)) is None:
+        tokens = vocabulary.tokens
+        found = [token for token in vocabulary.starting_with(prefix) if len(tokens[token]) > len(prefix)]
+        if found and len(prefix) <= 2:
+            known[prefix] = found
+    return found
 
 
 def healed_spelling(backend: Backend, opening: Opening, data: bytes) -> list[int] | None:

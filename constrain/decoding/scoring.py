@@ -8,7 +8,6 @@ outside. So each path is counted once, and the options and the outside add up to
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -25,6 +24,8 @@ from constrain.decoding.records import Machine, Path, Request
 from constrain.decoding.settings import Settings
 from constrain.decoding.tape import State
 from constrain.errors import GrammarError, NumericsError
+
+_NOBODY = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,59 +123,51 @@ class OptionTree:
     def scores(self, rows: Iterable[Logits]) -> OptionScores:
         """The scores, from the logits after each path."""
         reached: dict[Path, float] = {(): 0.0}
-        credits: list[list[float]] = [[] for _ in range(self._count)]
-        past_prompt = []
+        totals = np.full(self._count, -np.inf)
+        past_prompt = -math.inf
         for path, logits in zip(self.paths, rows, strict=True):
+            owners = self._owners(path)
             children = list(self._children[path])
-            after = (logits.log_probs(children) + reached[path]).tolist()
-            reached |= {(*path, token): value for token, value in zip(children, after, strict=True)}
+            owners[children] = _NOBODY
+            ends = np.flatnonzero(owners != _NOBODY)
+            values = logits.log_probs([*children, *ends.tolist()]) + reached[path]
+            reached |= {(*path, token): value for token, value in zip(children, values, strict=False)}
+            np.logaddexp.at(totals, owners[ends], values[len(children) :])
             if opening := self._openings.get(path):
-                swaps = running_past(self._vocabulary, opening.prefix)
-                past_prompt.append(reached[path] + _log_sum(logits.log_probs(swaps)))
-            for index, tokens in self._endings(path).items():
-                credits[index].append(reached[path] + _log_sum(logits.log_probs(tokens)))
-        totals = [_log_sum(each) for each in credits]
-        if max(totals) == -math.inf:
+                swaps = logits.log_probs(running_past(self._vocabulary, opening.prefix))
+                past_prompt = np.logaddexp(past_prompt, reached[path] + _log_sum(swaps))
+        if totals.max() == -math.inf:
             raise NumericsError("the model gives probability zero to every option")
         # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
-        given = _log_sum([*past_prompt, reached[self._own]])
-        return OptionScores(tuple(min(0.0, total - given) for total in totals))
+        given = np.logaddexp(past_prompt, reached[self._own])
+        return OptionScores(tuple(np.minimum(totals - given, 0.0).tolist()))
 
-    def _endings(self, path: Path) -> dict[int, list[int]]:
-        """By option, the tokens that end a path at this node and count for it."""
-        tokens = self._vocabulary.tokens
-        text = b"".join(tokens[token] for token in path)
-        owners: dict[int, int] = {}
-        if opening := self._openings.get(path):
-            if self._tail in self._indexes:
-                owners = dict.fromkeys(
-                    running_past(self._vocabulary, opening.prefix), self._indexes[self._tail]
-                )
-        elif len(text) < len(self._tail):
-            return {}
-        elif (so_far := self._option_so_far(path, text)) is not None:
-            owners = dict.fromkeys(range(self._vocabulary.size), so_far)
+    def _owners(self, path: Path) -> NDArray[np.int32]:
+        """For each token, the option that it counts for if it ends a path at this node."""
+        vocabulary, opening = self._vocabulary, self._openings.get(path)
+        text = b"".join(vocabulary.tokens[token] for token in path)
+        owners = np.full(vocabulary.size, _NOBODY, np.int32)
+        if opening and self._tail in self._indexes:
+            owners[running_past(vocabulary, opening.prefix)] = self._indexes[self._tail]
+        elif len(text) >= len(self._tail):
+            owners[:] = self._option_so_far(path, text)
         # In sorted order, a longer option comes after its prefixes and takes their tokens over.
         for at in range(bisect_right(self._texts, max(text, self._tail)), len(self._texts)):
             option = self._texts[at]
             if not option.startswith(text):
                 break
-            for token in self._vocabulary.starting_with(option[len(text) :]):
-                if not splits_word(tokens[token], len(option) - len(text)):
+            for token in vocabulary.starting_with(option[len(text) :]):
+                if not splits_word(vocabulary.tokens[token], len(option) - len(text)):
                     owners[token] = self._indexes[option]
-        grouped = defaultdict(list)
-        for token, index in owners.items():
-            if token not in self._children[path]:
-                grouped[index].append(token)
-        return grouped
+        return owners
 
-    def _option_so_far(self, path: Path, text: bytes) -> int | None:
+    def _option_so_far(self, path: Path, text: bytes) -> int:
         """The longest option that a path has completed already."""
         edges = {len(self._tail), *accumulate(len(self._vocabulary.tokens[token]) for token in path)}
         for end in range(len(text), len(self._tail) - 1, -1):
             if text[:end] in self._indexes and (end in edges or not splits_word(text, end)):
                 return self._indexes[text[:end]]
-        return None
+        return _NOBODY
 
 
 def _log_sum(values: Sequence[float] | NDArray[np.float64]) -> float:

@@ -1,5 +1,4 @@
-"""Writing a pick, and all the ways in which a span ends: a stop, a token that does not continue it, its
-budget.
+"""Writing a pick, and the ways in which a span ends: a stop, a token that does not continue it, its budget.
 
 The cursor and the output hold the same text, but for the beginning of a stop that the grammar cannot take.
 """
@@ -65,6 +64,7 @@ class Writer:
             if taken < len(given):
                 raise MatchError(f"the constraint does not allow {given[taken:]!r:.40} after byte {taken}")
             self._output.rewrite(0, given)
+            self._begun_stop = self._find_stop(0)
 
     def take(self, token: int, log_prob: float | None, ending: Track | None, *, forced: bool) -> bool:
         """Write a pick. False if it ended a span instead, in which case at most a head of it stays."""
@@ -94,8 +94,12 @@ class Writer:
             return True
         if sighting:
             cursor.rewind(sighting.start)
-            return True
-        self._close_at(ending, self._last_end(ending, start))
+            if sighting.span in cursor.active_since(sighting.start):
+                return True
+            # The span's text is settled, and nobody asks which stop this is.
+            self._close_at(sighting.span, sighting.start)
+        else:
+            self._close_at(ending, self._last_end(ending, start))
         return False
 
     def _find_stop(self, token_start: int) -> Sighting | None:
@@ -132,6 +136,7 @@ class Writer:
         self._output.finish_healing()
         self._begun_stop, self.ended_freely = None, True
         if not isinstance(span, OpenSpan):
+            assert cursor.matcher.can_end
             self._ended = True
         elif span.start < cursor.offset or not cursor.has_closed(span.node):
             cursor.close(span)
@@ -139,7 +144,7 @@ class Writer:
             self._leave_repeat(span.node)
 
     def _leave_repeat(self, node: Marked) -> None:
-        """Get out of a repeat whose span keeps ending up empty: by the shortest way, to a later choice or the
+        """Leave a repeat whose span keeps ending up empty, by the shortest way to a later choice or the
         end."""
         cursor = self._cursor
         later = [

@@ -1,6 +1,8 @@
 """Contexts: lazy tokenisation, passes, data that stays text, chat templates and saving."""
 
+import gc
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -196,3 +198,11 @@ def test_a_context_saved_in_format_1_goes_on_as_it_did():
 def test_a_damaged_context(damage):
     with pytest.raises(StateError):
         Context.from_json(chat_model(), json.loads(SAVED.read_text()) | damage)
+
+
+def test_a_context_lets_go_of_earlier_runs():
+    result = run(MockBackend(), select(["a", "b"]))
+    watch = weakref.ref(result.spans[0]._decoder)
+    result = generate(result.context, select(["c", "d"]), settings())
+    gc.collect()
+    assert watch() is None

@@ -73,6 +73,17 @@ def test_stops(tokens, arguments, text, stop_text):
     assert "".join(spelled(result.context)) == ">" + text
 
 
+@pytest.mark.parametrize("after", ["", "!"])
+def test_the_beginning_of_a_stop_after_a_complete_text_is_dropped(after):
+    result = run(reciting("1", "2E", "ND"), join(gen(regex="[0-9]{2}", stop="END"), after))
+    assert result.context.text == "".join(spelled(result.context)) == ">12" + after
+
+
+def test_a_stop_can_begin_in_given_text():
+    context = Context(scripted(["ND"], {"E": "ND"})).append(">")
+    assert Run(context, gen(stop="END"), settings(), given=b"aE").result.text == "a"
+
+
 def test_a_stop_followed_by_the_same_literal():
     model = scripted(["Score", "=", "ok "], {">": "ok ", "ok ": "Score", "Score": "=", "=": "7"})
     result = run(model, join(gen("a", stop="Score="), "Score=", gen("b", "[0-9]")))

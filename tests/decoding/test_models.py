@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from constrain.backends.mock import MockBackend
 from constrain.decoding import Context, Select, Settings, generate, generate_many, score_options
-from tests.decoding.toys import gen, join, select, settings, span_of
+from tests.backends.test_tokenizers import toy_sentencepiece, wrapped
+from tests.decoding.toys import gen, join, run, select, settings, span_of, spelled
 from tests.tiny_models import tiny_backend
 
 MESSAGES = [
@@ -71,6 +73,14 @@ def test_select_equals_free_generation_bit_for_bit(precision):
         again = generate(context, select([free.text, free.text[:4] + "\n"]), settings())
         picked = [token for token in free.tokens if not token.forced]
         assert [token[:3] for token in again.tokens] == [token[:3] for token in picked]
+
+
+@pytest.mark.parametrize("style", ["Prepend", "Metaspace"])
+def test_a_sentencepiece_fragment_gains_no_space(style):
+    tokenizer, vocabulary = wrapped(toy_sentencepiece(style))
+    model = MockBackend(tokens=vocabulary.tokens, special_tokens=["<unk>"], eos="</s>", chat_template=None)
+    model.tokenizer = tokenizer
+    assert "".join(spelled(run(model, select(["flower"]), "sun").context.append("s"))) == " sunflowers"
 
 
 FORM = join(

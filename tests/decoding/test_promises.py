@@ -42,8 +42,14 @@ def random_grammar(rng, depth=3):
         pattern = rng.choice(PATTERNS)
         return gen(regex=pattern, max_tokens=rng.randint(2, 5)), f"(?:{pattern})"
     if kind == "stop":
-        stop = word(rng, 1, 2)
-        return gen(regex="[ab ,]*", stop=stop, max_tokens=rng.randint(0, 5)), "[ab ,]{0,20}"
+        pattern, suffix = (
+            rng.choice([*PATTERNS, "[ab]{2}", *["[ab ,]*"] * 4]),
+            rng.choice(["", "", word(rng)]),
+        )
+        ending = {"stop": word(rng, 1, 3), "suffix": suffix, "stop_name": rng.choice([None, "stop"])}
+        limit = rng.randint(0 if pattern == "[ab ,]*" else 2, 5)
+        node = gen(regex=pattern, max_tokens=limit, steer=rng.random() < 0.2, **ending)
+        return node, f"(?:{pattern}){suffix}"
     if kind == "options":
         options = [word(rng, 0) for _ in range(rng.randint(1, 4))]
         return select(options, method=rng.choice(["greedy", "likelihood"])), f"(?:{'|'.join(options)})"
@@ -159,7 +165,7 @@ def test_an_inspected_run_tells_enough_to_rebuild_its_masks():
                     for token in range(len(model.vocabulary))
                     if step.mask[token >> 5] >> (token & 31) & 1
                 }
-                assert allowed == valid_tokens(model.vocabulary, grammar, step)
+                assert allowed - model.vocabulary.special_ids == valid_tokens(model.vocabulary, grammar, step)
     assert checked > 100
 
 

@@ -46,7 +46,7 @@ def compile_schema(
         node, reader = deeply(work, "the schema")
     except UnicodeEncodeError as error:
         raise SchemaError(f"the schema's text {error.object[:40]!a} has half of a surrogate pair") from None
-    for warning in reader.warnings:
+    for warning in reader.warnings.values():
         warnings.warn(warning, ConstrainWarning, stacklevel=2)
     if node is NOTHING:
         raise UnsatisfiableError("no JSON value satisfies the schema")

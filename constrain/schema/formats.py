@@ -6,7 +6,7 @@ take.
 
 from functools import cache
 
-from constrain.grammar.nodes import ANY_CHAR, Intersection, Node, Repeat
+from constrain.grammar.nodes import ANY_CHAR, Difference, Intersection, Node, Repeat
 from constrain.grammar.regex import read_ecmascript
 
 _HEX = "[0-9a-fA-F]"
@@ -130,4 +130,8 @@ def format_pattern(name: str) -> Node | None:
 @cache
 def _tree(pattern: str) -> Node:
     node = read_ecmascript(f"^({pattern})$")
-    return Intersection((node, Repeat(ANY_CHAR, 1, _LONGEST_HOSTNAME))) if pattern == _HOSTNAME else node
+    if pattern != _HOSTNAME:
+        return node
+    # Whether a Punycode label is valid is not a regular question.
+    punycode = read_ecmascript(r"^(.*\.)?[xX][nN]--")
+    return Difference(Intersection((node, Repeat(ANY_CHAR, 1, _LONGEST_HOSTNAME))), punycode)

@@ -17,6 +17,11 @@ _State = tuple[int, tuple[int, ...]]
 changes."""
 
 
+def _horizon(shape: ArrayShape) -> int:
+    """The index from which all items are alike."""
+    return max(1, len(shape.prefix), shape.low, shape.high or 0, *(count.start for count in shape.counts))
+
+
 class Items:
     def __init__(
         self, reader: Reader, algebra: Algebra, layout: Layout, value: Callable[[Term], Node]
@@ -66,6 +71,7 @@ class Items:
     def _counted(self, shape: ArrayShape) -> Node:
         """An automaton over the items, with a rule for each state and a loop where a state leads to
         itself."""
+        self._algebra.effort.spend(_horizon(shape))
         start: _State = (0, (0,) * len(shape.counts))
         rules = {start: Rule("items")}
         waiting = [start]
@@ -103,8 +109,4 @@ class Items:
             steps = missed if number == count.high else missed + counted
             steps = [step for step in steps if not self._algebra.is_empty(step[0])]
             self._algebra.effort.spend(len(steps))
-        horizon = max(
-            1, len(shape.prefix), shape.low, shape.high or 0, *(count.start for count in shape.counts)
-        )
-        self._algebra.effort.spend(1)
-        yield from ((term, (min(index + 1, horizon), numbers)) for term, numbers in steps)
+        yield from ((term, (min(index + 1, _horizon(shape)), numbers)) for term, numbers in steps)

@@ -62,7 +62,7 @@ def _not_a_type(schema: object, error: Exception) -> SchemaError:
     )
 
 
-def _adapter(schema: object) -> "TypeAdapter[Any]":
+def _adapter(schema: Any) -> "TypeAdapter[Any]":
     from pydantic import PydanticUserError, TypeAdapter
 
     if isinstance(schema, TypeAdapter):

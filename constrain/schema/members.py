@@ -13,6 +13,8 @@ from constrain.schema.strings import ANY_STRING, StringShape
 from constrain.schema.terms import FALSE, TRUE, Term, both
 
 _ANY_KEY = one_spelling(ANY_STRING)
+# A split searches two automata, which costs this many alternatives, and double for each pattern in them.
+_ALTERNATIVES_PER_SPLIT = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +44,7 @@ def write_members(
             term = term if rule.inside else both(term, rule.value)
         return members(shape, () if term is FALSE else (OtherMember(_ANY_KEY, value(term)),))
 
+    algebra.effort.spend(shape.low)
     regions, names = _name_scarce_keys(shape, _regions(shape, algebra))
     others = tuple(OtherMember(one_spelling(region.keys), value(region.value)) for region in regions)
     alternatives = []
@@ -78,8 +81,8 @@ def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
     regions = [_Region(ANY_STRING, frozenset())]
     patterns = (pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
     for pattern in dict.fromkeys(patterns):
+        algebra.effort.spend(sum(_ALTERNATIVES_PER_SPLIT << len(region.matched) for region in regions))
         regions = [part for region in regions for part in _split(region, pattern, algebra)]
-        algebra.effort.spend(len(regions))
     for region in regions:
         for rule in filter(region.obeys, shape.rules):
             region.value = both(region.value, rule.value)

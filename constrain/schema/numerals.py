@@ -67,7 +67,7 @@ def _decimal_places(value: Number) -> int:
 
 
 def _shortest_numeral(value: Number) -> str:
-    whole, fraction = _split(abs(value))
+    whole, fraction = _split(max(value, -value))
     return f"{'-' if value < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"
 
 

@@ -60,6 +60,23 @@ _TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") f
 
 _DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 
+_SINCE_2019 = frozenset(
+    [
+        *_REFERENCES[1:],
+        *_UNEVALUATED,
+        "prefixItems",
+        "minContains",
+        "maxContains",
+        "dependentRequired",
+        "dependentSchemas",
+    ]
+)
+_LATER_KEYWORDS = {
+    7: _SINCE_2019,
+    6: _SINCE_2019 | {"if"},
+    4: _SINCE_2019 | {"if", "const", "contains", "propertyNames"},
+}
+
 
 def _draft(document: Any) -> int:
     uri = document.get("$schema") if isinstance(document, dict) else None
@@ -71,14 +88,16 @@ def _draft(document: Any) -> int:
 
 
 class Reader:
-    """`bare_integers` keeps `1.0` from being an integer. `warnings` collects what was left out, in order."""
+    """`bare_integers` keeps `1.0` from being an integer. `warnings` says what was left out, once per
+    topic."""
 
     def __init__(self, document: Any, bare_integers: bool, lenient: bool) -> None:
         draft = _draft(document)
         self.effort = Effort()
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[str, str] = {}
         self._lenient = lenient
         self._reference_alone = draft <= 7
+        self._later = _LATER_KEYWORDS.get(draft, frozenset())
         self._bare = bare_integers or draft == 4
         self._types = BARE_TYPE_LEAVES if self._bare else TYPE_LEAVES
         self._references = References(document, draft)
@@ -91,12 +110,14 @@ class Reader:
         """Raise for a keyword that cannot be enforced, unless the caller asked to go on without it."""
         if not self._lenient:
             raise SchemaError(f"{place}: {reason}. Pass lenient=True to go on without it") from None
-        self.warnings[f"{place} is not enforced: {reason}"] = None
+        self.warnings[place] = f"{place} is not enforced: {reason}"
 
     def read(self, source: Source) -> Term:
         """What a subschema says, with its own subschemas still unread."""
         self.effort.place = source.place
         if source.body is None:
+            if not self._later.isdisjoint(source.raw):
+                self._drop_later_keywords(source)
             try:
                 source.body = self._body(source)
             except Unenforceable as error:
@@ -105,6 +126,14 @@ class Reader:
             except Unreadable as error:
                 raise SchemaError(f"{source.place(error.keyword)}: {error.reason}") from None
         return source.body
+
+    def _drop_later_keywords(self, source: Source) -> None:
+        """Validators ignore them, and under a `oneOf` or a `not`, enforcing them would let invalid values
+        in."""
+        for keyword in filter(self._later.__contains__, source.raw):
+            message = f"{source.place(keyword)} is ignored: the draft that $schema names has no such keyword"
+            self.warnings.setdefault(keyword, message)
+        source.raw = {name: value for name, value in source.raw.items() if name not in self._later}
 
     def _read_without(self, source: Source, keyword: str) -> Term:
         dropped = {keyword}
@@ -160,6 +189,8 @@ class Reader:
     def _tag_leaf(self, raw: dict[str, Any]) -> Leaf | None:
         """A list of strings. These tell the branches of most unions apart, so they are made easy to
         compare."""
+        if "const" in raw and "const" in self._later:
+            return None
         values = raw["enum"] if "enum" in raw else [raw["const"]]
         if (
             raw.get("type", "string") != "string"
@@ -222,7 +253,7 @@ class Reader:
         if keyword == "propertyNames":
             return [Names(subschema_at(source, keyword, self.child))]
         if keyword in _UNEVALUATED:
-            return [unevaluated(source, keyword, self.applied, self.child, self.effort)]
+            return [unevaluated(source, keyword, self)]
         return [applied.term for applied in self._apply(source, keyword)]
 
     def applied(self, source: Source) -> Iterator[Applied]:

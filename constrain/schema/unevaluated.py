@@ -4,17 +4,19 @@ What counts as evaluated depends on which subschemas a value passes. So the keyw
 each with a condition, under which it is an ordinary `additionalProperties` or `items`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from constrain.grammar.nodes import Node
 from constrain.schema.arrays import ArrayShape
 from constrain.schema.containers import Child, item_keywords, list_at, mapping_at, subschema_at
-from constrain.schema.effort import Effort
 from constrain.schema.keywords import read_pattern
 from constrain.schema.objects import KeyRule, ObjectShape
 from constrain.schema.terms import TRUE, All, Shape, Some, Source, Term
 from constrain.schema.values import where_applicable
+
+if TYPE_CHECKING:
+    from constrain.schema.reader import Reader
 
 
 class Applied(NamedTuple):
@@ -48,28 +50,27 @@ class _Case(NamedTuple):
         )
 
 
-def unevaluated(
-    root: Source, keyword: str, applied: Callable[[Source], Iterable[Applied]], child: Child, effort: Effort
-) -> Term:
+def unevaluated(root: Source, keyword: str, reader: "Reader") -> Term:
     """What `keyword` adds to the rest of `root`."""
-    value = subschema_at(root, keyword, child)
+    value = subschema_at(root, keyword, reader.child)
 
     def product(firsts: list[_Case], seconds: list[_Case]) -> list[_Case]:
-        effort.spend(len(firsts) * len(seconds))
+        reader.effort.spend(len(firsts) * len(seconds))
         return [first.joined(second) for first in firsts for second in seconds]
 
     def passing(terms: tuple[Term, ...]) -> list[_Case]:
         found = [_Case(terms)]
         for term in terms:
             if isinstance(term, Source):
+                reader.read(term)  # so that a wrong keyword is reported at its own place
                 found = product(found, cases(term))
         return found
 
     def cases(source: Source) -> list[_Case]:
-        found = [_evaluated_here(source, keyword, child)]
+        found = [_evaluated_here(source, keyword, reader.child)]
         if found[0].everything or (keyword in source.raw and source is not root):
             return [_Case(everything=True)]
-        for split in (split for keywords in applied(source) for split in keywords.splits):
+        for split in (split for keywords in reader.applied(source) for split in keywords.splits):
             alternatives = [case for terms in split for case in passing(terms)]
             if any(any(case[1:]) for case in alternatives):
                 found = product(found, alternatives)

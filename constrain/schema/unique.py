@@ -47,7 +47,10 @@ def unique_scalars(shape: ArrayShape, algebra: Algebra, layout: Layout) -> Node 
             return None
     keys = choice(spellings)
     opener = layout.inner.quote if only_strings else after(layout.inner.space, EMPTY)
-    listed = automata.list_texts(keys, max(shape.low, _MOST_LISTED))
+    # The engine counts on its other keys not running out before the minimum, and is quicker with named ones.
+    algebra.effort.spend(shape.low)
+    options = sum(len(getattr(item, "options", None) or ()) for item in items)
+    listed = automata.list_texts(keys, max(shape.low, options))
     named = tuple(NamedMember(key, EMPTY) for key in listed or ())
     others = (OtherMember(keys, EMPTY),) if listed is None else ()
     return Members(named, others, opener, layout.comma, False, shape.low, shape.high)

@@ -90,10 +90,11 @@ class Writer:
         if type(shape) is ConstantShape:
             return after(openers.space, _constants(shape.options))
         if type(shape) is Omitted:
-            self._reader.warnings[
-                f"{shape.source.place('oneOf')}: the branches overlap in too many ways, so some valid"
-                " objects with keys of several branches are left out; a const key would tell them apart"
-            ] = None
+            place = shape.source.place("oneOf")
+            self._reader.warnings[place] = (
+                f"{place}: the branches overlap in too many ways, so some valid objects with keys of several"
+                " branches are left out; a required const key would tell them apart"
+            )
             return NOTHING
         inside = self._written.get(shape)
         if type(shape) is ObjectShape:

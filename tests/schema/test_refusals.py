@@ -137,6 +137,14 @@ def test_sharing_does_not_multiply_the_work():
     check(schema, ["[[],[[]]]"], ["[1]"])
 
 
+@pytest.mark.parametrize(
+    "schema", [{"minProperties": 10**9}, {"items": INTEGER, "uniqueItems": True, "minItems": 10**9}]
+)
+def test_a_vast_minimum_of_distinct_members_is_refused(schema):
+    with pytest.raises(LimitError, match=r"limits\.schema_expansion"):
+        compile_schema(schema)
+
+
 def test_alternatives_past_the_limit_are_refused(monkeypatch):
     schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(8)]}
     compile_schema(schema)

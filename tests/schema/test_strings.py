@@ -97,7 +97,11 @@ def test_python_parses_what_a_format_generates(name, parser):
     [
         ("duration", ["P1Y2M", "PT36H", "P2W", "P1DT1S"], ["P", "PT", "P1S", "P1Y2W", "1D"]),
         ("email", ["a.b+c@d-e.org", '"a b"@c', "a@[10.0.0.1]"], ["a", "a..b@c", "a@-b", "a@b.", "é@c"]),
-        ("hostname", ["a-b.c", "a" * 63, "a." * 126 + "a"], ["", "-a", "a_b", "a" * 64, "a." * 127 + "a"]),
+        (
+            "hostname",
+            ["a-b.c", "a" * 63, "a." * 126 + "a"],
+            ["", "-a", "a.xn--b", "a_b", "a" * 64, "a." * 127 + "a"],
+        ),
         ("uri", ["https://u@[::1]:80/a%20b?c#d", "urn:a:b"], ["/a", "http://a b", "http://a/%2", "http://é"]),
         ("uri-reference", ["", "../a?b", "#c"], ["a b", "\\a", ":a"]),
         ("iri", ["http://é.fr/ü"], ["é", "http://é fr"]),

@@ -96,6 +96,13 @@ def test_old_drafts_spell_tuples_and_dependencies_differently():
     )
 
 
+def test_a_keyword_of_a_later_draft_is_ignored_with_a_warning():
+    schema = {"oneOf": [{"const": "a"}, {"enum": ["a", "b"]}]}
+    check(DRAFT_7 | schema, ['"b"'], ['"a"', "1"])
+    with pytest.warns(ConstrainWarning, match="#/oneOf/0/const is ignored"):
+        check(schema | {"$schema": "http://json-schema.org/draft-04/schema#"}, ["1"], ['"a"', '"b"'])
+
+
 def test_keywords_beside_a_reference_count_from_2019_on():
     schema = {"definitions": {"n": INTEGER}, "items": {"$ref": "#/definitions/n", "minimum": 5}}
     check(schema, ["[5]"], ["[1]"])

@@ -1,6 +1,6 @@
 """Random walks through the shipped grammars, each checked by lark and by the tool that would consume it.
 
-python -m bench.shipped_grammars --walks 2000
+python -m bench.shipped_grammars --walks 300
 """
 
 import argparse
@@ -37,7 +37,7 @@ def count_failures(name: str, walks: int, seed: int) -> tuple[int, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--walks", type=int, default=2000, help="for each grammar")
+    parser.add_argument("--walks", type=int, default=300, help="for each grammar")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     failed = False

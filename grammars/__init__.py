@@ -46,7 +46,7 @@ def load(
 def source(grammar: str, **parameters: Any) -> str:
     """The Lark text of a grammar, to read or to build on."""
     text = _read(f"{_checked(grammar)}.lark")
-    added_lines = _ADDED_LINES.get(grammar, list)
+    added_lines = _ADDED_LINES.get(grammar, _parameters.none)
     known = inspect.signature(added_lines).parameters
     if unknown := [key for key in parameters if key not in known]:
         takes = " and ".join(known) or "no parameters"

@@ -7,6 +7,8 @@ from itertools import combinations, permutations
 
 from constrain.errors import UsageError
 
+_MOST_TABLES_PAIRED = 30
+
 # The words that SQLite's tokenizer knows. As names they are quoted, though it would take some of them bare.
 _SQL_KEYWORDS = re.compile(
     """(?ix) abort|action|add|after|all|alter|always|analyze|and|as|asc|attach|autoincrement|before|begin
@@ -20,6 +22,11 @@ _SQL_KEYWORDS = re.compile(
     |right|rollback|row|rows|savepoint|select|set|table|temp|temporary|then|ties|to|transaction|trigger
     |unbounded|union|unique|update|using|vacuum|values|view|virtual|when|where|window|with|without"""
 )
+
+
+def none() -> list[str]:
+    """For the grammars that take no parameters."""
+    return []
 
 
 def sql(
@@ -51,7 +58,7 @@ def sql(
 
 
 def _join(index: int, group: list[int], columns: list[Collection[str]]) -> list[str]:
-    """Two tables may come in either order, and more only as given. A column that two have must be qualified."""
+    """Two tables may come in either order, and more only as given. A shared column must be qualified."""
     uses = Counter(column.lower() for names in columns for column in names)
     bare = [_identifier(column) for names in columns for column in names if uses[column.lower()] == 1]
     orders = []
@@ -69,6 +76,10 @@ def _join(index: int, group: list[int], columns: list[Collection[str]]) -> list[
 
 def _checked_joins(tables: Collection[str], joins: Sequence[Sequence[str]] | None) -> Sequence[Sequence[str]]:
     if joins is None:
+        if len(tables) > _MOST_TABLES_PAIRED:
+            raise UsageError(
+                f"with over {_MOST_TABLES_PAIRED} tables, list those that may be joined in joins="
+            )
         return list(combinations(tables, 2))
     if not isinstance(joins, list | tuple):
         raise UsageError('joins must be a list such as [("users", "orders")]')

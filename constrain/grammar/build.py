@@ -1,6 +1,6 @@
-"""Constructors that keep the readers' trees small. None of them changes the order of alternatives."""
+"""Constructors that keep the readers' trees small and their alternatives in order, and walks over them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
 
 from constrain.grammar.nodes import (
@@ -10,9 +10,12 @@ from constrain.grammar.nodes import (
     NOTHING,
     Chars,
     Choice,
+    Difference,
+    Intersection,
     Literal,
     Node,
     Repeat,
+    Rule,
     Sequence,
 )
 from constrain.grammar.ranges import Ranges, merged
@@ -89,3 +92,29 @@ def repeat(body: Node, low: int = 0, high: int | None = None) -> Node:
     if low == high == 1:
         return body
     return ANY_TEXT if body is ANY_CHAR and low == 0 and high is None else Repeat(body, low, high)
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    match node:
+        case Sequence(parts) | Choice(parts) | Intersection(parts):
+            return parts
+        case Repeat(body):
+            return (body,)
+        case Difference(base, excluded):
+            return base, excluded
+        case Rule() if node.body:
+            return (node.body,)
+    return ()
+
+
+def bottom_up(root: Node, known: Container[Node] = ()) -> Iterator[Node]:
+    """Each node once, after its children as far as cycles allow. Known nodes are left out, with all below."""
+    seen = set()
+    stack = [(root, False)]
+    while stack:
+        node, done = stack.pop()
+        if done:
+            yield node
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack += [(node, True), *((child, False) for child in children(node))]

@@ -1,4 +1,4 @@
-"""For each shipped grammar, a check of a text by the tool that would consume it. Each raises on a bad text."""
+"""For each shipped grammar, a check by the tool that would consume its texts. Each raises on a bad one."""
 
 import ast
 import contextlib

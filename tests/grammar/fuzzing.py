@@ -32,8 +32,10 @@ _SEEDS = {
         'start: "=" (%json {"type": "integer"})* word\nword[temperature=0.5]: "" | /^a$/\n%ignore / +/',
     ],
     "gbnf": [
-        'root ::= item ("," ws item){0,3} # list\nitem ::= [^\\x00-\\x1f,]+ | "(" root ")" | .\nws ::= ([ \\t] ws)?',
-        'root ::= (\n  Sum-1 |\n  <end> "\\u00e9\\n"\n)*\nSum-1 ::= Sum-1 "+" start | start\nstart ::= [0-9a-]{2,} | ""',
+        'root ::= item ("," ws item){0,3} # list\nitem ::= [^\\x00-\\x1f,]+ | "(" root ")" | .\n'
+        "ws ::= ([ \\t] ws)?",
+        'root ::= (\n  Sum-1 |\n  <end> "\\u00e9\\n"\n)*\nSum-1 ::= Sum-1 "+" start | start\n'
+        'start ::= [0-9a-]{2,} | ""',
     ],
 }
 _NOISE = [

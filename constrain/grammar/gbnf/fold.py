@@ -1,8 +1,9 @@
 """Folds all that is regular in a character-level grammar into terminals, so that the parser seldom runs."""
 
 from itertools import groupby
+from typing import NamedTuple
 
-from constrain.grammar.build import choice, repeat, sequence
+from constrain.grammar.build import bottom_up, children, choice, repeat, sequence
 from constrain.grammar.nodes import (
     EMPTY,
     NOTHING,
@@ -15,8 +16,16 @@ from constrain.grammar.nodes import (
     Terminal,
 )
 
-# A rule whose automaton would nest deeper than this stays a rule, so a long chain of rules has no limit.
-_DEEPEST_TERMINAL = 200
+
+class _Extent(NamedTuple):
+    """Of a tree when it is written out."""
+
+    depth: int
+    size: int
+
+
+# A larger rule stays a rule, so that rules which chain or double each other meet no limit.
+_LARGEST_TERMINAL = _Extent(200, 1_000_000)
 
 
 class Folder:
@@ -25,12 +34,13 @@ class Folder:
     def __init__(self, start: Rule) -> None:
         self.names: dict[Node, str] = {}
         self._trees: dict[Rule, Node] = {}
-        self._depths: dict[Node, int] = {}
+        self._extents: dict[Node, _Extent | None] = {}
         self._terminals: dict[Node, Node] = {}
         kept = []
-        for rule in _used_first(start):
+        for rule in [node for node in bottom_up(start) if isinstance(node, Rule)]:
             body = self._inlined(_without_tail_calls(rule))
-            if 0 < self._depth(body) < _DEEPEST_TERMINAL:
+            extent = self._extent(body)
+            if extent and extent.depth < _LARGEST_TERMINAL.depth and extent.size < _LARGEST_TERMINAL.size:
                 self._trees[rule] = body
                 self.names.setdefault(body, rule.name)
             else:
@@ -53,16 +63,19 @@ class Folder:
                 return self._trees.get(node, node)
         return node
 
-    def _depth(self, node: Node) -> int:
-        """The depth of a regular tree, and 0 for any other."""
-        if node not in self._depths:
-            depths = [self._depth(child) for child in _children(node)]
-            regular = all(depths) and not isinstance(node, Rule | Special)
-            self._depths[node] = 1 + max(depths, default=0) if regular else 0
-        return self._depths[node]
+    def _extent(self, node: Node) -> _Extent | None:
+        """None for a tree that is not regular."""
+        if isinstance(node, Rule | Special):
+            return None
+        if node not in self._extents:
+            below = [self._extent(child) for child in children(node)]
+            regular = [extent for extent in below if extent]
+            depth, size = max((each.depth for each in regular), default=0), sum(each.size for each in regular)
+            self._extents[node] = _Extent(depth + 1, size + 1) if len(regular) == len(below) else None
+        return self._extents[node]
 
     def _is_regular(self, node: Node) -> bool:
-        return self._depth(node) > 0
+        return self._extent(node) is not None
 
     def _folded(self, node: Node) -> Node:
         if self._is_regular(node):
@@ -94,30 +107,6 @@ class Folder:
             run = tuple(group)
             runs += [join(run)] if regular and len(run) > 1 else run
         return runs
-
-
-def _children(node: Node) -> tuple[Node, ...]:
-    match node:
-        case Sequence(children) | Choice(children):
-            return children
-        case Repeat(body):
-            return (body,)
-    return ()
-
-
-def _used_first(start: Rule) -> list[Rule]:
-    """The rules that `start` needs, each after those that it uses, as far as cycles allow."""
-    order, seen = [], set()
-    stack: list[tuple[Node, bool]] = [(start, False)]
-    while stack:
-        node, done = stack.pop()
-        if isinstance(node, Rule) and done:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            below = [(node, True), (node.body or NOTHING, False)] if isinstance(node, Rule) else []
-            stack += below or [(child, False) for child in _children(node)]
-    return order
 
 
 def _without_tail_calls(rule: Rule) -> Node:

@@ -12,6 +12,7 @@ from lark import Lark
 from lark.exceptions import LarkError, UnexpectedInput
 
 from constrain.errors import UnsatisfiableError
+from constrain.grammar.budget import Budget
 from constrain.grammar.depth import deeply
 from constrain.grammar.lark import trees
 from constrain.grammar.lark.contexts import Contexts
@@ -20,7 +21,6 @@ from constrain.grammar.lark.options import ApplyOptions, RuleOptions
 from constrain.grammar.lark.rules import CompileSchema, Rules
 from constrain.grammar.lark.weave import Weaver
 from constrain.grammar.nodes import NOTHING, Node
-from constrain.grammar.regex.dfa import Budget
 from constrain.grammar.source import Source, read_source
 
 __all__ = ["LarkGrammar", "RuleOptions", "read_lark"]
@@ -54,8 +54,9 @@ class LarkGrammar:
         start = rules.start(self._start)
         budget = Budget("the rules and lookarounds of the grammar")
         contexts = Contexts(rules.words, self._whole_words, budget)
-        ignore_once = bool(self._notes.grammar_options.get("ignore_once"))
-        return Weaver(contexts, rules.ignored, ignore_once, budget).weave(start)
+        options = self._notes.grammar_options
+        weaver = Weaver(contexts, rules.ignored, bool(options.get("ignore_once")), budget)
+        return weaver.weave(start, initial_gap=bool(options.get("allow_initial_skip", True)))
 
     def parse(self, text: str, text_matcher: Callable[[Node], trees.Matcher]) -> Any:
         """The `lark.Tree` of a text that matches. `text_matcher` is that of `constrain.matching`.

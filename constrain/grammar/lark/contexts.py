@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from constrain.grammar.build import choice
+from constrain.grammar.budget import Budget
+from constrain.grammar.build import bottom_up, choice
 from constrain.grammar.lark.terminals import Word
 from constrain.grammar.nodes import Chars, Choice, Difference, Intersection, Literal, Node, Repeat, Sequence
 from constrain.grammar.ranges import Ranges, complement, meet, partition
-from constrain.grammar.regex.dfa import Budget, Dfa
+from constrain.grammar.regex.dfa import Dfa
 from constrain.grammar.regex.lexeme import Follow, Precede
 from constrain.grammar.regex.unicode import unicode_shorthand
 
@@ -105,12 +106,12 @@ class _Splitter:
         self._budget = budget
         self._texts: dict[int, Node] = {}
         self._parts: dict[Node, dict[int, Node]] = {}
-        self._reached: dict[tuple[Node, int], set[int]] = {}
+        self._reached: dict[Node, list[set[int]]] = {}
 
     def split(self, node: Node) -> dict[int, Node]:
         """A tree whose texts all end in one state is kept as it is. Some parts may match nothing."""
         if node not in self._parts:
-            states = sorted(self._reach(node, 0))
+            states = sorted(self._reach(node))
             self._parts[node] = {
                 state: node if len(states) == 1 else Intersection((node, self._leading_to(state)))
                 for state in states
@@ -122,14 +123,14 @@ class _Splitter:
             self._texts[state] = self._dfa.texts(state, self._budget)
         return self._texts[state]
 
-    def _reach(self, node: Node, state: int) -> set[int]:
-        """All states that a text of `node` leads to, and perhaps more."""
-        if (node, state) not in self._reached:
-            self._reached[node, state] = self._walk(node, {state})
-        return self._reached[node, state]
+    def _reach(self, root: Node) -> set[int]:
+        """All states that a text of `root` leads to from the start, and perhaps more."""
+        for node in bottom_up(root, self._reached):
+            self._reached[node] = [self._walk(node, {state}) for state in self._dfa.labels]
+        return self._reached[root][0]
 
     def _after(self, node: Node, states: set[int]) -> set[int]:
-        return {target for state in states for target in self._reach(node, state)}
+        return {target for state in states for target in self._reached[node][state]}
 
     def _after_char(self, ranges: Ranges, states: set[int]) -> set[int]:
         return {

@@ -7,17 +7,21 @@ An addition that stands for a value or an operator becomes a string literal that
 import json
 import re
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from constrain._limits import limits
 from constrain.errors import GrammarError
+from constrain.grammar.budget import Budget
 from constrain.grammar.build import LARGEST_COUNT
 from constrain.grammar.source import Source, brief
 
 AND, NOT = '"\0&"', '"\0~"'
 UNBOUNDED = LARGEST_COUNT + 1
 
+_STEPS_PER_USE = 5
 _STRING = r'"(?:\\.|[^"\\\n])*+"i?'
 _REGEX = r"/(?!/)(?:\\[\s\S]|[^/\\])*+/[imslux]*"
 _NAME = r"[A-Za-z_]\w*(?:-\w+)*"
@@ -42,8 +46,7 @@ _TOKEN = re.compile(
 )
 _OPTION = re.compile(rf"\s*(\w+)\s*(?:=\s*({_STRING}|{_REGEX}|[-+.\w]+)\s*)?(?:,|\Z)")
 _LARK_DIRECTIVES = ("%ignore", "%import", "%override", "%extend", "%declare")
-# The other grammar options tune llguidance's own engine, and leave the language as it is.
-_GRAMMAR_OPTIONS = ("ignore_once", "allow_initial_skip", "no_forcing")
+_GRAMMAR_OPTIONS = ("ignore_once", "allow_initial_skip")
 
 
 class Place(NamedTuple):
@@ -88,6 +91,8 @@ class Translation:
         self._imported = imported
         self._depth = self._offset = 0
         self._definitions: list[str] = []
+        self._uses: dict[str, list[str]] = {}
+        self._current_uses: list[str] = []
         self._shifts = [(0, 0)]
         pieces = []
         length = 0
@@ -99,6 +104,7 @@ class Translation:
             length += len(skipped) + len(plain)
             self._shifts.append((length, self._offset))
         self.text = "".join([*pieces, source.text[self._offset :], *self._definitions])
+        self._check_terminal_sizes()
 
     def original_offset(self, offset: int) -> int:
         plain, original = self._shifts[bisect_right(self._shifts, offset, key=lambda shift: shift[0]) - 1]
@@ -110,15 +116,16 @@ class Translation:
             case "literal":
                 return self._noted(text, start)
             case "name":
-                return self._noted(
-                    text.replace("-", "_"), start, bool(self._DEFINES.match(token.string, token.end()))
-                )
+                return self._name(text.replace("-", "_"), token)
             case "head":
+                self._current_uses = []
                 return self._rule_head(token)
             case "data":
                 return self._data(text.strip(), start)
             case "directive" if text not in _LARK_DIRECTIVES:
                 raise self.source.error(f"{brief(text)} is not supported", start)
+            case "directive":
+                self._current_uses = []
             case "counts":
                 high = token["high"] if token["comma"] else token["low"]
                 return "~{}..{}".format(*self._counts(token["low"] or "0", high, start))
@@ -133,6 +140,23 @@ class Translation:
             case "mark":
                 return self._mark(text, start)
         return text
+
+    def _name(self, name: str, token: re.Match[str]) -> str:
+        defines = bool(self._DEFINES.match(token.string, token.end()))
+        if defines:
+            self._current_uses = self._uses.setdefault(name, []) if name.isupper() else []
+        elif name.isupper():
+            self._current_uses.append(name)
+        return self._noted(name, token.start(), defines)
+
+    def _check_terminal_sizes(self) -> None:
+        """Lark walks a terminal once for each way that it is used by others, which can be for ever."""
+        budget = Budget("the terminals that use other terminals")
+        sizes: dict[str, int] = {}
+        with suppress(CycleError):  # lark reports it
+            for name in TopologicalSorter(self._uses).static_order():
+                sizes[name] = 1 + sum(sizes[used] for used in self._uses.get(name, ()))
+                budget.spend(_STEPS_PER_USE * sizes[name])
 
     def _noted(self, spelling: str, offset: int, defines: bool = False) -> str:
         if defines or spelling not in self._notes.places:
@@ -152,6 +176,8 @@ class Translation:
         return int(low), int(high or UNBOUNDED)
 
     def _mark(self, mark: str, offset: int) -> str:
+        if self.source.text.startswith("::=", offset):
+            raise self.source.error("::= belongs to GBNF, which gbnf() reads", offset)
         if mark in ("@", "::"):
             what = "references to other grammars (@name)" if mark == "@" else "parametric rules (::)"
             raise self.source.error(f"{what} are not supported", offset)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Loader:
 
     def load(self) -> Grammar:
         builder = _Builder(False, [self._import])
+        ambient = sys.exception()
         try:
             builder.load_grammar(self._main.text, str(self._folder / "main") if self._folder else "<string>")
             return builder.build()
@@ -43,8 +45,9 @@ class Loader:
             raise self.notes.error(
                 f"cannot find {missing} to import; base_path says where to look", missing.stem
             ) from None
-        except (LarkError, AssertionError, ValueError, OSError) as error:
-            raise self._reworded(error) from None
+        except (LarkError, AssertionError, TypeError, ValueError, OSError) as error:
+            # Lark asserts some of its rules, and can fail while it words a syntax error.
+            raise self._reworded(error, _first_syntax_error(error, ambient)) from None
 
     def _import(self, beside: object, name: str) -> tuple[str, str]:
         """A file of the user's. An OSError sends lark on to its own grammars."""
@@ -57,10 +60,9 @@ class Loader:
         self._latest = Translation(read_source(path), self.notes, imported=True)
         return str(path), self._latest.text
 
-    def _reworded(self, error: Exception) -> GrammarError:
+    def _reworded(self, error: Exception, cause: UnexpectedInput | None) -> GrammarError:
         message = str(error).partition("\n")[0]
-        cause = error if isinstance(error, UnexpectedInput) else error.__context__
-        if isinstance(cause, UnexpectedInput):
+        if cause:
             source = self._latest.source
             offset = self._latest.original_offset(cause.pos_in_stream or 0)
             diagnosis, found, _ = message.partition(", at line")
@@ -70,3 +72,12 @@ class Loader:
         reason = re.sub(r"\w{41,}", lambda word: brief(word[0]), message)[:200]
         reason = reason or "lark cannot load this grammar; is a %declared name used in a terminal?"
         return self.notes.error(reason, name[name.lastindex or 0] if name else "")
+
+
+def _first_syntax_error(error: BaseException | None, ambient: BaseException | None) -> UnexpectedInput | None:
+    """To word a syntax error, lark provokes others, so the user's is the oldest since loading began."""
+    found = None
+    while error is not None and error is not ambient:
+        found = error if isinstance(error, UnexpectedInput) else found
+        error = error.__context__
+    return found

@@ -9,6 +9,7 @@ from lark.load_grammar import Grammar
 
 from constrain._limits import limits
 from constrain.errors import GrammarError
+from constrain.grammar.budget import Budget
 from constrain.grammar.build import chars, choice, repeat, sequence
 from constrain.grammar.lark import trees
 from constrain.grammar.lark.dialect import AND, NOT, Notes
@@ -21,6 +22,7 @@ from constrain.grammar.source import brief
 
 CompileSchema = Callable[[Any], Node]
 
+_STEPS_PER_TEMPLATE = 20
 _JSON_FIRST = chars(of_text('{["-0123456789tfn'))
 
 
@@ -49,16 +51,17 @@ class Rules:
         self._for_tree = for_tree
         self._terminals = Terminals(notes)
         self._terminal_trees: dict[str, Any] = {name: tree for name, (tree, _) in grammar.term_defs}
-        self._definitions = {name: definition for name, *definition in grammar.rule_defs}
+        self._definitions: dict[str, Any] = {name: definition for name, *definition in grammar.rule_defs}
         self._rules: dict[tuple[str, tuple[Any, ...]], Rule] = {}
         self._waiting: list[tuple[Rule, _Scope]] = []
         self._leaves: dict[Any, Node] = {}
+        self._budget = Budget("the templates of the grammar")
         self.words: list[Word] = []
         self.ignored = [self._word(self._terminal_tree(name), name, ignored=True) for name in grammar.ignore]
 
     def start(self, name: str) -> Rule:
         if name not in self._definitions:
-            raise GrammarError(f"the grammar has no rule named {brief(name)}")
+            raise GrammarError(f"the grammar has no rule named {brief(name)}; start= picks another")
         start = self._rule(_Scope(name))
         while self._waiting:
             rule, scope = self._waiting.pop()
@@ -75,6 +78,7 @@ class Rules:
                 raise self._notes.error(f"{brief(name)} takes {len(parameters)} template arguments", name)
             if depth > limits.nesting:
                 raise limits.exceeded("nesting", f"the expansion of the template {brief(name)}")
+            self._budget.spend(_STEPS_PER_TEMPLATE if arguments else 0)
             self._rules[name, arguments] = Rule(name)
             self._waiting.append((self._rules[name, arguments], scope))
         return self._rules[name, arguments]
@@ -96,16 +100,15 @@ class Rules:
         )
 
     def _alternative(self, tree: Tree[Any], scope: _Scope, inline_single: bool) -> Node:
+        children: list[Any] = tree.children
         aliased = tree.data == "alias"
-        node = self._expression(tree.children[0] if aliased else tree, scope)
+        node = self._expression(children[0] if aliased else tree, scope)
         if not self._for_tree or scope.name.startswith("_"):
             return node
-        return trees.branch(
-            node, tree.children[1].name if aliased else scope.name, inline_single and not aliased
-        )
+        return trees.branch(node, children[1].name if aliased else scope.name, inline_single and not aliased)
 
     def _expression(self, tree: Tree[Any], scope: _Scope) -> Node:
-        children = tree.children
+        children: list[Any] = tree.children
         match tree.data:
             case "expansions":
                 return choice([self._expression(child, scope) for child in children])
@@ -164,7 +167,7 @@ class Rules:
     def _foreign(self, spelling: str) -> Node | None:
         if spelling in (AND, NOT):
             raise self._notes.error("& and ~ belong in terminals, whose names are in capitals", spelling)
-        kind, value = self._notes.inserts.get(spelling, ("", None))
+        kind, value = self._notes.inserts.get(spelling, ("", ""))
         if kind == "special":
             return Foreign(Special(value.encode(errors="replace")), None)
         if kind != "%json":

@@ -236,7 +236,7 @@ def _is_mark(item: Tree[Any], mark: str) -> bool:
 
 def _unescaped(written: str) -> str | None:
     try:
-        return str(eval_escaping(written)) if "\\" in written else written
+        return str(eval_escaping(written)) if "\\" in written else written  # type: ignore[no-untyped-call]
     except (LarkError, ValueError):
         return None
 

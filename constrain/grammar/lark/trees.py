@@ -1,7 +1,7 @@
 """Parse trees where lark's own parser cannot serve, made from the spans of a second, marked grammar."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from lark import Token, Tree
@@ -13,7 +13,6 @@ from constrain.grammar.lark.weave import Wrapped
 from constrain.grammar.nodes import EMPTY, Choice, Marked, Node, Repeat, Rule, Sequence
 
 _MOST_COMBINATIONS = 20_000
-_LONGEST_TERMINAL = 200_000
 
 
 class Matcher(Protocol):
@@ -74,39 +73,23 @@ def _children(node: Node) -> int:
 
 
 def too_large_for_lark(grammar: Grammar) -> bool:
-    """Lark writes out every combination of a rule's options, and every use of one terminal by another."""
-    for _, _, tree, _ in grammar.rule_defs:
-        if tree and _measure(tree, _combinations) > _MOST_COMBINATIONS:
-            return True
-    return any(tree and _measure(tree, _length) > _LONGEST_TERMINAL for _, (tree, _) in grammar.term_defs)
+    """Lark writes out every combination of the options in a rule."""
+    return any(tree and _combinations(tree) > _MOST_COMBINATIONS for _, _, tree, _ in grammar.rule_defs)
 
 
-def _measure(tree: Tree[Any], combine: Callable[[Tree[Any], list[int]], int]) -> int:
-    sizes: dict[int, int] = {}
-
-    def size(node: Tree[Any]) -> int:
-        if id(node) not in sizes:
-            sizes[id(node)] = combine(
-                node, [size(child) for child in node.children if isinstance(child, Tree)]
-            )
-        return sizes[id(node)]
-
-    return size(tree)
-
-
-def _length(tree: Tree[Any], children: list[int]) -> int:
-    return 1 + sum(children)
-
-
-def _combinations(tree: Tree[Any], children: list[int]) -> int:
+def _combinations(tree: Tree[Any]) -> int:
+    counts = [_combinations(child) for child in tree.children if isinstance(child, Tree)]
     if tree.data == "expr":
         low, high = counts_of(tree.children[1:])
-        return children[0] + 1 if high is None else (children[0] + (low < high)) ** min(high, 50)
-    return (
-        sum(children) + (tree.data == "maybe")
-        if tree.data in ("expansions", "maybe")
-        else math.prod(children)
-    )
+        # From 50 rounds on, lark makes rules of them.
+        total = (
+            counts[0] + 1 if high is None or high >= 50 else sum(counts[0] ** n for n in range(low, high + 1))
+        )
+    elif tree.data in ("expansions", "maybe"):
+        total = sum(counts) + (tree.data == "maybe")
+    else:
+        total = math.prod(counts)
+    return min(int(total), _MOST_COMBINATIONS + 1)
 
 
 def from_spans(matcher: Matcher, data: bytes, start: str) -> Any:

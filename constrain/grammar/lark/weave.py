@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from constrain.grammar.budget import Budget
 from constrain.grammar.build import choice, repeat, sequence
 from constrain.grammar.lark.contexts import Contexts
 from constrain.grammar.lark.terminals import Word
 from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, Sequence, Terminal
-from constrain.grammar.regex.dfa import Budget, paths
+from constrain.grammar.regex.paths import paths
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -69,10 +70,11 @@ class Weaver:
         self._current = (Rule(""), _State(0))
         self._memo: dict[tuple[Node, _State], _Moves] = {}
 
-    def weave(self, start: Rule) -> Node:
+    def weave(self, start: Rule, initial_gap: bool) -> Node:
         """A rule is worked out again whenever one that it uses turns out to have another ending."""
-        copies = self._copies[start, _State(0)] = {}
-        self._enqueue((start, _State(0)))
+        beginning = start, _State(0, past_gap=not initial_gap)
+        copies = self._copies[beginning] = {}
+        self._enqueue(beginning)
         while self._queue:
             self._current = self._queue.popleft()
             self._queued.remove(self._current)
@@ -101,7 +103,7 @@ class Weaver:
     def _moves(self, node: Node, state: _State) -> _Moves:
         """What `node` matches from `state`, by the state that it ends in, as far as is known."""
         if (node, state) not in self._memo:
-            self._budget.spend(1)
+            self._budget.spend(state != _State(0))  # only the copies count
             self._memo[node, state] = self._find_moves(node, state)
         return self._memo[node, state]
 

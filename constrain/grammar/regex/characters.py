@@ -20,7 +20,7 @@ _CHARACTER_NAME = re.compile(r"\{([^}]*)\}")
 _CONTROL_LETTER = re.compile(r"[A-Za-z]")
 _POSIX_CLASS = re.compile(rf"\[:(\^?)({'|'.join(unicode.POSIX_CLASSES)}):\]")
 # Python reads `&&` and `--` as plain characters, so they are operators only before what must be a set.
-_SET_OPERATOR = re.compile(r"(&&|--)(?=\[[^\]]+\].*?\]|\\[pPdDsSwW])", re.DOTALL)
+_SET_OPERATOR = re.compile(r"(&&|--)(?=\[[^\]]{1,9999}\][^\]]{0,9999}\]|\\[pPdDsSwW])")
 _SIMPLE_CLASS = re.compile(r"(?:[^\\\[\]&-](?:-[^\\\[\]&-])?)+\]")
 _SIMPLE_MEMBER = re.compile(r"(.)(?:-(.))?", re.DOTALL)
 
@@ -35,7 +35,7 @@ class CharacterReader:
         self.offset = 0
 
     def error(self, reason: str, offset: int) -> RegexError:
-        return RegexError(reason, self.pattern, offset)
+        return RegexError.at(reason, self.pattern, offset)
 
     def take(self, form: re.Pattern[str]) -> re.Match[str] | None:
         if found := form.match(self.pattern, self.offset):

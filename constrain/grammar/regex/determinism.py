@@ -6,9 +6,9 @@ counted repeats and long lists of words would be costly.
 
 from itertools import pairwise
 
+from constrain.grammar.budget import Budget
 from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
 from constrain.grammar.ranges import Ranges, meet, merged, of_text
-from constrain.grammar.regex.dfa import Budget
 from constrain.grammar.regex.syntax import Shapes
 
 

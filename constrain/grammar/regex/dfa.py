@@ -1,31 +1,18 @@
-"""Small deterministic automata over classes of characters, and the way back from one to a tree."""
+"""Small deterministic automata over classes of characters."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from constrain._limits import limits
-from constrain.grammar.build import chars, choice, repeat, sequence
-from constrain.grammar.nodes import EMPTY, NOTHING, Node
+from constrain.grammar.budget import Budget
+from constrain.grammar.build import chars
+from constrain.grammar.nodes import Node
 from constrain.grammar.ranges import Ranges, merged
+from constrain.grammar.regex.paths import paths
 
 State = TypeVar("State", bound=Hashable)
 Label = TypeVar("Label", bound=Hashable)
-
-
-class Budget:
-    """Counts the work on one regex against `limits.search_states`."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._left = limits.search_states
-
-    def spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._left < 0:
-            raise limits.exceeded("search_states", f"the automaton for {self._what}")
 
 
 @dataclass(frozen=True)
@@ -129,58 +116,3 @@ def _split(blocks: list[set[int]], block_of: list[int], states: list[int]) -> ra
                 block_of[state] = len(blocks)
             blocks.append(smaller)
     return range(first_new, len(blocks))
-
-
-def paths(edges: dict[tuple[int, int], Node], ends: list[int], budget: Budget) -> Node:
-    """The texts along all paths from state 0 to one of `ends`. States are removed in turn, cheapest first."""
-    graph = _Graph(budget)
-    entry, exit_ = -1, -2
-    for (source, target), node in {
-        **edges,
-        (entry, 0): EMPTY,
-        **{(end, exit_): EMPTY for end in ends},
-    }.items():
-        graph.connect(source, target, node, 1)
-    queue = sorted((graph.cost(state), -state) for state in list(graph.before) if state >= 0)
-    while queue:
-        cost, negated = heapq.heappop(queue)
-        if graph.cost(-negated) > cost:
-            heapq.heappush(queue, (graph.cost(-negated), negated))
-        else:
-            graph.remove(-negated)
-    return graph.after[entry].get(exit_, (NOTHING, 0))[0]
-
-
-class _Graph:
-    """Edges that each hold a tree and its size when written out."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.after: dict[int, dict[int, tuple[Node, int]]] = defaultdict(dict)
-        self.before: dict[int, set[int]] = defaultdict(set)
-        self._budget = budget
-
-    def connect(self, source: int, target: int, node: Node, size: int) -> None:
-        if target in self.after[source]:
-            other, other_size = self.after[source][target]
-            node, size = choice([other, node]), size + other_size
-        self.after[source][target] = (node, size)
-        self.before[target].add(source)
-
-    def cost(self, state: int) -> int:
-        """How much removing `state` adds to the total size."""
-        into = [self.after[source][state][1] for source in self.before[state] if source != state]
-        out = [size for target, (_, size) in self.after[state].items() if target != state]
-        loop = self.after[state].get(state, (EMPTY, 0))[1]
-        return sum(into) * (len(out) - 1) + sum(out) * (len(into) - 1) + loop * (len(into) * len(out) - 1)
-
-    def remove(self, state: int) -> None:
-        self._budget.spend(max(self.cost(state), 1))
-        out = self.after.pop(state)
-        loop, loop_size = out.pop(state, (EMPTY, 0))
-        star = repeat(loop)
-        for target in out:
-            self.before[target].discard(state)
-        for source in sorted(self.before.pop(state) - {state}):
-            head, head_size = self.after[source].pop(state)
-            for target, (tail, tail_size) in out.items():
-                self.connect(source, target, sequence([head, star, tail]), head_size + loop_size + tail_size)

@@ -10,10 +10,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from constrain.errors import GrammarError
+from constrain.grammar.budget import Budget
 from constrain.grammar.nodes import Choice, Node, Repeat, Sequence
 from constrain.grammar.ranges import Ranges, merged
 from constrain.grammar.regex.determinism import is_deterministic
-from constrain.grammar.regex.dfa import Budget, Dfa, explore
+from constrain.grammar.regex.dfa import Dfa, explore
 from constrain.grammar.regex.machine import MATCH, NO_CLAIMS, Behind, Claim, Machine, Thread, full_matches
 from constrain.grammar.regex.syntax import Look, Shapes
 

@@ -5,6 +5,7 @@ the first kind and one from the right the second. What that cannot untangle, suc
 from one round of a loop into the next, goes through an automaton.
 """
 
+from constrain.grammar.budget import Budget
 from constrain.grammar.build import as_ranges, choice, parts_of, repeat, sequence
 from constrain.grammar.nodes import (
     ANY_TEXT,
@@ -17,7 +18,6 @@ from constrain.grammar.nodes import (
     Repeat,
     Sequence,
 )
-from constrain.grammar.regex.dfa import Budget
 from constrain.grammar.regex.machine import Machine, full_matches
 from constrain.grammar.regex.syntax import END, START, Look, Shapes
 

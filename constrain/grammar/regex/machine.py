@@ -10,9 +10,10 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from constrain.errors import GrammarError
+from constrain.grammar.budget import Budget
 from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
 from constrain.grammar.ranges import Ranges, partition
-from constrain.grammar.regex.dfa import Budget, Dfa, explore
+from constrain.grammar.regex.dfa import Dfa, explore
 from constrain.grammar.regex.syntax import Lazy, Look, Shapes
 
 Thread: TypeAlias = tuple[int, frozenset["Claim"]]

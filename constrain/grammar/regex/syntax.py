@@ -18,23 +18,24 @@ from constrain.grammar.nodes import (
     Substring,
 )
 from constrain.grammar.ranges import Ranges
+from constrain.grammar.source import Source
 
 
 class RegexError(GrammarError):
     """A fault at an offset of a pattern."""
 
-    def __init__(self, reason: str, pattern: str = "", offset: int = 0) -> None:
-        super().__init__(reason, pattern, offset)
-        self.reason, self.pattern, self.offset = reason, pattern, offset
+    reason: str
+    offset: int
 
-    def __str__(self) -> str:
-        start, end = max(0, self.offset - 30), self.offset + 30
-        excerpt = "..." * (start > 0) + self.pattern[start:end] + "..." * (end < len(self.pattern))
+    @classmethod
+    def at(cls, reason: str, pattern: str, offset: int) -> "RegexError":
+        start, end = max(0, offset - 30), offset + 30
+        excerpt = "..." * (start > 0) + pattern[start:end] + "..." * (end < len(pattern))
         shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in excerpt)
-        column = self.offset - self.pattern.rfind("\n", 0, self.offset)
-        line = self.pattern.count("\n", 0, self.offset) + 1
-        place = f"line {line}, column {column}" if line > 1 else f"column {column}"
-        return f"regex /{shown}/, {place}: {self.reason}"
+        place = Source(pattern).place(offset).removeprefix("line 1, ")
+        error = cls(f"regex /{shown}/, {place}: {reason}")
+        error.reason, error.offset = reason, offset
+        return error
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)

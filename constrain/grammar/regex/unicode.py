@@ -1,6 +1,7 @@
 """The named sets of characters. The large ones are read off `re` and `regex` on first use, and kept."""
 
 import re
+import string
 from functools import cache, lru_cache
 from typing import Any
 
@@ -82,4 +83,5 @@ def with_other_cases(ranges: Ranges, only_ascii: bool) -> Ranges:
         return ranges
     members = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
     pattern = re.compile(f"[{members}]", re.IGNORECASE | (re.ASCII if only_ascii else 0))
-    return merged(ranges + of_text("".join(pattern.findall(_cased_blocks()))))
+    candidates = string.ascii_letters if only_ascii else _cased_blocks()
+    return merged(ranges + of_text("".join(pattern.findall(candidates))))

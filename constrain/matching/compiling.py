@@ -8,7 +8,7 @@ from typing import NamedTuple
 from constrain.errors import UnsatisfiableError, VocabularyError
 from constrain.grammar.automata import PATTERNS_OF_ALL_BYTES
 from constrain.grammar.nodes import Marked, Node
-from constrain.grammar.patterns import PatternCache, Patterns
+from constrain.grammar.patterns import PatternCache
 from constrain.matching.lowering import Lowering
 from constrain.native import _engine
 
@@ -28,23 +28,28 @@ class Compiler:
         self._patterns = patterns
         self._special_ids = special_ids
         self._lock = threading.Lock()
-        self._recent: OrderedDict[Node, tuple[Patterns, Compiled]] = OrderedDict()
+        self._recent: OrderedDict[Node, Compiled] = OrderedDict()
+        self._recent_arena = patterns.latest
 
     def compile(self, root: Node) -> Compiled:
         patterns = self._patterns.with_room()
         with self._lock:
-            if (kept := self._recent.get(root)) is not None and kept[0] is patterns:
-                self._recent.move_to_end(root)
-                return kept[1]
+            if patterns is not self._recent_arena:
+                # Or else these grammars would keep a full arena alive.
+                self._recent, self._recent_arena = OrderedDict(), patterns
+            recent = self._recent
+            if root in recent:
+                recent.move_to_end(root)
+                return recent[root]
         lowering = Lowering(root, patterns, self._find_special)
         if not lowering.grammar.finish():
             raise _why_nothing_matches(root)
         mark_of = {node: 2 * index for index, node in enumerate(lowering.marked)}
         compiled = Compiled(lowering.grammar, lowering.marked, mark_of)
         with self._lock:
-            self._recent[root] = patterns, compiled
-            if len(self._recent) > _GRAMMARS_KEPT:
-                self._recent.popitem(last=False)
+            recent[root] = compiled
+            if len(recent) > _GRAMMARS_KEPT:
+                recent.popitem(last=False)
         return compiled
 
     def _find_special(self, spelling: bytes) -> int | None:

@@ -211,6 +211,21 @@ Id Arena::except_words(Id base, Id excluded) {
   return make({Kind::Except, base, excluded});
 }
 
+Id Arena::with_word(Id known, std::string_view word) {
+  std::vector<Id> path{known};
+  for (char byte : word) path.push_back(derive(path.back(), static_cast<uint8_t>(byte)));
+  Id rest = any_of({path.back(), kEpsilon});
+  for (size_t at = word.size(); at-- > 0;) {
+    const auto byte = static_cast<uint8_t>(word[at]);
+    std::vector<Id> branches{path[at]};
+    flatten(Kind::Any, branches);
+    std::erase_if(branches, [&](Id branch) { return only_byte(branch) == byte; });
+    branches.push_back(concat(single_bytes_[byte], rest));
+    rest = any_of(std::move(branches));
+  }
+  return rest;
+}
+
 IdPair Arena::relax(Id state) const {
   const Shape shape = shapes_[state];
   return shape.kind == Kind::Except ? IdPair{shape.a, shape.b} : IdPair{state, kNothing};

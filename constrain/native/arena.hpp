@@ -46,6 +46,9 @@ class Arena {
   // apart.
   Id except_words(Id base, Id words);
 
+  // A union of literals and one more, shaped as a trie so that adding a word copies only its path.
+  Id with_word(Id words, std::string_view word);
+
   // The base and the words of an `except_words` state; any other state, and kNothing.
   IdPair relax(Id state) const;
   // A state that acts like this one for `horizon` bytes, with counts beyond the horizon dropped.
@@ -67,6 +70,8 @@ class Arena {
   bool is_live(Id state);
   // The length of the shortest text that matches.
   uint32_t distance(Id state);
+  // Whether some shortest text begins with this byte.
+  bool is_nearer(Id state, uint8_t byte);
   // Whether endless texts follow every state on the way, until the match is over.
   bool is_open_ended(Id pattern);
   std::optional<std::vector<std::string>> list_texts(Id pattern, size_t at_most);

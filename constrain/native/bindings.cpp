@@ -86,6 +86,8 @@ void translate_errors(const std::exception_ptr& thrown, void*) {
     const nb::object raised =
         nb::module_::import_("constrain._limits").attr("limits").attr("exceeded")(error.name, error.what());
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  } catch (const Interrupted&) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(nb::module_::import_("constrain.errors").attr("UsageError").ptr(), error.what());
   }
@@ -251,13 +253,10 @@ void bind_grammar(nb::module_& module) {
                                          high.value_or(kUnbounded)));
           },
           "members"_a, "named_count"_a, "opener"_a, "separator"_a, "ordered"_a, "low"_a, "high"_a.none())
-      .def(
-          "finish",
-          [](CompiledGrammar& self) {
-            const std::lock_guard guard(self.engine->mutex);
-            return self.is_ready = unfinished(self).finish(self.engine->arena);
-          },
-          nb::call_guard<nb::gil_scoped_release>());
+      .def("finish", [](CompiledGrammar& self) {
+        const std::lock_guard guard(self.engine->mutex);
+        return self.is_ready = unfinished(self).finish(self.engine->arena);
+      });
 }
 
 void bind_matcher(nb::module_& module) {
@@ -297,7 +296,7 @@ void bind_matcher(nb::module_& module) {
       .def("must_end", &Matcher::must_end)
       .def("forced_bytes", [](Matcher& self) { return to_bytes(self.forced_bytes()); })
       .def("rollback", &Matcher::rollback)
-      .def("completion", &Matcher::completion, nb::call_guard<nb::gil_scoped_release>())
+      .def("completion", &Matcher::completion)
       .def("marks_here", &Matcher::marks_here)
       .def("commit", [](Matcher& self, Id mark) { return self.commit(mark & ~kSpecialToken); })
       .def("transcript",
@@ -336,6 +335,8 @@ NB_MODULE(_engine, module) {
   // Caches at module level live until the interpreter exits, which is no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_errors);
+  // This runs no Python handler, which could hand the GIL to a thread that waits for the engine.
+  interrupt_is_pending = [] { return PyGILState_Check() && PyOS_InterruptOccurred(); };
   module.attr("SPECIAL_TOKEN") = kSpecialToken;
   bind_vocabulary(module);
   bind_engine(module);

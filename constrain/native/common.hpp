@@ -32,6 +32,10 @@ struct LimitExceeded : std::runtime_error {
   const char* name;
 };
 
+// Long searches ask this, and give up with `Interrupted` when the user has pressed Ctrl-C.
+inline bool (*interrupt_is_pending)() = nullptr;
+struct Interrupted : std::exception {};
+
 // Lengths saturate just under kUnbounded, which stands for "no such text".
 inline uint32_t add_lengths(uint32_t length, uint32_t other, uint32_t times = 1) {
   if (length == kUnbounded || (other == kUnbounded && times > 0)) return kUnbounded;

@@ -1,9 +1,7 @@
-// The distance to the end is computed from the grammar, and the search follows it downhill. It is exact but
-// for keys that must not repeat; there it is a lower bound, and the search backs up when it must.
+// The distance to the end is computed from the grammar, and each move is the first that shortens it. The
+// distance is exact but for keys that must not repeat, where the next key may turn out longer than was
+// reckoned.
 #include "completion.hpp"
-
-#include <queue>
-#include <tuple>
 
 namespace constrain {
 namespace {
@@ -15,17 +13,10 @@ class Distances {
   explicit Distances(Parser& parser)
       : parser_(parser), chart_(parser.chart), lengths_(chart_.grammar.lengths(chart_.arena)) {}
 
-  uint32_t to_end(const Position& position) {
-    uint32_t best = position.can_end ? 0 : kUnbounded;
-    const auto consider = [&](uint32_t first, Id kernel) {
-      parser_.for_each_item(kernel,
-                            [&](Item item) { best = std::min(best, add_lengths(first, of_item(item))); });
-    };
-    for (const Thread& thread : position.threads)
-      consider(std::max(chart_.arena.distance(thread.state), 1u), thread.kernel);
-    for (const auto [event, kernel] : position.events) {
-      if (event & kSpecialToken) consider(1, kernel);
-    }
+  // From the end of a kernel's terminals.
+  uint32_t after(Id kernel) {
+    uint32_t best = kUnbounded;
+    parser_.for_each_item(kernel, [&](Item item) { best = std::min(best, of_item(item)); });
     return best;
   }
 
@@ -121,65 +112,55 @@ class Distances {
 };
 
 // Where any byte would do, filler should be readable: letters, then digits, then the rest.
-std::vector<Id> moves_from(Arena& arena, const Position& position) {
-  ByteSet bytes;
-  for (const Thread& thread : position.threads) bytes |= arena.next_bytes(thread.state);
-  std::vector<Id> moves;
-  for (const auto& [low, high] :
-       {std::pair<Id, Id>{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}}) {
+constexpr std::pair<Id, Id> kPreferredBytes[] = {{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}};
+
+// kNone if the position is a dead end.
+Id next_move(Arena& arena, Distances& distances, const Position& position) {
+  uint32_t best = kUnbounded;
+  std::vector<Id> nearest;
+  for (const Thread& thread : position.threads) {
+    // A terminal that can finish has its successors beside it, and they are nearer.
+    if (arena.nullable(thread.state)) continue;
+    const uint32_t distance = add_lengths(arena.distance(thread.state), distances.after(thread.kernel));
+    if (distance < best) nearest.clear();
+    best = std::min(best, distance);
+    if (distance == best) nearest.push_back(thread.state);
+  }
+  IdPair special{best, kNone};
+  for (const auto [event, kernel] : position.events) {
+    if (event & kSpecialToken) special = std::min(special, {add_lengths(1, distances.after(kernel)), event});
+  }
+  if (special.second != kNone) return special.second;
+  for (const auto& [low, high] : kPreferredBytes) {
     for (Id byte = low; byte <= high; ++byte) {
-      if (bytes[byte]) moves.push_back(byte);
-      bytes.reset(byte);
+      for (Id state : nearest) {
+        if (arena.is_nearer(state, static_cast<uint8_t>(byte))) return byte;
+      }
     }
   }
-  for (const auto [event, kernel] : position.events) {
-    if (event & kSpecialToken) moves.push_back(event);
-  }
-  return moves;
+  return kNone;
 }
 
 }  // namespace
 
 std::vector<Id> find_completion(Parser& parser, Id start) {
-  struct Visit {
-    Id parent, move;
-    size_t moves_tried = 0;
-  };
+  Arena& arena = parser.chart.arena;
   Distances distances(parser);
+  std::vector<Id> moves;
   Position here, next;
-  parser.load(start, here);
-  Interner<Id> positions;
-  std::vector<Visit> visits{{kNone, kNone}};
-  std::priority_queue<IdPair, std::vector<IdPair>, std::greater<>> queue;  // Distance, visit.
-  queue.push({distances.to_end(here), positions.intern(start)});
-
-  while (!queue.empty()) {
-    const auto [distance, at] = queue.top();
-    parser.load(positions[at], here);
-    if (here.can_end) {
-      std::vector<Id> path;
-      for (Id on_path = at; on_path != 0; on_path = visits[on_path].parent)
-        path.push_back(visits[on_path].move);
-      return {path.rbegin(), path.rend()};
+  for (parser.load(start, here); !here.can_end; std::swap(here, next)) {
+    if (moves.size() > arena.limits.search_states)
+      throw LimitExceeded("search_states", "the shortest ending");
+    const Id move = next_move(arena, distances, here);
+    if (move == kNone) throw std::invalid_argument("too few distinct keys are left to finish this text");
+    if (move & kSpecialToken) {
+      parser.take_event(here, move, next);
+    } else {
+      parser.advance(here, static_cast<uint8_t>(move), next);
     }
-    if (visits.size() > parser.chart.arena.limits.search_states) {
-      throw LimitExceeded("search_states", "the search for a shortest ending");
-    }
-    // The other moves are tried only if the first that leads downhill fails.
-    const std::vector<Id> moves = moves_from(parser.chart.arena, here);
-    while (queue.top().second == at && visits[at].moves_tried < moves.size()) {
-      const Id move = moves[visits[at].moves_tried++];
-      const bool alive = move & kSpecialToken ? parser.take_event(here, move, next)
-                                              : parser.advance(here, static_cast<uint8_t>(move), next);
-      if (!alive) continue;
-      if (const auto [visit, is_new] = positions.insert(parser.intern(next)); is_new) {
-        visits.push_back({at, move});
-        queue.push({distances.to_end(next), visit});
-      }
-    }
-    if (queue.top().second == at) queue.pop();
+    moves.push_back(move);
   }
-  throw std::invalid_argument("too few distinct keys are left to finish this text");
+  return moves;
 }
 
 }  // namespace constrain

@@ -126,7 +126,7 @@ Progress Members::after(Ids progress, Id member) const {
 
 Progress Members::with_key_taken(Arena& arena, Ids progress, std::string_view key) const {
   Progress next(progress.begin(), progress.end());
-  next[kTakenKeys] = arena.any_of({next[kTakenKeys], arena.literal(key)});
+  next[kTakenKeys] = arena.with_word(next[kTakenKeys], key);
   return next;
 }
 

@@ -11,6 +11,7 @@ template <class Entry>
 using MinQueue = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
 
 void check_budget(size_t visited, const Limits& limits) {
+  if (interrupt_is_pending && interrupt_is_pending()) throw Interrupted();
   if (visited > limits.search_states) {
     throw LimitExceeded("search_states", "the states of an intersection or difference of patterns");
   }
@@ -84,6 +85,13 @@ uint32_t Arena::distance(Id state) {
     distances_[state] = found;
   }
   return distances_[state];
+}
+
+bool Arena::is_nearer(Id state, uint8_t byte) {
+  const Id next = derive(state, byte);
+  const uint32_t current = distance(state);
+  // The bound rules most bytes out without a search.
+  return states_[next].shortest < current && is_live(next) && distance(next) < current;
 }
 
 // A* on the lower bound. The result is exact, so it does not depend on what the arena has seen before.

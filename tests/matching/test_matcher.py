@@ -1,5 +1,7 @@
 """The matcher's interface: special tokens, EOS, odd vocabularies, bad arguments and limits."""
 
+import os
+import subprocess
 import threading
 
 import numpy as np
@@ -216,6 +218,29 @@ def test_a_search_that_is_too_large_names_its_limit(monkeypatch):
     same = nodes.Difference(read_regex("(a|b)*a(a|b){20}"), read_regex("[abc]*a[ab]{20}"))
     with pytest.raises(LimitError, match=r"raise constrain\.limits\.search_states"):
         Matcher(Vocabulary(BYTES), same)
+
+
+def test_ctrl_c_interrupts_a_search():
+    """Left to run to its limit, this search fills hundreds of megabytes."""
+    endless = nodes.Difference(read_regex("(a|b)*a(a|b){30}"), read_regex("[abc]*a[ab]{30}"))
+    vocabulary = Vocabulary(BYTES)
+    sender = subprocess.Popen(
+        ["sh", "-c", f"read go; sleep 0.1; kill -INT {os.getpid()}"], stdin=subprocess.PIPE
+    )
+    sender.stdin.close()
+    with pytest.raises(KeyboardInterrupt):
+        Matcher(vocabulary, endless)
+    sender.wait()
+    assert vocabulary.cache_info().size_in_bytes < 100 << 20
+
+
+def test_many_distinct_items_are_completed():
+    key = read_regex('[a-c]{0,5}"')
+    items = nodes.Members(
+        (), (nodes.OtherMember(key, nodes.EMPTY),), Literal(b'"'), Literal(b","), False, low=200
+    )
+    (text,) = text_matcher(items).completion()
+    assert text.split(b",") == [b'"%s"' % word for word in [b"", *all_strings(b"abc", 5)][:200]]
 
 
 def test_a_pattern_that_is_too_deep_names_its_limit():

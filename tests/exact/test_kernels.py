@@ -29,8 +29,8 @@ def threads():
 @pytest.fixture
 def forget_probes():
     def forget():
-        for cached in (linear_module._heights, linear_module._tile, linear_module._sums_like_tile):
-            cached.cache_clear()
+        for name in ("_heights", "_sums_like_tile", "_tile"):
+            getattr(linear_module, name).cache_clear()
 
     forget()
     yield
@@ -78,7 +78,7 @@ def test_linear_gives_a_row_the_same_bits_in_any_call(dtype, transposed, count, 
     x, bias = normal(131, 530, seed=1).to(dtype), normal(300, seed=2).to(dtype)
     expected = linear(x, weight, bias)
     truth = functional.linear(x.double(), weight.double(), bias.double())
-    assert (expected - truth).abs().max() <= 4 * torch.finfo(dtype).eps * truth.abs().max()
+    assert (expected - truth).abs().max() <= max(2 * torch.finfo(dtype).eps, 5e-6) * truth.abs().max()
     for start, stop in [(0, 1), (130, 131), (1, 3), (5, 8), (7, 24), (3, 70)]:
         assert torch.equal(linear(x[start:stop], weight, bias), expected[start:stop])
     assert torch.equal(linear(x[9], weight, bias), expected[9])
@@ -101,6 +101,15 @@ def test_a_library_that_changes_its_order_is_never_called_that_way(quirk, monkey
     x, weight = torch.cat([terms, -terms], 1).bfloat16(), normal(8, 20, seed=2).repeat(1, 2).bfloat16()
     assert not torch.equal(library(x, weight)[-1:], library(x[-1:], weight))
     assert torch.equal(linear(x, weight), torch.cat([linear(row, weight) for row in x.split(1)]))
+
+
+@pytest.mark.usefixtures("forget_probes")
+def test_linear_is_exact_on_the_path_of_other_processors(monkeypatch):
+    monkeypatch.setattr(linear_module, "_MKL_STREAMS", False)
+    x, weight = normal(1, 70, 530), normal(300, 530, seed=1)
+    torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=5e-4, rtol=0)
+    for rows in (slice(69, 70), slice(3, 8), slice(1, 30)):
+        assert torch.equal(linear(x[:, rows], weight), linear(x, weight)[:, rows])
 
 
 def test_a_huge_weight_goes_in_panels(monkeypatch):

@@ -1,6 +1,6 @@
 """Attention whose two sums are free of rounding, so that no order, padding or cache layout can change them.
 
-Queries, keys, weights and values are each rounded to 21 bits or more, on a grid that only their own token
+Queries, keys, weights and values are each rounded to 20 bits or more, on a grid that only their own token
 decides. Their products then add up exactly in float64, and a masked key adds an exact zero.
 """
 
@@ -28,7 +28,7 @@ _KEYS_PER_SUM = 1024
 
 
 # Dispatching through the active torch function mode suspends it for the body.
-@wrap_torch_function(lambda module, query, *args, **kwargs: (query,))  # type: ignore[untyped-decorator]
+@wrap_torch_function(lambda module, query, *args, **kwargs: (query,))
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -59,18 +59,13 @@ def attend(
     for start in range(0, queries, block):
         rows = range(start, min(start + block, queries))
         seen, mask = _mask_block(attention_mask, rows, causal and queries > 1, key)
-        operands = grouped, keys, values, scales
-        if queries > block:
-            part = grouped.view(groups, -1, queries, width)[:, :, start : rows.stop].flatten(1, 2)
-            operands = part, *operands[1:]
-        if seen is not None:
-            operands = operands[0], keys[:, seen], values[:, seen], scales[..., seen]
-        scores = torch.bmm(operands[0], operands[1].mT).float().mul_(scaling)
+        part = grouped if queries <= block else _block_of(grouped, queries, rows)
+        scores = torch.bmm(part, _narrow(keys, 1, seen).mT).float().mul_(scaling)
         if softcap is not None:
             scores = tanh(scores.div_(softcap)).mul_(softcap)
         if mask is not None:
             scores.view(batch, heads, len(rows), -1).add_(mask)
-        mixed = _mix(scores, operands[2], operands[3]).to(query.dtype)
+        mixed = _mix(scores, _narrow(values, 1, seen), _narrow(scales, 2, seen)).to(query.dtype)
         outputs.append(mixed.view(batch, heads, len(rows), width).transpose(1, 2))
     return torch.cat(outputs, 1) if queries > 1 else outputs[0], None
 
@@ -86,7 +81,7 @@ def _refuse_unsupported(key: Tensor, value: Tensor, options: dict[str, Any]) -> 
 
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in float64, and their scales: powers of two such that a row is at most 2**20 steps of 2**-19."""
+    """The rows in float64, and their scales: powers of two. A row is rounded to 2**-19 of its scale."""
     rows = rows.float()
     largest = rows.abs().amax(-1, keepdim=True).clamp_min_(_SMALLEST_SCALE)
     scales = largest.view(torch.int32).bitwise_and_(_EXPONENT_BITS).view(torch.float32)
@@ -94,15 +89,23 @@ def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
     return rows.add_(shift).sub_(shift).double(), scales
 
 
+def _block_of(grouped: Tensor, queries: int, rows: range) -> Tensor:
+    return torch.unflatten(grouped, 1, (-1, queries))[:, :, rows.start : rows.stop].flatten(1, 2)
+
+
+def _narrow(tensor: Tensor, dimension: int, span: range | None) -> Tensor:
+    return tensor if span is None else tensor.narrow(dimension, span.start, len(span))
+
+
 def _mask_block(
     mask: Tensor | None, rows: range, causal: bool, key: Tensor
-) -> tuple[slice | None, Tensor | None]:
-    """The keys that a block of queries may see, and the additive mask over them."""
+) -> tuple[range | None, Tensor | None]:
+    """The keys that a block of queries may see (None for all), and the additive mask over them."""
     if mask is None:
         if not causal:
             return None, None
         future = torch.full((len(rows), rows.stop), _MASKED, dtype=torch.float32, device=key.device)
-        return slice(rows.stop), future.triu_(rows.start + 1)
+        return range(rows.stop), future.triu_(rows.start + 1)
     if mask.shape[2] > 1:
         mask = mask[:, :, rows.start : rows.stop]
     mask = mask[..., : key.shape[2]]
@@ -111,8 +114,8 @@ def _mask_block(
     else:
         mask = torch.where(mask > torch.finfo(mask.dtype).min, mask.float(), _MASKED)
     if len(rows) > 1 and len(columns := (mask.amax((0, 1, 2)) > _MASKED).nonzero()):
-        seen = slice(int(columns[0]), int(columns[-1]) + 1)
-        return seen, mask[..., seen]
+        seen = range(int(columns[0]), int(columns[-1]) + 1)
+        return seen, _narrow(mask, 3, seen)
     return None, mask
 
 
@@ -128,8 +131,8 @@ def _mix(scores: Tensor, values: Tensor, scales: Tensor) -> Tensor:
     weights = scores.clamp_(-1.0, 15.94).exp_().round_().div_(scales).double()
     if weights.shape[-1] <= _KEYS_PER_SUM:
         return torch.bmm(weights, values).div_(weights.sum(-1, keepdim=True))
-    parts = weights.split(_KEYS_PER_SUM, -1)
-    products = [torch.bmm(*pair) for pair in zip(parts, values.split(_KEYS_PER_SUM, 1), strict=True)]
+    parts = torch.split(weights, _KEYS_PER_SUM, -1)
+    products = [torch.bmm(*pair) for pair in zip(parts, torch.split(values, _KEYS_PER_SUM, 1), strict=True)]
     totals = [part.sum(-1, keepdim=True) for part in parts]
     return _add_up(products, 2.0**19).div_(_add_up(totals, _LARGEST_SCALE))
 

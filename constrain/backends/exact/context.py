@@ -71,7 +71,7 @@ def _check_functions(device: torch.device) -> None:
         raise ExactnessError("its device, mps, has no float64")
     x = torch.linspace(0.01, 15.0, 7 * 64, dtype=torch.float32, device=device)
     for function in (torch.exp, torch.log, torch.erf, torch.cos, torch.sin, torch.rsqrt):
-        if not same_bits(function(x), torch.cat([function(piece) for piece in x.split(7)])):
+        if not same_bits(function(x), torch.cat([function(piece) for piece in torch.split(x, 7)])):
             raise ExactnessError(f"torch.{function.__name__} rounds by position in a tensor on {device}")
 
 

@@ -5,6 +5,7 @@ arithmetic is defined by one shape: a tile of a fixed number of rows. A call of 
 once a probe has shown that it sums in the same order, in each of its rows.
 """
 
+import platform
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,7 +22,12 @@ _ALIGNMENT = 64
 _STREAMED_ROWS = 8
 _CACHED_WEIGHTS = 1 << 17
 """Half a megabyte of float32, which stays in a core's own cache."""
-_HAS_MKL = torch.backends.mkl.is_available()
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and platform.machine() in ("x86_64", "AMD64")
+_MKL_STREAMS = (
+    torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
 
 
 class Layout(NamedTuple):
@@ -41,7 +47,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.numel() <= _LARGEST_PANEL:
         result = _multiply_rows(x, weight)
     else:
-        panels = weight.split(_LARGEST_PANEL // weight.shape[1] // 256 * 256)
+        panels = torch.split(weight, _LARGEST_PANEL // weight.shape[1] // 256 * 256)
         result = torch.cat([_multiply_rows(x, panel) for panel in panels], dim=-1)
     return result if bias is None else result.add_(bias)
 
@@ -69,14 +75,13 @@ def _multiply_rows(x: Tensor, weight: Tensor) -> Tensor:
     count = x.numel() // shape[1]
     settings = torch.backends.mkldnn.enabled if weight.is_cpu else _gpu_settings()
     place = weight.stride(), weight.data_ptr() % _ALIGNMENT
-    heights = _heights(
-        Layout(shape, *place, weight.dtype, weight.device, torch.get_num_threads(), settings), count
-    )
+    layout = Layout(shape, *place, weight.dtype, weight.device, torch.get_num_threads(), settings)
+    heights = _heights(layout, count)
     # Decoding a token takes one of these two, which spare it several small operations per layer.
-    if heights == (1,) and _is_dense(x):
-        return functional.linear(x, weight)
+    if heights == (1,) and x.ndim > 1 and _is_dense(x):
+        return _multiply(x, weight)
     if heights == (2,) and count == 1 and x.ndim > 1:
-        return functional.linear(torch.cat((x, x)), weight)[:1]
+        return _multiply(torch.cat((x, x)), weight)[:1]
     return in_tiles(lambda tile: _multiply(tile, weight), x, heights)
 
 
@@ -90,14 +95,30 @@ def _gpu_settings() -> object:
 
 
 def _multiply(tile: Tensor, weight: Tensor) -> Tensor:
-    streamable = _HAS_MKL and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-    if len(tile) <= _STREAMED_ROWS or not streamable:
-        return functional.linear(tile, weight)
-    # MKL streams the weight past a few rows, and for more it repacks the weight, which would double the cost of
-    # decoding. So tall tiles go a few rows at a time too, against panels of the weight that stay in the cache.
+    """Any kernel would be exact, thanks to the probes. These keep their order over the most heights."""
+    if weight.dtype == torch.float32 and weight.is_cpu and weight.is_contiguous():
+        if _MKL_STREAMS:
+            return functional.linear(tile, weight) if len(tile) <= _STREAMED_ROWS else _streamed(tile, weight)
+        if _HAS_ONEDNN:
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(tile, weight, None, "none", [], "")
+            return product
+    return functional.linear(tile, weight)
+
+
+def _streamed(tile: Tensor, weight: Tensor) -> Tensor:
+    """A tall tile, a few rows at a time, against panels of the weight that stay in the cache.
+
+    MKL streams a weight past a few rows. For more it repacks the weight and sums in another order, and
+    holding decoding to that order would double its cost.
+    """
     stack = tile.view(-1, _STREAMED_ROWS, tile.shape[1])
-    panels = weight.T.expand(len(stack), -1, -1).split(max(_CACHED_WEIGHTS // tile.shape[1] // 32, 1) * 32, 2)
+    width = max(_CACHED_WEIGHTS // tile.shape[1] // 32, 1) * 32
+    panels = torch.split(weight.T.expand(len(stack), -1, -1), width, 2)
     return torch.cat([torch.bmm(stack, panel) for panel in panels], 2).flatten(0, 1)
+
+
+def _is_uniform(sums: Tensor) -> bool:
+    return bool((sums == sums[0]).all())
 
 
 @lru_cache(maxsize=1 << 14)
@@ -119,9 +140,9 @@ def _heights(layout: Layout, count: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=256)
 def _tile(layout: Layout) -> tuple[int, Tensor]:
-    """The tallest tile that sums all its rows alike, as a single row must, and what it gives for the probe."""
+    """The tallest tile that sums all its rows alike, and what a row of it gives for the probe."""
     probes = ((height, _probe(layout, height)) for height in _TILE_HEIGHTS)
-    return next((height, sums[0].clone()) for height, sums in probes if bool((sums == sums[0]).all()))
+    return next((height, sums[0].clone()) for height, sums in probes if _is_uniform(sums))
 
 
 @lru_cache(maxsize=1 << 14)

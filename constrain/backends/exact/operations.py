@@ -20,8 +20,9 @@ Function = Callable[..., Any]
 
 _REFUSED = """
     addbmm addcdiv addcmul addmv baddbmm batch_norm bilinear bmm conv1d conv2d cumprod cumsum dot einsum elu
-    group_norm grouped_mm _grouped_mm index_add index_add_ lerp log_softmax logsigmoid logsumexp mish mm mv norm
-    normalize prod scaled_dot_product_attention scatter_add scatter_add_ softmax softplus std sum tensordot var
+    group_norm grouped_mm _grouped_mm index_add index_add_ lerp log_softmax logsigmoid logsumexp mish mm mv
+    norm normalize prod scaled_dot_product_attention scatter_add scatter_add_ softmax softplus std sum
+    tensordot var
 """
 
 

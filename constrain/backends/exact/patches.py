@@ -1,6 +1,6 @@
 """Puts exact mode's hooks on a model's modules, and takes them off when the last user leaves.
 
-The hooks do nothing for a thread that has not asked for exactness. Weights and configuration are never written.
+The hooks do nothing for a thread that has not asked for them. Weights and configuration are never written.
 """
 
 import functools
@@ -54,7 +54,7 @@ class Patches:
             module for module in modules if "config" in vars(module) and "Attention" in type(module).__name__
         ]
         self.supervised = True
-        """Whether the code between the layers runs under `ExactOperations`, which adds 15% to a small model."""
+        """Whether the code between layers runs under `ExactOperations`. It slows a small model by 15%."""
 
     def acquire(self, thread: int | None) -> None:
         """Make the passes of this thread exact, or those of all threads."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from constrain.backends.exact.linear import in_tiles, linear
+from constrain.backends.transformers.int8 import multiply
 from constrain.errors import ExactnessError
 
 _FUSED_TILE = 16
-_INT8_TERMS_IN_FLOAT32 = 1024
 _CPU_MULTIPLIES_INT8 = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
@@ -47,9 +47,8 @@ def _outlier_product(outliers: Tensor, weight: Tensor) -> Tensor:
 
 def _int8_product(rows: Tensor, weight: Tensor) -> Tensor:
     if rows.is_cpu and not _CPU_MULTIPLIES_INT8:
-        # float32 is then much the fastest, and holds this many terms without rounding.
-        parts = zip(*(matrix.split(_INT8_TERMS_IN_FLOAT32, 1) for matrix in (rows, weight)), strict=True)
-        return torch.stack([left.float() @ right.float().T for left, right in parts]).long().sum(0)
+        # Here bitsandbytes may multiply in plain float32, which can round.
+        return multiply(rows, weight)
     product: Tensor = torch.ops.bitsandbytes.int8_linear_matmul.default(rows, weight)
     return product
 

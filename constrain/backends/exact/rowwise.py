@@ -13,7 +13,7 @@ from torch import Tensor
 from constrain.errors import ExactnessError
 
 _SPLIT_WIDTH = 32768
-"""On the CPU, torch gives a narrower row to one thread and one routine. On a GPU it plans by the row count."""
+"""The CPU gives any narrower row to one thread and one routine. A GPU plans its sums by the row count."""
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")
 
 

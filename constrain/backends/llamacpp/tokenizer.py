@@ -18,7 +18,7 @@ def read_vocabulary(llama: Any) -> Vocabulary:
     buffer, tokens = ctypes.create_string_buffer(_PIECE_BYTES), []
     for id_ in ids:
         length = llama_cpp.llama_token_to_piece(table, id_, buffer, _PIECE_BYTES, 0, True)
-        tokens.append(buffer[: max(length, 0)])
+        tokens.append(ctypes.string_at(buffer, max(length, 0)))
     not_text = (
         llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
         | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN

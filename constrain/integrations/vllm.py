@@ -1,0 +1,159 @@
+"""A logits processor for vLLM's V2 model runner. A request names its constraint in `extra_args`.
+
+One request must never stop the server: bad constraints are refused on admission, and a later error ends only
+the request that caused it.
+"""
+
+import json
+import logging
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from constrain.dsl import formats
+from constrain.dsl.generation import regex
+from constrain.dsl.values import Grammar
+from constrain.dsl.verbs import select, text
+from constrain.errors import ConstrainError, MissingDependencyError, UsageError, VocabularyError
+from constrain.integrations.masking import Follower, allow_only, check_maskable, masked
+from constrain.matching import Matcher, Vocabulary, text_matcher
+
+try:
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+except ImportError as error:
+    raise MissingDependencyError(
+        f"this needs vLLM with its V2 model runner, such as 0.35: {error}"
+    ) from error
+
+__all__ = ["ConstrainLogitsProcessor"]
+
+_log = logging.getLogger(__name__)
+
+_KEYS = ("constrain_select", "constrain_regex", "constrain_schema", "constrain_lark", "constrain_gbnf")
+_CLASHING = (
+    "allowed_token_ids",
+    "bad_words",
+    "ignore_eos",
+    "min_tokens",
+    "structured_outputs",
+    "thinking_token_budget",
+)
+"""These can forbid every token that the grammar allows, or force one that it does not."""
+
+
+class ConstrainLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
+    """Load it with `--logits-processors constrain.integrations.vllm:ConstrainLogitsProcessor`."""
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        self._states = req_states
+        self._vocabulary = _vocabulary(vllm_config.model_config, req_states.vocab_size)
+        self._followers: dict[int, Follower | None] = {}
+        """By request slot. None for a request that failed."""
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        try:
+            _grammar_of(sampling_params)
+        except ConstrainError as error:
+            # vLLM turns only this type into a client error.
+            raise UsageError(str(error)) from error
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        self._followers.pop(req_idx, None)
+        try:
+            if (grammar := _grammar_of(sampling_params)) is not None:
+                self._followers[req_idx] = Follower(Matcher(self._vocabulary, grammar))
+        except ConstrainError as error:
+            self._fail(req_idx, error)
+        return req_idx in self._followers
+
+    def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
+        if self._followers.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+            return logits
+        # The step's one wait for the device.
+        columns = torch.stack([ctx.expanded_idx_mapping.long(), ctx.pos.long(), ctx.input_ids.long()], dim=1)
+        rows = {row: values for row, values in enumerate(columns.tolist()) if values[0] in self._followers}
+        masks = np.empty((len(rows), len(self._vocabulary.new_mask())), np.int32)
+        for (slot, position, token), mask in zip(rows.values(), masks, strict=True):
+            self._fill_mask(slot, position, token, mask)
+        index = torch.tensor(list(rows), dtype=torch.long, device=logits.device)
+        logits[index] = masked(logits[index], masks)
+        return logits
+
+    def _fill_mask(self, slot: int, position: int, token: int, out: NDArray[np.int32]) -> None:
+        if (follower := self._followers[slot]) is not None:
+            try:
+                self._catch_up(follower, slot, position, token)
+                follower.fill_mask(out)
+                return
+            except ConstrainError as error:
+                self._fail(slot, error)
+        allow_only(self._vocabulary.eos_ids, out)
+
+    def _catch_up(self, follower: Follower, slot: int, position: int, token: int) -> None:
+        """Bring the follower to the row whose input is `token`, at `position` of the request's sequence."""
+        prompt_length = int(self._states.prompt_len.np[slot])
+        if position < prompt_length:
+            return
+        # Drafts from this position on were rejected.
+        follower.truncate(position - prompt_length)
+        known = prompt_length + len(follower.tokens)
+        # A request that was preempted comes back with output that this slot has not seen.
+        missed = self._states.all_token_ids.gpu[slot, known:position].tolist() if known < position else []
+        for each in (*missed, token):
+            follower.push(each)
+
+    def _fail(self, slot: int, error: ConstrainError) -> None:
+        _log.error("ending a request whose constraint cannot be followed: %s", error)
+        self._followers[slot] = None
+
+
+def _vocabulary(model_config: Any, size: int) -> Vocabulary:
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    tokenizer = cached_tokenizer_from_config(model_config)
+    if tokenizer is None:
+        raise VocabularyError("constraints need the model's tokenizer; do not skip its initialisation")
+    stops = model_config.try_get_generation_config().get("eos_token_id")
+    eos_ids = [] if stops is None else np.ravel(stops).tolist()
+    return Vocabulary.from_tokenizer(tokenizer, eos_ids=eos_ids, size=max(size, len(tokenizer)))
+
+
+def _grammar_of(params: Any) -> Grammar | None:
+    given = {key: value for key, value in (params.extra_args or {}).items() if key.startswith("constrain_")}
+    if not given:
+        return None
+    if len(given) > 1 or given.keys().isdisjoint(_KEYS):
+        raise UsageError(f"give exactly one of {', '.join(_KEYS)}, not {', '.join(given)[:200]}")
+    for name in _CLASHING:
+        if getattr(params, name, None):
+            raise UsageError(f"{name} cannot be combined with a constraint")
+    ((key, value),) = given.items()
+    try:
+        return _read(key, json.dumps(value))
+    except TypeError as error:
+        raise UsageError(f"{key} must be plain JSON data: {error}") from error
+
+
+@lru_cache(maxsize=256)
+def _read(key: str, source: str) -> Grammar:
+    """Requests with one constraint share the grammar, and so its compiled form."""
+    value = json.loads(source)
+    if key == "constrain_select":
+        if not isinstance(value, list) or not all(isinstance(option, str) for option in value):
+            raise UsageError(f"{key} must be a list of strings")
+        grammar = select([text(option) for option in value])
+    elif key == "constrain_schema" and isinstance(value, str | dict | bool):
+        grammar = formats.json(schema=value)
+    elif not isinstance(value, str):
+        raise UsageError(f"{key} must be text, not {type(value).__name__}")
+    elif key == "constrain_regex":
+        grammar = regex(value)
+    else:
+        grammar = formats.lark(value) if key == "constrain_lark" else formats.gbnf(value)
+    # Compiling finds what reading does not, such as a grammar that nothing matches.
+    text_matcher(check_maskable(grammar))
+    return grammar

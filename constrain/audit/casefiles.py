@@ -18,6 +18,7 @@ from constrain.errors import CaseError, ConstrainWarning
 _FIELDS = ("id", "prompt", "messages", *CONSTRAINTS, "expected", "observed")
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,]*")
+_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _WRAPPER = re.compile(r'\s*\{\s*"cases"\s*:\s*(?=\[)', re.IGNORECASE)
 
 
@@ -96,7 +97,9 @@ def _read_text(path: Path) -> str:
         ) from None
     if "\0" in text:
         raise CaseError("this is not UTF-8 text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    fenced = _FENCE.fullmatch(text)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _json_rows(text: str) -> Iterator[tuple[int, Any]]:

@@ -91,7 +91,7 @@ class Case(BaseModel):
         return compile_schema(self.json_schema)
 
     def check(self) -> None:
-        """Raise `CaseError` if the constraint is broken or `expected` is out of its reach. Needs no model."""
+        """Raise `CaseError` if the constraint is broken or `expected` is no option or no JSON."""
         if self.select is not None:
             if self.expected is not None and not any(map(self.is_right, self.select)):
                 raise CaseError(f"expected {self.expected!r} is not one of the options")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from constrain.audit.records import Settings
 from constrain.backends.base import Backend
@@ -58,7 +59,7 @@ def load(settings: Settings, name: str) -> Backend:
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
-    pinned = {"revision": settings.revision} if settings.revision else {}
+    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision else {}
     return TransformersBackend(
         settings.model,
         precision=precision,

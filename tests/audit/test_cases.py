@@ -30,6 +30,7 @@ def read(tmp_path, name, content):
         ("a.jsonl", LINES.replace('"prompt"', '"Prompt"').replace('"select"', '"options"')),
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", json.dumps({"cases": ROWS}, indent=2)),
+        ("a.jsonl", f"```json\n{LINES}```\n"),
         ("a.csv", CSV),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "My cases,,,,\n\n" + CSV.replace("id,prompt", "ID,Prompt ") + ",,,,\n\n"),

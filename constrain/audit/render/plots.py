@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from constrain.audit.records import MARGIN_EDGES, Figures, Overview, Spread
 
@@ -106,6 +106,7 @@ def _spreads(axes: Axes, rows: list[tuple[str, str, Spread]], label: str) -> Non
     low, high = axes.get_xlim()
     axes.set_xlim(min(low, high / 100), high)
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+    axes.xaxis.set_major_locator(LogLocator(numticks=6))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.grid(axis="x", color="#e4e7eb")
 

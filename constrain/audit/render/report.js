@@ -39,7 +39,7 @@ function make(tag, className, ...children) {
   return element;
 }
 
-// Whitespace and invisible characters get a grey stand-in, so that " cat" and "cat" look different.
+// Whitespace and invisible characters get a coloured stand-in, so that " cat" and "cat" look different.
 function visible(text, longest = Infinity) {
   const parts = (text.length > longest ? text.slice(0, longest) + "\u2026" : text).split(/([\p{Z}\p{C}])/u);
   const standIn = (blank) => BLANKS[blank] ?? `\\u{${blank.codePointAt(0).toString(16)}}`;

@@ -50,8 +50,8 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
         "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
     }
     yield {
-        "Shift: mean / p99 / max": _tail(noise and noise.shift),
-        "KL: mean / p99 / max": _tail(noise and noise.kl),
+        "Shift: mean / p99 / max": _tail(noise.shift) if noise else "",
+        "KL: mean / p99 / max": _tail(noise.kl) if noise else "",
         "Top valid token flips": _fraction(noise.flips) if noise else "",
     }
     yield _cost(figures, precision.model.memory_bytes if precision.model else 0)

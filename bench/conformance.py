@@ -5,6 +5,7 @@ where nothing is valid. The exit status is 1 if constrain misses a target.
 """
 
 import argparse
+import gc
 import json
 import lzma
 import random
@@ -37,8 +38,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def suite_groups(cases: list[Case], draft: str) -> list[Case]:
-    """The groups of one draft, without those on formats. The older drafts' schemas do not name their
-    draft."""
+    """The groups of one draft, without those on formats. Older schemas are given their `$schema`."""
     groups = [
         case for case in cases if case["name"].startswith(f"{draft}/") and "/format" not in case["name"]
     ]
@@ -109,8 +109,7 @@ def report(
 
 
 def random_walks(cases: list[Case], vocabulary: Vocabulary, wanted: int, seed: int) -> int:
-    """Walk once through each of `wanted` schemas, in either key order by turns. Gives the number of
-    faults."""
+    """Walk through `wanted` schemas, in each key order by turns. Gives the number of faults."""
     rng = random.Random(seed)
     counts: Counter[str] = Counter()
     for case in rng.sample(cases, len(cases)):
@@ -149,9 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--xgrammar-sample", type=int, default=500, help="MaskBench schemas for xgrammar")
     parser.add_argument("--walks", type=int, default=2000, help="schemas to walk through")
-    parser.add_argument(
-        "--quick", action="store_true", help="no peers, declared order on MaskBench, 300 walks"
-    )
+    parser.add_argument("--quick", action="store_true", help="no peers, any key order only, 300 walks")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--verbose", action="store_true", help="list the schemas that constrain does not pass"
@@ -168,12 +165,15 @@ def main() -> int:
     maskbench, suite = read_cases(arguments.maskbench), read_cases(arguments.suite)
     latest = suite_groups(suite, "draft2020-12")
     tokenizer = load_tokenizer()
+    gc.freeze()  # or every collection would walk the whole data set
     vocabulary = Vocabulary(tokenizer.tokens, [tokenizer.eos_id], tokenizer.special_ids)
 
     print("| Data | Engine | Schemas | Pass | Refused | Valid rejected | Invalid accepted |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    orders = ["declared"] if arguments.quick else ["declared", "any"]
-    runs = [("MaskBench", order, maskbench, MASKBENCH_TARGET) for order in orders]
+    runs = [("MaskBench", "any", maskbench, MASKBENCH_TARGET)]
+    if not arguments.quick:
+        # No pass rate is asked of this order, since many valid instances do not keep it.
+        runs += [("MaskBench", "declared", maskbench, 0.0)]
     runs += [("Suite 2020-12", "any", latest, SUITE_TARGET)]
     runs += [
         (f"Suite draft {draft}", "any", suite_groups(suite, f"draft{draft}"), SUITE_TARGET) for draft in "74"

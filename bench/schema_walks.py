@@ -96,8 +96,7 @@ def _validator_type(base: Any) -> Any:
 
 
 def _as_python(pattern: str) -> str:
-    """Python's `re` reads a few parts of an ECMAScript pattern differently, such as `$` before a line
-    break."""
+    """Python reads parts of an ECMAScript pattern differently, such as `$` before a line break."""
 
     def respell(match: re.Match[str]) -> str:
         return match[0].replace(r"\s", _SPACES) if match[0][0] == "[" else _ECMASCRIPT.get(match[0], match[0])

@@ -70,8 +70,7 @@ class Algebra:
         return [shape for kind in kinds for shape in self.within(WHOLE_KINDS[kind], term)]
 
     def is_empty(self, term: Term) -> bool:
-        """True only if `term` surely allows nothing. It looks a few levels down; the engine prunes the
-        rest."""
+        """True only if `term` surely allows nothing. What lies deep, the engine prunes."""
         empty = self._empty.get(term)
         if empty is None:
             if self._probes == _PROBE_DEPTH or is_tangled(term):

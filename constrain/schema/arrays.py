@@ -29,8 +29,7 @@ class Count(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class ArrayShape(Shape):
-    """`unique` says that no two items are equal and `repeating` that some are; each holds the keyword's
-    pointer."""
+    """`unique` (no two items are equal) and `repeating` (some are) hold the keyword's pointer."""
 
     kind = "array"
 

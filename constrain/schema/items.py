@@ -13,8 +13,7 @@ from constrain.schema.terms import FALSE, Term, both, lower_of, negate
 from constrain.schema.unique import listed_arrays, unique_scalars
 
 _State = tuple[int, tuple[int, ...]]
-"""How many items have been written, and how many of them each count has seen. Both stop where nothing
-changes."""
+"""The items so far, and how many of them each count has seen. Both stop where nothing changes."""
 
 
 def _horizon(shape: ArrayShape) -> int:
@@ -69,8 +68,7 @@ class Items:
         return self.write(replace(shape, unique=None, repeating=None))
 
     def _counted(self, shape: ArrayShape) -> Node:
-        """An automaton over the items, with a rule for each state and a loop where a state leads to
-        itself."""
+        """An automaton over the items: a rule for each state, and a loop where one leads to itself."""
         self._algebra.effort.spend(_horizon(shape))
         start: _State = (0, (0,) * len(shape.counts))
         rules = {start: Rule("items")}

@@ -14,8 +14,7 @@ from constrain.grammar.build import sequence
 from constrain.grammar.nodes import EMPTY, Chars, Intersection, Literal, Node, Repeat, Terminal
 from constrain.grammar.regex import read_regex
 
-# Enough for a line break and the indentation of fifteen levels. Without a bound, a model can loop on
-# whitespace.
+# Enough for a line break and fifteen levels of indentation. Without a bound, a model can loop.
 LONGEST_WHITESPACE = 64
 
 _BLANK = Chars(((0x09, 0x0A), (0x0D, 0x0D), (0x20, 0x20)))

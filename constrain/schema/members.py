@@ -101,8 +101,7 @@ def _split(region: _Region, pattern: Node, algebra: Algebra) -> list[_Region]:
 
 
 def _name_scarce_keys(shape: ObjectShape, regions: list[_Region]) -> tuple[list[_Region], list[str]]:
-    """The engine counts on undeclared keys not running out. Regions where they could are turned into
-    names."""
+    """The engine counts on undeclared keys not running out. Where they could, they are named."""
     wanted = shape.low + len(shape.witnesses)
     if not wanted:
         return regions, []
@@ -140,11 +139,10 @@ def _witness_members(
 
 
 def _without_needs(shape: ObjectShape, algebra: Algebra) -> list[ObjectShape]:
-    """The engine cannot plan for both needs and a minimum count, so here each needy name is present or
-    absent."""
+    """The engine cannot plan for both needs and a minimum, so each needy name is present or absent."""
     if shape.low < 2 or not shape.needs:
         return [shape]
-    cases = [replace(shape, needs=())]
+    cases = [replace(shape, needs=(), facts=None)]
     for name, needed in shape.needs:
         options = [
             ObjectShape({name: FALSE}),

@@ -19,8 +19,7 @@ class Bound(NamedTuple):
     exclusive: bool = False
 
     def as_upper(self) -> tuple[Number, bool]:
-        """Bounds sort as lower bounds, the tightest last. By this key upper bounds sort the tightest
-        first."""
+        """A key that puts the tightest upper bound first. Without it, the tightest lower one is last."""
         return self.value, not self.exclusive
 
 

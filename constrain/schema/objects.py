@@ -88,8 +88,7 @@ class ObjectShape(Shape):
         return any(map(is_empty, doubtful))
 
     def naming(self, names: Iterable[str]) -> list["ObjectShape"]:
-        """Shapes for the same objects in which no witness is one of `names`: each may have been any of
-        them."""
+        """The same objects, in shapes whose witnesses are not among `names`, as they may have been."""
         added = [name for name in names if name not in self.properties] if self.witnesses else ()
         if not added:
             return [self]

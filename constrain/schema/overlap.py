@@ -18,8 +18,7 @@ MOST_RIVALS_IN_DEPTH = 2
 
 @dataclass(slots=True, eq=False)
 class Omitted(Shape):
-    """Stands for valid objects that were left out. It keeps a union that lacks them from passing for
-    empty."""
+    """Stands for valid objects that were left out, so that a union without them is not empty."""
 
     kind = "omitted"
 

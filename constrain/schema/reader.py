@@ -16,6 +16,7 @@ from constrain.schema.containers import (
     subschema_at,
     subschemas_at,
 )
+from constrain.schema.drafts import draft_of, later_keywords
 from constrain.schema.effort import Effort
 from constrain.schema.keywords import (
     BARE_TYPE_LEAVES,
@@ -58,46 +59,17 @@ _LOCAL = _SCALAR | ARRAY_KEYWORDS | OBJECT_KEYWORDS
 _KEYWORDS = _LOCAL | _COMPOUND
 _TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") for typed in ([], ["type"])}
 
-_DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
-
-_SINCE_2019 = frozenset(
-    [
-        *_REFERENCES[1:],
-        *_UNEVALUATED,
-        "prefixItems",
-        "minContains",
-        "maxContains",
-        "dependentRequired",
-        "dependentSchemas",
-    ]
-)
-_LATER_KEYWORDS = {
-    7: _SINCE_2019,
-    6: _SINCE_2019 | {"if"},
-    4: _SINCE_2019 | {"if", "const", "contains", "propertyNames"},
-}
-
-
-def _draft(document: Any) -> int:
-    uri = document.get("$schema") if isinstance(document, dict) else None
-    if not isinstance(uri, str):
-        return 2020
-    if "/draft-03/" in uri:
-        raise SchemaError("#/$schema: draft 3 is not supported; drafts 4 to 2020-12 are")
-    return next((draft for name, draft in _DRAFTS.items() if name in uri), 2020)
-
 
 class Reader:
-    """`bare_integers` keeps `1.0` from being an integer. `warnings` says what was left out, once per
-    topic."""
+    """`bare_integers` keeps `1.0` from being an integer. `warnings` has one message per topic."""
 
     def __init__(self, document: Any, bare_integers: bool, lenient: bool) -> None:
-        draft = _draft(document)
+        draft = draft_of(document)
         self.effort = Effort()
         self.warnings: dict[str, str] = {}
         self._lenient = lenient
         self._reference_alone = draft <= 7
-        self._later = _LATER_KEYWORDS.get(draft, frozenset())
+        self._later = later_keywords(draft)
         self._bare = bare_integers or draft == 4
         self._types = BARE_TYPE_LEAVES if self._bare else TYPE_LEAVES
         self._references = References(document, draft)
@@ -128,8 +100,7 @@ class Reader:
         return source.body
 
     def _drop_later_keywords(self, source: Source) -> None:
-        """Validators ignore them, and under a `oneOf` or a `not`, enforcing them would let invalid values
-        in."""
+        """Validators ignore them. Under `oneOf` or `not`, enforcing them would let invalid values in."""
         for keyword in filter(self._later.__contains__, source.raw):
             message = f"{source.place(keyword)} is ignored: the draft that $schema names has no such keyword"
             self.warnings.setdefault(keyword, message)
@@ -164,8 +135,7 @@ class Reader:
         if self._references.id_keyword in raw:
             scope = self._references.enter(scope, raw)
         if parent and "$ref" in keywords and (len(keywords) == 1 or self._reference_alone):
-            # Skipping a bare reference lets all its uses share one term. A bad one is reported when it is
-            # read.
+            # Skipping a bare reference lets all its uses share one term. `read` reports a bad one.
             with suppress(Unreadable):
                 return self._target("$ref", raw["$ref"], scope)
         source = self._sources.get((id(raw), scope))
@@ -187,8 +157,7 @@ class Reader:
             return None
 
     def _tag_leaf(self, raw: dict[str, Any]) -> Leaf | None:
-        """A list of strings. These tell the branches of most unions apart, so they are made easy to
-        compare."""
+        """A list of strings. These tell most branches apart, so they are made easy to compare."""
         if "const" in raw and "const" in self._later:
             return None
         values = raw["enum"] if "enum" in raw else [raw["const"]]
@@ -289,8 +258,7 @@ class Reader:
 
 
 def _declare_later(leaf: Leaf) -> list[Term]:
-    """Keys come in the order in which the schema mentions them, so these come after those of earlier
-    keywords."""
+    """Keys come as the schema mentions them, so these come after those of earlier keywords."""
     for shape in leaf.shapes.get("object", ()):
         if isinstance(shape, ObjectShape) and shape.declared:
             declared, shape.declared = shape.declared, ()

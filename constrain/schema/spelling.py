@@ -42,8 +42,7 @@ def one_spelling(shape: StringShape) -> Node:
 
 
 def string_body(shape: StringShape) -> Node:
-    """The terminal for a string value after its opening quote. Where only the length counts, any escape
-    does."""
+    """The terminal after a string's opening quote. Where only the length counts, any escape does."""
     if shape.options is not None:
         return one_spelling(shape)
     if shape.patterns or shape.avoided:
@@ -100,8 +99,7 @@ def _characters(ranges: Ranges) -> Node:
 
 
 def _any_spelling() -> Node:
-    """One character, raw or escaped. A surrogate only comes as half of a pair, so the text is always
-    Unicode."""
+    """One character, raw or escaped. Surrogates come only in pairs, so the text is always Unicode."""
 
     def one_of(characters: str) -> Node:
         return Chars(of_text(characters))

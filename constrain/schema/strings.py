@@ -106,8 +106,7 @@ def _language(low: int, high: int | None, patterns: tuple[Node, ...], avoided: t
 
 
 def _bounded(pattern: Node, low: int, high: int | None) -> Node:
-    """The texts of `pattern` with these lengths. An intersection is the last resort: each count is a new
-    state."""
+    """The texts of `pattern` with these lengths. In an intersection each count is a new state."""
     shortest, longest = _lengths(pattern)
     if low <= shortest:
         low = 0

@@ -44,8 +44,7 @@ class Shape:
 
 
 class Leaf(Term):
-    """The values of these shapes, which are listed by kind. If they are just some strings, `tags` has
-    them."""
+    """The values of these shapes, listed by kind. If they are just some strings, `tags` has them."""
 
     __slots__ = ("shapes", "tags")
 

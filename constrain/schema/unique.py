@@ -74,8 +74,7 @@ def listed_arrays(shape: ArrayShape, algebra: Algebra) -> list[ArrayShape] | Non
 
 
 class _Lister:
-    """Lists values that include all those of a term, and maybe others. Each method gives None for too
-    many."""
+    """Lists all the values of a term, and maybe others. Each method gives None for too many."""
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra = algebra

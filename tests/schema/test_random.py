@@ -1,5 +1,4 @@
-"""Random schemas against `jsonschema`: the same verdict on random values, and only valid values from
-walks."""
+"""Random schemas against `jsonschema`: the same verdicts, and only valid values from walks."""
 
 import random
 import warnings
@@ -14,8 +13,7 @@ from tests.schema.support import BYTES, acceptor, dumps, random_schema, random_v
 
 
 def compare(schema, rng):
-    """Whether the schema compiled. One that warns may leave valid values out, but still takes no invalid
-    one."""
+    """Whether the schema compiled. One that warns may leave valid values out, but no more."""
     fault = judge(schema)
     with warnings.catch_warnings(record=True) as narrowed:
         warnings.simplefilter("always")

@@ -1,0 +1,25 @@
+"""Let the model call a Python function, with typed arguments, and answer from its result."""
+
+from constrain import assistant, gen, models, system, tool_prompt, user
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiply two numbers."""
+    return a * b
+
+
+def main(lm):
+    with system():
+        lm += tool_prompt([multiply])
+    with user():
+        lm += "What is 1234 times 56?"
+    with assistant():
+        # A model this small seldom calls a tool unless it must.
+        lm += gen(tools=[multiply], tool_choice="required", max_tool_calls=1, max_tokens=40)
+        lm += "The tool returned " + gen("answer", regex="[0-9]+")
+    print(lm["tool_calls"], lm["answer"], sep="\n")
+    return int(lm["answer"])
+
+
+if __name__ == "__main__":
+    main(models.Transformers("HuggingFaceTB/SmolLM2-135M-Instruct"))

@@ -36,6 +36,7 @@ class _Tally:
         self._counts: Counter[str] = Counter()
         self._totals: Counter[str] = Counter()
         self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._first_error: str | None = None
 
     def _count(self, name: str, happened: bool | None) -> None:
         if happened is not None:
@@ -55,6 +56,7 @@ class _Tally:
 
     def add(self, run: Run) -> None:
         self._count("error", run.error is not None)
+        self._first_error = self._first_error or run.error
         self._count("fault", any(flag.kind == "fault" for flag in run.flags))
         self._count("right", run.right)
         self._count("free right", run.free_right)
@@ -88,6 +90,7 @@ class _Tally:
         return Figures(
             cases=self._totals["error"],
             errors=self._counts["error"],
+            first_error=self._first_error,
             faults=self._counts["fault"],
             accuracy=self._rate("right"),
             free_accuracy=self._rate("free right"),

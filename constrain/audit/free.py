@@ -1,11 +1,14 @@
 """The same prompt with no constraint, which a constrained run must equal wherever it can."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from constrain import decoding
 from constrain.audit.causes import Finding
 from constrain.audit.records import Cause
 from constrain.audit.wording import quoted
+from constrain.errors import ContextOverflowError
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 
@@ -28,7 +31,7 @@ def run_free(
     free = FreeRun()
     matcher: Matcher | None = Matcher(context.backend.vocabulary, grammar)
     beyond = 0
-    for step in decoding.Run(context, decoding.gen_node(max_tokens=max_tokens), settings):
+    for step in _free_steps(context, settings, max_tokens):
         free.steps.append(step)
         free.text += step.data
         if matcher and not matcher.accept_bytes(step.data):
@@ -40,6 +43,14 @@ def run_free(
     if matcher and matcher.can_end:
         free.answer = matcher.text
     return free
+
+
+def _free_steps(
+    context: decoding.Context, settings: decoding.Settings, max_tokens: int
+) -> Iterator[decoding.Step]:
+    # A model that rambles to the end of its context has not made the constrained run fail.
+    with suppress(ContextOverflowError):
+        yield from decoding.Run(context, decoding.gen_node(max_tokens=max_tokens), settings)
 
 
 def _ended(matcher: Matcher, data: bytes) -> bytes | None:

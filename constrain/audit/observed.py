@@ -35,6 +35,10 @@ def explain_observed(
 
     index, matcher = _parting(start, made, observed)
     ours = made[index]
+    if ours.kind == "closing":
+        return Observation(
+            agrees=False, step=index, detail="The outputs agree until max_tokens cuts ours short."
+        )
     position = Position(
         context.backend.vocabulary, [matcher], may_end=ours.may_end, prefix=ours.prefix, own=ours.own
     )

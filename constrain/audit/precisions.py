@@ -52,7 +52,7 @@ def load(settings: Settings, name: str) -> Backend:
     if settings.model == MOCK:
         from constrain.backends.mock import MockBackend
 
-        return MockBackend()
+        return MockBackend(precision=precision, exact=exact or settings.exact)
     from transformers.utils import logging
 
     from constrain.backends.transformers import TransformersBackend

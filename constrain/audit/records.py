@@ -213,6 +213,7 @@ class Figures(Record):
 
     cases: int
     errors: int
+    first_error: str | None
     faults: int
     """Cases with a fault."""
 

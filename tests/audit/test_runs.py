@@ -154,6 +154,14 @@ def test_a_precision_that_fails_to_load_is_retried_alone(tmp_path, error):
     assert loads == ["a", "b", "c", "b", "b"]
 
 
+def test_a_case_that_fails_is_named_and_the_others_go_on(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Pet?"}], "select": ["a", "b"]}
+    overview = audit([chat, PET], leaning(0.6, 0.3, chat_template=None), "p", out=tmp_path)
+    assert (overview.passed, overview.precisions[0].figures.accuracy.count) == (False, 1)
+    assert "1 case at p ended in an error" in findings(overview)[0]
+    assert "template" in findings(overview)[0]
+
+
 def test_memory_holds_no_distribution_of_an_earlier_case(tmp_path):
     wide, held = MockBackend(tokens=[f"w{n}" for n in range(20_000)]), []
     stream = wide.stream

@@ -18,7 +18,7 @@ from constrain.backends.mock import MockBackend
 from constrain.decoding import Context, generate, limited
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher
-from tests.audit.helpers import rounded, run
+from tests.audit.helpers import rounded, run, scripted
 
 
 def normalised(values):
@@ -100,3 +100,9 @@ def test_an_audit_does_at_most_three_times_the_work_of_plain_generation(name):
 def test_an_error_of_one_case_is_its_result():
     result = run(MockBackend(context_size=8), Case(prompt="far too long " * 9, select=["a", "b"]))
     assert "context" in result.error
+
+
+def test_a_free_run_may_reach_the_end_of_the_context():
+    case = Case(prompt="Pet:", select=[" cat", " dog"], expected=" cat")
+    result = run(scripted({"Pet:": {"x": 0.6, " cat": 0.3}, "x": {"x": 0.9}}, context_size=6), case)
+    assert (result.error, result.answer, result.free_right) == (None, " cat", False)

@@ -40,7 +40,9 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
         score = f", with {right.count:,} of {right.total:,} answers right" if right.total else ""
         sentences.append(f"{name} is the reference{score}.")
     if figures.errors:
-        sentences.append(f"{counted(figures.errors, 'case')} at {name} ended in an error.")
+        sentences.append(
+            f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
+        )
     return sentences + _engine(figures, exact=bool(precision.model and precision.model.exact))
 
 

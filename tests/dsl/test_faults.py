@@ -10,6 +10,7 @@ import pytest
 import constrain as c
 from constrain import gen, json, models, select
 from tests.dsl.helpers import says, scripted, specials, spelled
+from tests.tiny_models import tiny_backend
 
 
 def test_a_shared_first_character_is_not_forced_alone():
@@ -184,3 +185,24 @@ def test_overflow_is_an_error_unless_a_policy_is_given():
     with pytest.raises(c.ContextOverflowError):
         models.Mock(context_size=32) + grammar
     assert len(models.Mock(context_size=32, on_overflow="recompute", keep_head=4) + grammar) == 54
+
+
+def test_one_grammar_on_two_vocabularies_with_swapped_ids():
+    grammar = gen(regex="a{3}")
+    first, second = (models.Mock(tokens=tokens) + grammar for tokens in (["a", "b"], ["b", "a"]))
+    assert (first.token_ids[1:], second.token_ids[1:]) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_branches_of_a_model_with_a_sliding_window_equal_a_cold_run():
+    def fresh():
+        return models.from_backend(tiny_backend("mistral")) + "Once upon a time"
+
+    values = [fresh()]
+    for _ in range(4):
+        values.append(values[-1] + gen(regex="[a-z ]{9}"))
+    for depth in (3, 1):
+        cold = fresh()
+        for _ in range(depth):
+            cold += gen(regex="[a-z ]{9}")
+        branch = "!" + gen("x", regex="[0-9]{3}")
+        assert (values[depth] + branch).log_prob("x") == (cold + branch).log_prob("x")

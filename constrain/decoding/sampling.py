@@ -34,7 +34,7 @@ def uniform(seed: int, position: int, lap: int) -> float:
 
 def draw(probabilities: Values, number: float) -> int:
     """The token in whose share of [0, 1) `number` falls."""
-    possible = np.flatnonzero(probabilities)
+    possible = np.flatnonzero(probabilities > 0)
     totals = np.cumsum(probabilities[possible])
     index = int(np.searchsorted(totals, number * totals[-1], side="right"))
     return int(possible[min(index, len(possible) - 1)])
@@ -111,7 +111,8 @@ class Sampler:
 
 
 def _softmax(values: Values) -> Values:
-    weights: Values = np.exp(values - values.max())
+    # After a mask or a truncation few tokens are left, and `exp` is slow on -inf.
+    weights: Values = np.exp(values - values.max(), out=np.zeros_like(values), where=values > -np.inf)
     weights /= weights.sum()
     return weights
 
@@ -153,6 +154,8 @@ def _nucleus(values: Values, top_k: int, top_p: float) -> NDArray[np.intp]:
     if top_p == 1:
         return tokens
     wanted = top_p * np.exp(values[tokens] if top_k else values).sum()
-    if not top_k and np.exp(values[tokens]).sum() < wanted:
-        tokens = _leading(values, len(values))
+    count = len(tokens)
+    while not top_k and count < len(values) and np.exp(values[tokens]).sum() < wanted:
+        count *= 8
+        tokens = _leading(values, count)
     return tokens[: np.searchsorted(np.cumsum(np.exp(values[tokens])), wanted) + 1]

@@ -36,7 +36,8 @@ def write_members(
 
     def members(shape: ObjectShape, others: tuple[OtherMember, ...]) -> Node:
         named = _named(shape, value)
-        return Members(named, others, layout.inner.quote, layout.comma, layout.ordered, shape.low, shape.high)
+        ordered = layout.ordered and bool(shape.declared)
+        return Members(named, others, layout.inner.quote, layout.comma, ordered, shape.low, shape.high)
 
     if not shape.low and not shape.witnesses and not any(rule.patterns for rule in shape.rules):
         term: Term = TRUE

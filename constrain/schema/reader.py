@@ -192,10 +192,12 @@ class Reader:
         if _COMPOUND.isdisjoint(raw):
             return leaf
         parts = [leaf]
+        inherits = False
         for keyword in raw:
             if keyword in _COMPOUND:
                 parts += self._compound(source, keyword)
-            elif keyword == "properties" and len(parts) > 1:
+                inherits |= keyword in ("$ref", "allOf")
+            elif keyword == "properties" and inherits:
                 parts += _declare_later(leaf)
         return All(parts)
 
@@ -258,7 +260,7 @@ class Reader:
 
 
 def _declare_later(leaf: Leaf) -> list[Term]:
-    """Keys come as the schema mentions them, so these come after those of earlier keywords."""
+    """Puts the keys of `leaf` after those of a `$ref` or an `allOf` that is written before them."""
     for shape in leaf.shapes.get("object", ()):
         if isinstance(shape, ObjectShape) and shape.declared:
             declared, shape.declared = shape.declared, ()

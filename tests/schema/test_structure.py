@@ -45,6 +45,8 @@ def test_declared_order_follows_the_schema_across_keywords():
     base, own = {"allOf": [{"properties": {"x": True}}]}, {"required": ["y"], "properties": {"y": True}}
     check(base | own, ['{"x":1,"y":1}'], ['{"y":1,"x":1}'], key_order="declared")
     check(own | base, ['{"y":1,"x":1}'], ['{"x":1,"y":1}'], key_order="declared")
+    check({"anyOf": base["allOf"]} | own, ['{"y":1,"x":1}'], ['{"x":1,"y":1}'], key_order="declared")
+    check({"required": ["x", "y"]}, ['{"z":1,"y":1,"x":1}'], ['{"x":1}'], key_order="declared")
 
 
 @pytest.mark.parametrize("key_order", ["declared", "any"])

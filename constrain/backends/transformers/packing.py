@@ -120,7 +120,7 @@ class _Pass:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        eager: bool,
+        stock: str,
         **options: Any,
     ) -> torch.Tensor:
         layer = module.layer_idx
@@ -131,7 +131,8 @@ class _Pass:
         values[rows, :, cells] = value[0].transpose(0, 1)[tokens].to(values.dtype)
 
         function, repeats = _attend_folded, query.shape[1] // key.shape[1]
-        if self._exact or eager or options.get("softcap") or options.get("s_aux") is not None:
+        has_extras = options.get("softcap") or options.get("s_aux") is not None
+        if self._exact or stock == "eager" or (has_extras and stock != "sdpa"):
             function, repeats = attend_exactly if self._exact else _stock_attention("eager", module), 1
         masks = self._masks(self._slots.layout.windows[layer], query, repeats)
         by_token, results = query[0].transpose(0, 1), []
@@ -177,7 +178,7 @@ def _attention(
 ) -> Any:
     if _thread.current is None:
         return _stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
-    return _thread.current.attend(module, query, key, value, stock == "eager", **options), None
+    return _thread.current.attend(module, query, key, value, stock, **options), None
 
 
 def _mask(stock: str, *args: Any, **options: Any) -> Any:
@@ -212,7 +213,7 @@ def run_packed(
     ids = [query.id for query in queries]
     if runner.lean and runner.lean.usable:
         with runner.counting(ids):
-            return runner.lean(ids, positions, wanted, partial(current.attend, eager=False), packed=True)
+            return runner.lean(ids, positions, wanted, partial(current.attend, stock="sdpa"), packed=True)
     with _swapped_attention(model.config.get_text_config(decoder=True), current):
         logits, _ = runner.forward(ids, None, wanted, position_ids=positions, use_cache=False)
     if current.layers_seen != list(range(len(slots.keys))):

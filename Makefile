@@ -27,12 +27,13 @@ $(VENV)/.dev: pyproject.toml | install
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.dev
-	$(PIP) llguidance
+	$(PIP) llguidance guidance==0.3.1
 	$(PIP) --no-deps xgrammar apache-tvm-ffi
 	touch $@
 
 demo: install
-	$(BIN)/constrain audit recall --model HuggingFaceTB/SmolLM2-135M-Instruct --precisions fp16,int8,nf4 --limit 6 --out out/demo
+	$(BIN)/constrain audit recall --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--precisions fp16,int8,nf4 --entries 3 --limit 6 --out out/demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
@@ -54,6 +55,17 @@ sanitize: $(VENV)/.dev
 
 sanitize-threads: $(VENV)/.dev
 	tests/sanitize.sh $(BIN) thread tests/matching -k threads
+
+# MASKBENCH is the path of the schemas; docs/performance.md says where to get them.
+bench: $(VENV)/.peers
+	$(if $(MASKBENCH),,$(error Give the path of the schemas: make bench MASKBENCH=maskbench.jsonl))
+	mkdir -p out
+	$(BIN)/python -m bench.masks $(MASKBENCH) --plot out/mask-times.png
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --cold
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --vocabulary llama4
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 150 --engines constrain llguidance xgrammar xgrammar-dynamic
+	$(BIN)/python -m bench.grammar_masks
+	$(BIN)/python -m bench.end_to_end
 
 clean:
 	rm -rf build out $(VENV)

@@ -80,6 +80,13 @@ class OpenSpan(Track):
         label = self.node.label
         return self.matcher.must_end and not (isinstance(label, Gen) and label.stop and label.stop_name)
 
+    @property
+    def decided(self) -> bool:
+        """Whether only one text is left for the span."""
+        after = self.matcher.fork()
+        after.accept_bytes(after.forced_bytes())
+        return after.must_end
+
 
 class _Frame(NamedTuple):
     """The spans after one move."""

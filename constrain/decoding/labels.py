@@ -10,6 +10,9 @@ from constrain.grammar.nodes import Capture, Marked, Node
 from constrain.matching import text_matcher
 
 _ANY_BYTES = nodes.Repeat(nodes.ByteRange(0, 255))
+_NO_WORD = nodes.Chars(((0x00, 0x2F), (0x3A, 0x40), (0x5B, 0x60), (0x7B, 0x7F)))
+"""ASCII, but for letters and digits."""
+
 _FREE_TEXT = nodes.Terminal(nodes.ANY_TEXT)
 
 
@@ -30,9 +33,13 @@ class Gen:
     stop_name: str | None = None
     """The capture that the text of the stop belongs in."""
 
-    steer: bool = False
-    """Whether text that does not continue the span is masked, so that only a special token or the stop ends
-    it."""
+    unbanned: Node | None = None
+    """If some text is banned, what the model may write where the span could end: all else, or a stop."""
+
+    @property
+    def steer(self) -> bool:
+        """Whether some tokens are masked even where the span could end."""
+        return self.unbanned is not None
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -43,6 +50,8 @@ class Select:
     """None if an option is a grammar."""
 
     method: str = "greedy"
+    runway: Node | None = None
+    """`past_options` of the options."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -58,6 +67,11 @@ class Heat:
 
     temperature: float | None
     top_p: float | None = None
+
+
+def past_options(options: tuple[bytes, ...]) -> Node:
+    """An option and what a token may hold after it. The model that writes `cat,` has chosen `cat`."""
+    return nodes.Sequence((nodes.Options(options), nodes.Terminal(nodes.Sequence((_NO_WORD, _ANY_BYTES)))))
 
 
 def limited(body: Node, max_tokens: int | None) -> Node:
@@ -101,7 +115,7 @@ def gen_node(
     suffix: str = "",
     capture: Capture | None = None,
     stop_name: str | None = None,
-    steer: bool = False,
+    unbanned: Node | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
@@ -109,19 +123,21 @@ def gen_node(
     """The node of a `gen`. `body`, which is any text by default, and `stop` must be regular.
 
     The text ends at the first point where it is a match of `body` followed by `stop` or `suffix`. The stop is
-    left out. The suffix always follows, outside the capture and the budget.
+    left out. The suffix always follows, outside the capture and the budget. A token that leaves `unbanned`,
+    which must hold all of `body`, is masked instead of ending the text.
     """
     after = nodes.Literal(suffix.encode())
     if suffix:
         stop = after if stop is None else nodes.Choice((stop, after))
     if stop is None:
-        node: Node = Marked(_FREE_TEXT if body is None else body, Gen(None, stop_name, steer))
+        node: Node = Marked(_FREE_TEXT if body is None else body, Gen(None, stop_name, unbanned))
     else:
         if automata.matches(stop, b""):
             raise GrammarError("a stop must not match the empty text")
         text = nodes.ANY_TEXT if body is None else body
         runway = nodes.Sequence((text, stop, _ANY_BYTES))
-        label = Gen(Stop(nodes.Terminal(stop), nodes.Terminal(runway)), stop_name, steer)
+        ending = Stop(nodes.Terminal(stop), nodes.Terminal(runway))
+        label = Gen(ending, stop_name, None if unbanned is None else nodes.Choice((unbanned, ending.runway)))
         node = Marked(nodes.Terminal(nodes.Difference(text, runway)), label)
     node = tempered(limited(node, max_tokens), temperature, top_p)
     if capture is not None:
@@ -136,7 +152,7 @@ def select_node(alternatives: Sequence[bytes | Node], *, method: str = "greedy")
         raise GrammarError("select needs at least one option")
     texts = tuple(each for each in alternatives if isinstance(each, bytes))
     if len(texts) == len(alternatives):
-        return Marked(nodes.Options(texts), Select(texts, method))
+        return Marked(nodes.Options(texts), Select(texts, method, past_options(texts)))
     if method == "likelihood":
         raise UsageError('select(method="likelihood") needs options that are plain texts, not grammars')
     parts = tuple(nodes.Literal(each) if isinstance(each, bytes) else each for each in alternatives)

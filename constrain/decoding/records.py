@@ -116,7 +116,7 @@ class Step:
     """What brings a new matcher to where the pick was made."""
 
     runway: tuple[Node, bytes] | None = field(default=None, repr=False, compare=False)
-    """Inside a gen with a stop: a token is also valid if a matcher of this node takes it after this text."""
+    """A token that runs past a span's end is valid if a matcher of this node takes it after this text."""
 
 
 class Token(NamedTuple):

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from constrain.backends.base import Backend
 from constrain.decoding import budget
 from constrain.decoding.cursor import Cursor, OpenSpan, Track
-from constrain.decoding.labels import Gen, Limit, Select
+from constrain.decoding.labels import Gen, Limit, Select, past_options
 from constrain.decoding.output import Output
 from constrain.decoding.prompts import splits_word
 from constrain.decoding.stops import Sighting, find_stop
 from constrain.errors import MatchError, VocabularyError
 from constrain.grammar.nodes import Marked, Node
+from constrain.matching import Matcher
 
 
 class Cut(NamedTuple):
@@ -52,10 +53,30 @@ class Writer:
         return self._begun_stop.start if self._begun_stop and not self.done else len(self._output.data)
 
     def runway(self) -> tuple[Node, bytes] | None:
-        """Inside a gen with a stop: what the model may write there, and what it has written."""
-        for span, label in self._cursor.active(Gen):
+        """Where a token may run past a span's end: what the model may write there, and has written."""
+        if runway := self._runway():
+            try:
+                Matcher(self._vocabulary, runway[0])
+            except VocabularyError:
+                # A small vocabulary may have no token for a stop, or for anything after an option.
+                return None
+        return runway
+
+    def _runway(self) -> tuple[Node, bytes] | None:
+        cursor, data = self._cursor, self._output.data
+        for span, label in cursor.active(Gen):
+            if label.unbanned and cursor.can_close(span):
+                return label.unbanned, bytes(data[span.start :])
             if label.stop:
-                return label.stop.runway, bytes(self._output.data[span.start :])
+                return label.stop.runway, bytes(data[span.start :])
+        for span, choice in cursor.active(Select)[:1]:
+            if choice.options and choice.runway and not cursor.ending() and not span.decided:
+                text = bytes(data[span.start :])
+                if not cursor.closings(span.node, span.start):
+                    return choice.runway, text
+                # An option that the text has already passed cannot end in the next token.
+                if left := tuple(option for option in choice.options if option.startswith(text)):
+                    return past_options(left), text
         return None
 
     def begin_with(self, given: bytes) -> None:
@@ -81,6 +102,8 @@ class Writer:
             self._begun_stop = None
             return True
 
+        # Where nothing can end yet, a token overhangs only if it holds a stop or the end of an option.
+        ending = ending or next((span for span, _ in cursor.active(Select)), None)
         output.add(token, log_prob, forced=forced, picked=True)
         if not overhanging:
             cursor.feed(output.tokens[-1].data)

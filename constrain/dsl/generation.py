@@ -66,7 +66,8 @@ def gen(
         raise UsageError("gen takes stop or stop_regex, not both")
     ending = _any_of(stop, stop_regex, "stop")
     forbidden = _any_of(banned, banned_regex, "banned")
-    body = _body(regex, forbidden)
+    unbanned = None if forbidden is None else _body(None, forbidden)
+    body = unbanned if regex is None else _body(regex, forbidden)
     several = check_count("n", n, 1) > 1
     if several and name is None:
         raise UsageError("gen(n=...) needs a name to keep the samples under")
@@ -83,7 +84,7 @@ def gen(
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
-            steer=forbidden is not None,
+            unbanned=unbanned,
         )
 
     grammar = Grammar(node())

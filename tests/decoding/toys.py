@@ -29,11 +29,12 @@ def reciting(*tokens, prompt=">", **options):
     return scripted(list(dict.fromkeys(spelled)), table, **options)
 
 
-def gen(name=None, regex=None, stop=None, **options):
+def gen(name=None, regex=None, stop=None, steer=False, **options):
     stops = [stop] if isinstance(stop, str) else stop
     return gen_node(
         None if regex is None else read_regex(regex),
         stop=Options(tuple(each.encode() for each in stops)) if isinstance(stops, list) else stops,
+        unbanned=read_regex(regex) if steer else None,
         capture=name and Capture(name),
         **options,
     )

@@ -206,3 +206,45 @@ def test_branches_of_a_model_with_a_sliding_window_equal_a_cold_run():
             cold += gen(regex="[a-z ]{9}")
         branch = "!" + gen("x", regex="[0-9]{3}")
         assert (values[depth] + branch).log_prob("x") == (cold + branch).log_prob("x")
+
+
+@pytest.mark.parametrize("after", ["", "!"])
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "options"),
+    [
+        (":", ["cat\n"], ["cat", "dog"]),
+        (":", ["c", "at\nx"], ["cat", "cog", "dog"]),
+        (": ", [" cat\n"], ["cat", "dog"]),
+        (":", ["a", " ", "c\n"], ["a", "a c", "a dog", "dog"]),
+    ],
+)
+def test_select_is_free_gen_where_a_token_holds_an_options_end_and_more(prompt, tokens, options, after):
+    table = {
+        ":" + "".join(tokens[:at]): {token: 0.9, "o": 0.04, "d": 0.04} for at, token in enumerate(tokens)
+    }
+    lm = scripted(table, tokens) + prompt
+    free = lm + gen("x", stop="\n") + after
+    for out in (lm + (select(options, name="x") + after), lm.map([""], select(options, name="x") + after)[0]):
+        assert (out["x"], out.token_ids) == (free["x"], free.token_ids)
+        assert out["x"] == "".join(tokens).strip().partition("\n")[0]
+        assert not out.explain("x").causes
+
+
+def test_a_token_that_goes_on_with_an_options_word_does_not_choose_it():
+    lm = scripted({":": {"cats": 0.5, "caté": 0.4, "d": 0.05}}, ["cats", "caté"]) + ":"
+    assert str(lm + select(["cat", "dog"])) == ":dog"
+    lm = scripted({":": {"a": 0.9}, ":a": {" ": 0.9}, "a ": {"x": 0.9, "c": 0.05}}) + ":"
+    assert str(lm + select(["a", "a b", "a c"])) == ":a c"
+
+
+@pytest.mark.parametrize("stop", [None, ";"])
+def test_a_ban_does_not_keep_a_regex_from_ending(stop):
+    lm = scripted({":": {"1": 0.9}, "1": {"3": 0.5, ",": 0.3, "2": 0.1}, "12": {",": 0.5, "2": 0.3}}) + ":"
+    out = lm + gen("x", regex="[0-9]+", banned="13", stop=stop, max_tokens=5)
+    assert out["x"] == "1"
+    assert set(out.explain("x").causes) == {"steered"}
+
+
+def test_a_stop_that_no_token_can_spell_never_comes():
+    lm = scripted({"": {"a": 0.9}}, ["a", "b"], add_bytes=False)
+    assert str(lm + gen(regex="[ab]{2}", stop="\n")) == "aa"

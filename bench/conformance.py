@@ -104,7 +104,8 @@ def report(
         if verbose and result != "pass":
             print(f"  {result}: {case['name']}: {detail[:200]}", file=sys.stderr)
     others = " | ".join(str(counts[result]) for result in OUTCOMES[1:])
-    print(f"| {title} | {name} | {len(cases)} | {counts['pass'] / len(cases):.1%} | {others} |", flush=True)
+    rate = counts["pass"] / len(cases) if cases else 0
+    print(f"| {title} | {name} | {len(cases)} | {rate:.1%} | {others} |", flush=True)
     return counts
 
 
@@ -164,6 +165,8 @@ def main() -> int:
     warnings.simplefilter("ignore", ConstrainWarning)
     maskbench, suite = read_cases(arguments.maskbench), read_cases(arguments.suite)
     latest = suite_groups(suite, "draft2020-12")
+    if not maskbench or not latest:
+        sys.exit("MaskBench has no cases, or the suite has none whose name starts with draft2020-12/")
     tokenizer = load_tokenizer()
     gc.freeze()  # or every collection would walk the whole data set
     vocabulary = Vocabulary(tokenizer.tokens, [tokenizer.eos_id], tokenizer.special_ids)

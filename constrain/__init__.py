@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from constrain import models
+from constrain import library, models
 from constrain._limits import limits
 from constrain.backends.exact import exact
 from constrain.dsl.blocks import assistant, block, role, silent, system, user
@@ -113,6 +113,7 @@ __all__ = [
     "guidance",
     "json",
     "lark",
+    "library",
     "limits",
     "models",
     "one_or_more",

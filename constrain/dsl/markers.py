@@ -3,6 +3,7 @@
 `str(grammar)` is a marker: a secret of this process and a random number, so no outside text can pass for one.
 A string cannot keep an object alive, so we hold the grammar for it. What we hold is bounded for each place in
 the program that makes markers. A loop thus drops its own old grammars, and never a template made elsewhere.
+A string that has been used also keeps its grammars for as long as the program holds that very string.
 """
 
 import re
@@ -39,6 +40,27 @@ class _Tag:
     places: set[_Place]
 
 
+class _Templates:
+    """Strings that have been used, with their values.
+
+    A string has no weak references, so its reference count tells when only we still hold it.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[str, list[Embeddable]]] = {}
+        self._sweep_at = 0
+
+    def add(self, string: str, values: "list[Embeddable]") -> None:
+        self._held[id(string)] = string, values
+        if len(self._held) > self._sweep_at:
+            # What counts as no other reference differs between interpreters, so a new string shows it.
+            self._held[0] = secrets.token_hex(8), []
+            counts = {key: sys.getrefcount(entry[0]) for key, entry in self._held.items()}
+            self._held = {key: entry for key, entry in self._held.items() if counts[key] > counts[0]}
+            self._sweep_at = 2 * len(self._held) + 8
+
+
+_templates = _Templates()
 _lock = threading.RLock()
 _tags: weakref.WeakKeyDictionary["Embeddable", _Tag] = weakref.WeakKeyDictionary()
 _alive: weakref.WeakValueDictionary[str, "Embeddable"] = weakref.WeakValueDictionary()
@@ -83,6 +105,8 @@ def split_markers(string: str) -> list[str | Embeddable]:
             pieces.append(_claim(piece))
         elif piece:
             pieces.append(piece)
+    with _lock:
+        _templates.add(string, [piece for piece in pieces if isinstance(piece, Embeddable)])
     return pieces
 
 

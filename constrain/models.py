@@ -111,6 +111,9 @@ def from_backend(backend: Backend, **options: Any) -> Model:
         passes: Where a prompt is cut into forward passes: `auto`, `whole`, `appends` or `blocks`.
     """
 
+    if not hasattr(backend, "vocabulary"):
+        raise UsageError(f"from_backend takes a backend, such as lm.engine, not {type(backend).__name__}")
+
     def load(**rest: Any) -> Backend:
         _refuse_unknown(rest, ())
         return backend

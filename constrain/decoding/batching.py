@@ -24,6 +24,15 @@ def generate_many(jobs: Iterable[Job], batch_size: int = 16) -> Iterator[Outcome
     return _outcomes(enumerate(jobs), check_count("batch_size", batch_size, 1))
 
 
+def row_error(error: Exception) -> ConstrainError:
+    """What a row that failed holds: an error of ours, with any other as its cause."""
+    if isinstance(error, ConstrainError):
+        return error
+    ours = ConstrainError(f"{type(error).__name__}: {error}")
+    ours.__cause__ = error
+    return ours
+
+
 def _outcomes(waiting: Iterator[tuple[int, Job]], batch_size: int) -> Iterator[Outcome]:
     rows: _Rows | None = None
     for index, job in waiting:
@@ -61,8 +70,8 @@ class _Rows:
         answers: Sequence[Iterable[Logits] | Request] = requests
         try:
             answers = _ask_together(self._batch, requests)
-        except ConstrainError:
-            # Each row asks alone, so that only those that are to blame fail.
+        except Exception:
+            # Each row asks alone, so that only those that are to blame fail. That also takes less memory.
             self._batch = self._backend.batch()
         for (index, (driver, _)), answer in zip(rows.items(), answers, strict=True):
             yield from self._advance(index, driver, answer)
@@ -74,8 +83,8 @@ class _Rows:
             outcome = driver.advance(answer.ask(self._backend) if isinstance(answer, Request) else answer)
             while isinstance(outcome, Request) and len(outcome.paths) > _LARGEST_SHARED_TREE:
                 outcome = driver.advance(outcome.ask(self._backend))
-        except ConstrainError as error:
-            yield index, error
+        except Exception as error:  # torch raises its own errors, as when memory runs out.
+            yield index, row_error(error)
             return
         if isinstance(outcome, Request):
             self._rows[index] = driver, outcome

@@ -5,7 +5,7 @@ message, move the system prompt, drop earlier reasoning.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from constrain.backends.base import Backend
@@ -39,12 +39,13 @@ class Conversation:
     """How many characters at the end of `rendered` have had no text from outside a role put among them."""
 
 
-def read_messages(messages: Sequence[Mapping[str, str]]) -> tuple[Message, ...]:
-    if isinstance(messages, str | Mapping) or not messages:
+def read_messages(given: Iterable[Mapping[str, str]]) -> tuple[Message, ...]:
+    messages = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
+    if not messages:
         raise UsageError("messages must be a list of at least one {'role': ..., 'content': ...}")
     for index, message in enumerate(messages):
         well_formed = isinstance(message, Mapping) and set(message) == {"role", "content"}
-        if not well_formed or not all(isinstance(value, str) for value in message.values()):
+        if not (well_formed and all(isinstance(each, str) for each in message.values()) and message["role"]):
             raise UsageError(
                 f"message {index} must hold a role and a content, both strings, and nothing else"
             )

@@ -92,8 +92,10 @@ def _emptied(node: Node) -> Node:
     if isinstance(node, nodes.Sequence):
         return nodes.Sequence(tuple(map(_emptied, node.parts)))
     if isinstance(node, Marked):
-        body = _emptied(node.body)
-        return Marked(body, node.label) if isinstance(node.label, Capture) else body
+        body, label = _emptied(node.body), node.label
+        if isinstance(label, Gen) and label.stop_name:
+            return Marked(body, Gen(stop_name=label.stop_name))
+        return Marked(body, label) if isinstance(label, Capture) else body
     return nodes.EMPTY
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from constrain.decoding import generate_many
+from constrain.decoding.batching import generate_many, row_error
 from constrain.decoding.settings import check_count
 from constrain.dsl import running
 from constrain.dsl.captures import Output
@@ -62,7 +62,7 @@ def _rows(
                 continue
             state, node = running.add_prompt(row._state, value, None)
         except Exception as error:  # A user's function can fail in any way, and must not lose the other rows.
-            yield index, _as_ours(error)
+            yield index, row_error(error)
             continue
         if node is None:
             yield index, lm._with(state)
@@ -78,11 +78,3 @@ def _rows(
                 index,
                 lm._with(running.add_output(state, Output(state.context, node, state.settings, result))),
             )
-
-
-def _as_ours(error: Exception) -> ConstrainError:
-    if isinstance(error, ConstrainError):
-        return error
-    ours = ConstrainError(f"{type(error).__name__}: {error}")
-    ours.__cause__ = error
-    return ours

@@ -98,8 +98,11 @@ class Generated:
         scores = next(
             each for each in spans if (each.node, each.start) == (node, self.span.start)
         ).option_scores()
-        keys = map(self.label.convert or str, map(bytes.decode, node.label.options))
-        result = Probabilities(zip(keys, map(float, scores.probabilities), strict=True))
+        result = Probabilities()
+        for option, probability in zip(node.label.options, scores.probabilities, strict=True):
+            # Options that are spelled differently may be one key, as 1 and 1.0 are.
+            key = (self.label.convert or str)(option.decode())
+            result[key] = result.get(key, 0.0) + probability
         result.outside = float(scores.outside)
         return result
 

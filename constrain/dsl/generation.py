@@ -9,6 +9,7 @@ from typing import Any, Literal
 from constrain.decoding import gen_node
 from constrain.decoding.settings import check_choice, check_count
 from constrain.dsl.captures import check_name
+from constrain.dsl.markers import has_markers
 from constrain.dsl.model import Model
 from constrain.dsl.running import add_grammar
 from constrain.dsl.toolcalls import ToolLoop, read_tools
@@ -40,7 +41,7 @@ def gen(
     n: int = 1,
     tools: Iterable[Tool | Callable[..., Any]] | None = None,
     tool_choice: Literal["auto", "required"] = "auto",
-    max_tool_calls: int = 8,
+    max_tool_calls: int | None = None,
     hide_tool_call: bool = False,
 ) -> Any:
     """Text that the model writes. It is a grammar, unless `n` or `tools` make it stateful.
@@ -56,7 +57,7 @@ def gen(
         banned, banned_regex: What must not occur anywhere in the text. The model takes its next choice.
         temperature, top_p: In place of the `lm`'s own.
         n: Capture a list of this many samples. The `lm` goes on from the first.
-        tools: Functions that the model may call, up to `max_tool_calls` times, and must call once if
+        tools: Functions that the model may call, up to `max_tool_calls` times (8), and must call once if
             `tool_choice` is `required`. With `hide_tool_call`, only their results stay in the text.
     """
     check_choice("tool_choice", tool_choice, ("auto", "required"))
@@ -78,7 +79,7 @@ def gen(
         return gen_node(
             body,
             stop=stop,
-            suffix=encode(suffix or "").decode(),
+            suffix=_plain(suffix or "", "suffix").decode(),
             capture=capture,
             stop_name=stop_name,
             max_tokens=max_tokens,
@@ -92,11 +93,11 @@ def gen(
         if ending is not None or suffix or several:
             raise UsageError("gen(tools=...) takes no stop, stop_regex, suffix or n")
         required = tool_choice == "required"
-        calls = check_count("max_tool_calls", max_tool_calls, 1)
+        calls = check_count("max_tool_calls", 8 if max_tool_calls is None else max_tool_calls, 1)
         loop = ToolLoop(listed, node, label, required, calls, hide_tool_call, max_tokens, temperature, top_p)
         return Program(Call("gen", loop.run))
-    if tool_choice == "required" or hide_tool_call:
-        raise UsageError("tool_choice and hide_tool_call need tools")
+    if tool_choice == "required" or hide_tool_call or max_tool_calls is not None:
+        raise UsageError("tool_choice, max_tool_calls and hide_tool_call need tools")
     if label is not None and several:
         return Program(Call("gen", lambda lm: _samples(lm, grammar, label.name, n, list_append)))
     return grammar
@@ -129,7 +130,15 @@ def reasoning(
 def _read(pattern: Pattern) -> Node:
     if isinstance(pattern, re.Pattern):
         return read_regex(pattern.pattern, flags=pattern.flags)
+    if isinstance(pattern, str):
+        _plain(pattern, "a regex")
     return read_regex(pattern)
+
+
+def _plain(text: str, where: str) -> bytes:
+    if has_markers(text):
+        raise UsageError(f"{where} is plain text, but an f-string has put a grammar in it")
+    return encode(text)
 
 
 def _body(pattern: Pattern | None, forbidden: Node | None) -> Node | None:
@@ -151,7 +160,7 @@ def _any_of(texts: object, patterns: object, argument: str) -> Node | None:
         raise UsageError(f"{argument} must be a string or a list of strings")
     choices = [_read(pattern) for pattern in _listed(patterns, f"{argument}_regex")]
     if literals:
-        choices.append(nodes.Options(tuple(map(encode, literals))))
+        choices.append(nodes.Options(tuple(_plain(text, argument) for text in literals)))
     if not choices:
         return None
     tree = nodes.Choice(tuple(choices)) if len(choices) > 1 else choices[0]

@@ -24,7 +24,7 @@ from constrain.dsl.blocks import Block, OpenBlock
 from constrain.dsl.captures import Captured, Stored, Stretch
 from constrain.dsl.running import State
 from constrain.dsl.values import Grammar, Text
-from constrain.errors import ConstrainError, ContextOverflowError, StateError, UsageError
+from constrain.errors import ContextOverflowError, StateError, UsageError
 
 _FORMAT = "constrain-state"
 _VERSION = "1"
@@ -177,7 +177,7 @@ def _entry_to_json(name: str, entry: Captured | tuple[Captured, ...]) -> Any:
     data = {"text": entry.text, "log_prob": _log_prob(entry), "cut_short": entry.cut_short}
     try:
         value = entry.value
-    except ConstrainError:
+    except Exception:  # A type's own validator may fail in any way, and the text is still worth saving.
         return data | {"parsed": []}
     return data if value is entry.text else data | {"parsed": [value] if _is_json(value) else []}
 

@@ -1,8 +1,9 @@
 """The verbs that build a grammar from texts and other grammars."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from functools import partial
 from numbers import Number
 from typing import Literal, overload
 
@@ -71,7 +72,11 @@ def select(
         for key, option in alternatives.items()
         if type(option) is not str and isinstance(key, bytes) and isinstance(option, str | Number | Enum)
     }
-    return named(choice, name, list_append, (lambda chosen: values.get(chosen, chosen)) if values else None)
+    return named(choice, name, list_append, partial(_option, values) if values else None)
+
+
+def _option(values: Mapping[str, object], chosen: str) -> object:
+    return values.get(chosen, chosen)
 
 
 def _alternative(option: object, index: int) -> bytes | Node:

@@ -127,3 +127,14 @@ def test_roles_give_the_ids_of_the_tokenizers_own_template(smollm, smollm_tokeni
     listed = [{"role": name, "content": content} for name, content in messages]
     expected = smollm_tokenizer.apply_chat_template(listed, add_generation_prompt=True, return_dict=False)
     assert list(lm.token_ids) == expected
+
+
+def test_messages_may_come_from_a_generator():
+    messages = [{"role": "user", "content": "hi"}]
+    assert str(models.Mock().chat(iter(messages))) == str(models.Mock().chat(messages))
+
+
+@pytest.mark.parametrize("messages", [3, "hi", [], iter([]), ["hi"], [{"role": "", "content": "hi"}]])
+def test_bad_messages_are_refused(messages):
+    with pytest.raises(c.UsageError, match="message"):
+        models.Mock().chat(messages)

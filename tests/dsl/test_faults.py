@@ -248,3 +248,25 @@ def test_a_ban_does_not_keep_a_regex_from_ending(stop):
 def test_a_stop_that_no_token_can_spell_never_comes():
     lm = scripted({"": {"a": 0.9}}, ["a", "b"], add_bytes=False)
     assert str(lm + gen(regex="[ab]{2}", stop="\n")) == "aa"
+
+
+def test_nested_bounds_are_exact_while_generating():
+    strings = {"type": "array", "maxItems": 400, "items": {"type": "string", "maxLength": 5000}}
+    chunk = "a" * 125
+    long = scripted({"": {chunk: 0.6, "a": 0.2, "]": 0.1, '"': 0.05}, "[": {'"': 0.9}}, [chunk])
+    assert (long + json("x", schema=strings)).value("x") == ["a" * 5000]
+    many = scripted({"": {', ""': 0.9}, "[": {'""': 0.9}}, [', ""', '""'])
+    assert (many + json("x", schema=strings)).value("x") == [""] * 400
+
+
+def test_a_string_of_a_hundred_thousand_characters_runs_to_its_end():
+    lm = scripted({"": {"a" * 250: 0.9}}, ["a" * 250])
+    assert (lm + json("x", schema={"type": "string", "maxLength": 100_000})).value("x") == "a" * 100_000
+
+
+def test_five_hundred_optional_properties_run_to_their_end():
+    value = {f"k{index}": 1 for index in range(500)} | {"extra": 1}
+    written = jsonlib.dumps(value)
+    pieces = [written[at : at + 200] for at in range(0, len(written), 200)]
+    schema = {"type": "object", "properties": {key: {"type": "integer"} for key in list(value)[:500]}}
+    assert (says(written, tokens=pieces) + json("x", schema=schema)).value("x") == value

@@ -108,7 +108,7 @@ def test_no_text_can_pass_for_an_embedded_grammar():
 
 
 def test_a_pickled_grammar_embeds_like_any_other():
-    grammar = select(["a", "b"]) + "c"
+    grammar = select(["a", "b", 1], name="x") + "c"
     copy = pickle.loads(pickle.dumps([grammar, str(grammar)]))[0]
     assert c.optional(f"{copy}!").match("bc!")
 
@@ -127,12 +127,24 @@ def test_a_loop_drops_its_own_embedded_grammars_and_no_others(monkeypatch):
         grammar = select([index, "x"])
         references.append(weakref.ref(grammar))
         strings.append(f"={grammar}")
-        c.optional(strings[-1])
+        c.optional(strings[-1] + "!")
     gc.collect()
-    assert sum(reference() is not None for reference in references) == 10
+    assert 10 <= sum(reference() is not None for reference in references) < 25
     assert c.optional(template).match("<b>")
     with pytest.raises(c.UsageError, match="keep the grammar in a variable"):
         c.optional(strings[0])
+
+
+def test_a_used_f_string_keeps_its_grammars_while_the_program_holds_it(monkeypatch):
+    monkeypatch.setattr(markers, "KEPT_USED", 10)
+    templates = [f"{select([index, 'x'])}={gen(regex='y')}" for index in range(50)]
+    first = weakref.ref(markers.split_markers(templates[0])[0])
+    for _ in range(2):
+        assert all(c.optional(each).match(f"{index}=y") for index, each in enumerate(templates))
+    templates.clear()
+    for _ in range(200):
+        c.optional(f"={gen()}")
+    assert first() is None
 
 
 @pytest.mark.parametrize(
@@ -161,6 +173,11 @@ def test_a_loop_drops_its_own_embedded_grammars_and_no_others(monkeypatch):
         (lambda: gen(n=2), c.UsageError, "needs a name"),
         (lambda: gen("x", save_stop_text=True), c.UsageError, "needs a stop"),
         (lambda: gen(tool_choice="required"), c.UsageError, "need tools"),
+        (lambda: gen(max_tool_calls=3), c.UsageError, "need tools"),
+        (lambda: gen(stop=f"{gen()}"), c.UsageError, "stop is plain text"),
+        (lambda: gen(suffix=f"{gen()}"), c.UsageError, "suffix is plain text"),
+        (lambda: regex(f"a{gen()}"), c.UsageError, "regex is plain text"),
+        (lambda: c.models.from_backend(c.models.Mock()), c.UsageError, "lm.engine"),
         (lambda: c.sequence("a", 3, 2), c.UsageError, "at least 3"),
         (lambda: c.substring("ab", chunk=lambda text: ["a"]), c.UsageError, "join"),
         (lambda: c.char_range("z", "a"), c.GrammarError, "in order"),

@@ -262,3 +262,31 @@ def test_the_spellings_of_guidance_0_1_load_a_model():
     by_name = models.Transformers(str(tiny_folder()), device="cpu", enable_ff_tokens=False)
     grammar = "Hello" + gen("x", max_tokens=4, temperature=0.0)
     assert (lm + grammar)["x"] == (by_name + grammar)["x"] != ""
+
+
+def test_a_foreign_error_of_the_model_fails_only_its_row():
+    def script(context):
+        if "long" in context.text:
+            raise RuntimeError("out of memory")
+
+    with pytest.warns(c.ConstrainWarning, match="row 1: RuntimeError: out of memory"):
+        rows = models.Mock(script=script).map(["a:", "long:", "b:"], gen(regex="[xy]"))
+    assert [type(row) for row in rows] == [models.Mock, c.ConstrainError, models.Mock]
+    assert isinstance(rows[1].__cause__, RuntimeError)
+
+
+def test_options_that_are_one_key_share_their_probability():
+    out = scripted({":": {"1": 0.5, "2": 0.25}, "1": {",": 1}}) + ":" + select([1, 1.0, 2], name="x")
+    assert out.probabilities("x") == pytest.approx({1: 2 / 3, 2: 1 / 3})
+
+
+def test_a_gen_with_no_budget_still_saves_its_stop_text():
+    out = models.Mock() + (gen("x", max_tokens=0, stop=".", save_stop_text=True) + "!")
+    assert (str(out), out["x"], out["x_stop_text"]) == ("!", "", "")
+
+
+def test_the_verbs_are_also_in_library_as_in_guidance():
+    from constrain.library import select as same
+
+    assert same is select
+    assert all(getattr(c.library, name) is getattr(c, name) for name in c.library.__all__)

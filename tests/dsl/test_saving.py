@@ -2,16 +2,17 @@
 
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 import safetensors.numpy
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 import constrain as c
 from constrain import assistant, gen, models, select, user
 from tests.dsl.helpers import says
-from tests.tiny_models import tiny_backend
+from tests.tiny_models import tiny_backend, tiny_folder
 
 FIXTURE = Path(__file__).with_name("state-1.safetensors")
 MORE = gen("more", regex="[a-z ]{20}")
@@ -143,3 +144,33 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     with pytest.raises(c.StateError, match="No space"):
         (lm + " and new").save(path)
     assert (list(tmp_path.iterdir()), str(lm.load(path))) == ([path], "old")
+
+
+def test_a_transformers_model_goes_on_bit_for_bit_in_a_new_process(tmp_path):
+    expected = []
+    for precision, temperature, cache in product(("fp32", "int8"), (0, 0.6), (False, True)):
+        lm = begin(models.Transformers(tiny_folder(), precision=precision), temperature)
+        lm.save(tmp_path / f"{len(expected)}.{precision}", cache=cache)
+        lm += MORE
+        expected.append(str((lm.token_ids, lm.log_prob("more"))))
+    code = """
+import pathlib, sys, constrain as c
+for path in sorted(pathlib.Path(sys.argv[2]).iterdir()):
+    lm = c.models.Transformers(sys.argv[1], precision=path.suffix[1:]).load(path)
+    lm += c.gen("more", regex="[a-z ]{20}")
+    print((lm.token_ids, lm.log_prob("more")))
+"""
+    other = subprocess.run(
+        [sys.executable, "-c", code, tiny_folder(), tmp_path], capture_output=True, text=True
+    )
+    assert other.stdout.splitlines() == expected, other.stderr
+
+
+def test_a_validator_that_fails_does_not_keep_a_state_from_being_saved(tmp_path):
+    class Strict(BaseModel):
+        @model_validator(mode="after")
+        def look_up(self):
+            raise KeyError("unknown")
+
+    (says("{}") + c.json("x", schema=Strict)).save(tmp_path / "state")
+    assert models.Mock("<s>{}<s>").load(tmp_path / "state")["x"] == "{}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from constrain.errors import LimitError
+from constrain.errors import LimitError, UsageError
 
 
 @dataclass(slots=True)
@@ -23,6 +23,11 @@ class Limits:
 
     grammar_bytes: int = 2 << 30
     """Memory that the automata and parser states of one grammar may grow to."""
+
+    def __setattr__(self, name: str, value: float) -> None:
+        if not isinstance(value, int | float) or not 1 <= value < 2**60:
+            raise UsageError(f"constrain.limits.{name} must be a number from 1 to 2**60, not {value!r}")
+        object.__setattr__(self, name, int(value))
 
     def exceeded(self, name: str, what: str) -> LimitError:
         """The error for `what` being past the limit called `name`."""

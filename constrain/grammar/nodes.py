@@ -161,8 +161,8 @@ class Members(Node):
     compared as bytes. The keys of `others` exclude every named key, even one whose value matches nothing.
     If `ordered`, named members keep their order, and others may come only where no named member is owed.
 
-    To be free of dead ends, `needs` must not be combined with `low` above 1, and the keys of `others` must
-    not run out before `low` or their `required` is met.
+    To be free of dead ends, `needs` must not be combined with `low` above 1, the separator must match
+    something, and the keys of `others` must not run out before `low` or their `required` is met.
     """
 
     named: tuple[NamedMember, ...]

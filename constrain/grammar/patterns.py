@@ -105,7 +105,7 @@ class PatternCache:
 
     def with_room(self) -> Patterns:
         with self._lock:
-            if self.latest.size_in_bytes() > self._half_budget:
+            if self.latest.size_in_bytes() > min(self._half_budget, limits.grammar_bytes // 2):
                 self.latest = Patterns(self._vocabulary, self._half_budget)
             self.latest.engine.set_limits(native_limits())
             return self.latest

@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 class Matcher:
-    """Follows a text token by token. No token that it allows leads to a dead end.
+    """Follows a text token by token. If each byte has a token, none that it allows leads to a dead end.
 
     Matchers of one vocabulary may run in different threads.
     """
@@ -61,6 +61,8 @@ class Matcher:
     @staticmethod
     def fill_masks(matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
         """Fill one row of `out` for each matcher, in one call."""
+        if np.ndim(out) != 2 or len(out) != len(matchers):
+            raise UsageError(f"the masks must have one row for each of the {len(matchers)} matchers")
         _engine.fill_masks([matcher._native for matcher in matchers], out)
 
     def fill_mask_after(self, prefix: bytes, out: NDArray[np.int32]) -> None:

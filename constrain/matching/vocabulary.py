@@ -17,6 +17,7 @@ DEFAULT_CACHE_BYTES = 256 << 20
 
 # Walks of the trie recurse once for each byte of a token.
 _LONGEST_TOKEN = 4096
+_LARGEST_SIZE = 1 << 24
 
 
 class CacheInfo(NamedTuple):
@@ -46,9 +47,12 @@ class Vocabulary:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         self.tokens = _checked_tokens(tokens)
-        self.size = len(self.tokens) if size is None else size
-        if not isinstance(self.size, int) or self.size < len(self.tokens):
-            raise VocabularyError(f"size is {size!r}, but there are {len(self.tokens):,} tokens")
+        size = len(self.tokens) if size is None else size
+        if not isinstance(size, int | np.integer) or not len(self.tokens) <= size <= _LARGEST_SIZE:
+            raise VocabularyError(
+                f"size is {size!r}; it must be from {len(self.tokens):,} to {_LARGEST_SIZE:,}"
+            )
+        self.size = int(size)
         if not isinstance(cache_bytes, int) or cache_bytes < 0:
             raise VocabularyError(f"cache_bytes must be a number of bytes, not {cache_bytes!r}")
         self.eos_ids = self._checked_ids("eos_ids", eos_ids)

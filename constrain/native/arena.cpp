@@ -26,11 +26,14 @@ size_t Arena::bytes() const {
 }
 
 Id Arena::make(const Shape& shape) {
-  if (states_.size() % 4096 == 4095 && bytes() > limits.grammar_bytes) {
+  const auto [id, is_new] = shapes_.insert(shape);
+  if (!is_new) return id;
+  states_.push_back(describe(shape));
+  if (id % 4096 == 0 && bytes() - bytes_at_last_refusal_ > limits.grammar_bytes) {
+    // The other grammars in this arena did nothing wrong, and must be able to go on.
+    bytes_at_last_refusal_ = bytes();
     throw LimitExceeded("grammar_bytes", "the memory of the automata");
   }
-  const auto [id, is_new] = shapes_.insert(shape);
-  if (is_new) states_.push_back(describe(shape));
   return id;
 }
 
@@ -42,6 +45,7 @@ Arena::State Arena::describe(const Shape& shape) const {
       state.liveness = Liveness::Dead;
       return state;
     case Kind::Epsilon:
+      state.only_literals = true;
       break;
     case Kind::Set: {
       state.shortest = 1;
@@ -51,6 +55,7 @@ Arena::State Arena::describe(const Shape& shape) const {
         if (bits) last = 32 * word + std::countr_zero(bits);
         ++word;
       }
+      state.only_literals = count == 1;
       if (count == 1) state.only_byte = static_cast<int16_t>(last);
       break;
     }
@@ -58,14 +63,17 @@ Arena::State Arena::describe(const Shape& shape) const {
       const State &head = states_[shape.a], &tail = states_[shape.b];
       state.shortest = add_lengths(head.shortest, tail.shortest);
       state.plain = head.plain && tail.plain;
+      state.only_literals = head.only_literals && tail.only_literals;
       if (!head.nullable) state.only_byte = head.only_byte;
       break;
     }
     case Kind::Any:
       state.shortest = kUnbounded;
+      state.only_literals = true;
       for (Id part : lists_[shape.a]) {
         state.shortest = std::min(state.shortest, states_[part].shortest);
         state.plain = state.plain && states_[part].plain;
+        state.only_literals = state.only_literals && states_[part].only_literals;
       }
       break;
     case Kind::All:

@@ -62,6 +62,8 @@ class Arena {
   bool nullable(Id state) const { return states_[state].nullable; }
   // The one byte that can come next, as in a literal; -1 if there may be others.
   int only_byte(Id state) const { return states_[state].only_byte; }
+  // Whether the state is a union of literals, and so matches few texts.
+  bool only_literals(Id state) const { return states_[state].only_literals; }
   ByteSet next_bytes(Id state);
   // One byte of each class of bytes that neither state tells apart.
   const std::vector<uint8_t>& distinct_bytes(Id state, Id other);
@@ -112,6 +114,7 @@ class Arena {
     int16_t only_byte = -1;
     bool nullable = false;
     bool plain = true;
+    bool only_literals = false;
     Liveness liveness = Liveness::Live;
     Answer open_ended = Answer::Unknown;
   };
@@ -136,10 +139,11 @@ class Arena {
   Id derivative(Id state, uint8_t byte);
   Id partition_of(Id state);
   Id find_partition(Id state);
-  Id partition_by(Id byte_set_id);
+  Id partition_of_leaf(const Shape& shape);
   Id refine(std::vector<Id> partitions);
   Id intern_partition(const std::array<uint16_t, 256>& labels);
 
+  void check_budget(size_t visited);
   Liveness settle(Id state);
   bool search_for_match(Id start);
   uint32_t search_for_distance(Id start);
@@ -165,7 +169,10 @@ class Arena {
   std::vector<Id> refinements_;
 
   std::vector<uint32_t> distances_;
+  size_t bytes_at_last_refusal_ = 0;
+  size_t search_steps_ = 0;
   size_t depth_ = 0;
+  uintptr_t stack_start_ = 0;
 };
 
 // Guards each recursion over a pattern against overflowing the stack.
@@ -174,12 +181,19 @@ class Arena::Descent {
   explicit Descent(Arena& arena) : depth_(arena.depth_) {
     // A bracket in the source is a few levels here.
     if (depth_ > 4 * arena.limits.nesting) throw LimitExceeded("nesting", "the depth of a regex");
+    const auto here = reinterpret_cast<uintptr_t>(this);
+    if (depth_ == 0) arena.stack_start_ = here;
+    if (std::max(here, arena.stack_start_) - std::min(here, arena.stack_start_) > kMostStackBytes) {
+      throw LimitExceeded(nullptr, "a regex is nested more deeply than the stack has room for");
+    }
     ++depth_;
   }
   ~Descent() { --depth_; }
   Descent(const Descent&) = delete;
 
  private:
+  static constexpr uintptr_t kMostStackBytes = 1 << 20;
+
   size_t& depth_;
 };
 

@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <csignal>
+
 #include "matcher.hpp"
 
 namespace nb = nanobind;
@@ -19,7 +21,12 @@ using LimitValues = std::tuple<size_t, size_t, size_t, size_t>;
 using MemberValues = std::tuple<Id, Id, bool, std::vector<Id>>;
 using Count = std::optional<uint32_t>;
 
-std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+std::string_view view(nb::handle text) {
+  if (!nb::isinstance<nb::bytes>(text)) throw std::invalid_argument("expected bytes; encode a str first");
+  const auto bytes = nb::borrow<nb::bytes>(text);
+  return {bytes.c_str(), bytes.size()};
+}
+
 nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 Limits to_limits(const LimitValues& values) { return std::make_from_tuple<Limits>(values); }
 
@@ -75,22 +82,48 @@ class LockedArena {
   Arena* operator->() { return &arena_; }
 
  private:
-  std::lock_guard<std::mutex> guard_;
+  std::lock_guard<Mutex> guard_;
   Arena& arena_;
 };
 
-void translate_errors(const std::exception_ptr& thrown, void*) {
+void set_error(const char* error_type, const char* message) {
+  PyErr_SetString(nb::module_::import_("constrain.errors").attr(error_type).ptr(), message);
+}
+
+void set_error(const LimitExceeded& error) {
+  if (!error.name) return set_error("LimitError", error.what());
+  const nb::object limits = nb::module_::import_("constrain._limits").attr("limits");
+  const nb::object raised = limits.attr("exceeded")(error.name, error.what());
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+void translate_errors(const std::exception_ptr& thrown, void*) try {
   try {
     std::rethrow_exception(thrown);
   } catch (const LimitExceeded& error) {
-    const nb::object raised =
-        nb::module_::import_("constrain._limits").attr("limits").attr("exceeded")(error.name, error.what());
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    set_error(error);
   } catch (const Interrupted&) {
     PyErr_SetNone(PyExc_KeyboardInterrupt);
   } catch (const std::invalid_argument& error) {
-    PyErr_SetString(nb::module_::import_("constrain.errors").attr("UsageError").ptr(), error.what());
+    set_error("UsageError", error.what());
   }
+} catch (nb::python_error& error) {
+  // Making an error runs Python, where a pending Ctrl-C can strike.
+  error.restore();
+}
+
+void cooperate_with_python() {
+  Mutex::wait_for = [](std::mutex& busy) {
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (PyGILState_Check()) unlocked.emplace();
+    busy.lock();
+  };
+  // No handler runs while the engine is locked: a program's own gets its signal once the call is over.
+  static const nb::handle signal = nb::module_::import_("_signal").release();
+  interrupt_is_pending = [] {
+    return PyGILState_Check() && signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler")) &&
+           PyOS_InterruptOccurred();
+  };
 }
 
 void bind_vocabulary(nb::module_& module) {
@@ -106,17 +139,15 @@ void bind_vocabulary(nb::module_& module) {
           "tokens"_a, "eos_ids"_a, "special_ids"_a, "size"_a)
       .def_ro("longest", &Vocabulary::longest)
       .def("starting_with",
-           [](const Vocabulary& self, const nb::bytes& prefix) { return self.starting_with(view(prefix)); })
-      .def("split", [](const Vocabulary& self, const nb::bytes& text) {
+           [](const Vocabulary& self, nb::handle prefix) { return self.starting_with(view(prefix)); })
+      .def("split", [](const Vocabulary& self, nb::handle text) {
         std::vector<Id> ids;
         return self.split(view(text), ids) ? std::optional(ids) : std::nullopt;
       });
 }
 
 void bind_patterns(nb::class_<Engine>& engine) {
-  engine
-      .def("literal",
-           [](Engine& self, const nb::bytes& text) { return LockedArena(self)->literal(view(text)); })
+  engine.def("literal", [](Engine& self, nb::handle text) { return LockedArena(self)->literal(view(text)); })
       .def("chars", [](Engine& self, const CharRanges& ranges) { return LockedArena(self)->chars(ranges); })
       .def("byte_range",
            [](Engine& self, uint8_t low, uint8_t high) {
@@ -185,7 +216,7 @@ void bind_engine(nb::module_& module) {
            })
       .def("is_live", [](Engine& self, Id pattern) { return LockedArena(self, {pattern})->is_live(pattern); })
       .def("matches",
-           [](Engine& self, Id state, const nb::bytes& text) {
+           [](Engine& self, Id state, nb::handle text) {
              LockedArena arena(self, {state});
              for (char byte : view(text)) state = arena->step(state, static_cast<uint8_t>(byte));
              return arena->nullable(state);
@@ -273,7 +304,7 @@ void bind_matcher(nb::module_& module) {
           "out"_a.none())
       .def(
           "fill_mask_after",
-          [](Matcher& self, const nb::bytes& prefix, nb::handle out) {
+          [](Matcher& self, nb::handle prefix, nb::handle out) {
             const MaskBuffer mask(out, self.vocabulary().mask_words);
             const std::string_view bytes = view(prefix);
             const nb::gil_scoped_release unlocked;
@@ -287,11 +318,11 @@ void bind_matcher(nb::module_& module) {
           "allows", [](Matcher& self, int64_t token) { return self.allows(checked_token(self, token)); },
           "token"_a)
       .def(
-          "accept_bytes", [](Matcher& self, const nb::bytes& text) { return self.accept_bytes(view(text)); },
+          "accept_bytes", [](Matcher& self, nb::handle text) { return self.accept_bytes(view(text)); },
           "data"_a)
       .def(
-          "viable_length",
-          [](Matcher& self, const nb::bytes& text) { return self.viable_length(view(text)); }, "data"_a)
+          "viable_length", [](Matcher& self, nb::handle text) { return self.viable_length(view(text)); },
+          "data"_a)
       .def("can_end", &Matcher::can_end)
       .def("must_end", &Matcher::must_end)
       .def("forced_bytes", [](Matcher& self) { return to_bytes(self.forced_bytes()); })
@@ -335,8 +366,7 @@ NB_MODULE(_engine, module) {
   // Caches at module level live until the interpreter exits, which is no leak.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_errors);
-  // This runs no Python handler, which could hand the GIL to a thread that waits for the engine.
-  interrupt_is_pending = [] { return PyGILState_Check() && PyOS_InterruptOccurred(); };
+  cooperate_with_python();
   module.attr("SPECIAL_TOKEN") = kSpecialToken;
   bind_vocabulary(module);
   bind_engine(module);

@@ -35,6 +35,8 @@ void Closure::reset() {
   events.clear();
   tasks_.clear();
   done_.clear();
+  repeats_.clear();
+  least_counts_.clear();
   waiters_.clear();
   matched_empty_.clear();
 }
@@ -56,9 +58,18 @@ void Closure::seal() {
   for (const Waiter& waiter : waiters_)
     row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
   const Id row = chart_.rows.intern(row_);
+  if (histories_ && row == chart_.shape_of_row.size()) add_shape();
   const auto resolve = [&](Item& item) { item.origin = item.origin == Chart::kThisRow ? row : item.origin; };
   for (Scan& each : scans) resolve(each.item);
   for (Event& each : events) resolve(each.item);
+}
+
+void Closure::add_shape() {
+  for (Waiter& waiter : waiters_) waiter = {waiter.rule, waiter.frame, chart_.shape_of(waiter.origin), 0};
+  sort_unique(waiters_);
+  row_.clear();
+  for (const Waiter& waiter : waiters_) row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin});
+  chart_.shape_of_row.push_back(chart_.shapes.intern(row_));
 }
 
 const Closure::Prediction& Closure::prediction_of(Ids rules) {
@@ -91,7 +102,7 @@ void Closure::run() {
   while (!tasks_.empty()) {
     const auto [part, item] = tasks_.back();
     tasks_.pop_back();
-    if (!done_.insert({part, item.frame, item.origin}).second) continue;
+    if (!done_.insert({part, item.frame, chart_.shape_of(item.origin)}).second) continue;
     if (done_.size() > chart_.arena.limits.ambiguity)
       throw LimitExceeded("ambiguity", "the partial parses at one byte");
     if (part == kNone) {
@@ -203,10 +214,22 @@ void Closure::continue_sequence(Id part, uint32_t index, Item after) {
   }
 }
 
+// Past the lower bound, a smaller count can do all that a larger one can. A body that may be empty would
+// otherwise run through every count at once.
+bool Closure::is_new_least_count(Id part, uint32_t count, Item after) {
+  uint32_t& least = memo_slot(least_counts_, repeats_.intern({part, after.frame, after.origin}), kUnbounded);
+  if (count >= least) return false;
+  least = count;
+  return true;
+}
+
 void Closure::continue_repeat(Id part_id, uint32_t count, Item after) {
   const Part& part = chart_.grammar.parts[part_id];
   const Id body = part.children[0];
-  if (count >= part.low) push(kNone, after);
+  if (count >= part.low) {
+    if (part.high != kUnbounded && !is_new_least_count(part_id, count, after)) return;
+    push(kNone, after);
+  }
   if (count == part.high || !chart_.grammar.is_productive(body)) return;
   if (count + 1 == part.high) return push(body, after);
   // Past the lower bound, an unbounded count no longer matters; dropping it lets frames repeat.

@@ -48,6 +48,8 @@ struct Chart {
   }
   // The text of a key is kept as a chain of (text so far, byte); 0 is the empty text.
   Id extend_text(Id text, uint8_t byte) { return texts.intern({text, byte}) + 1; }
+  // Items with the same frame and shape have the same future.
+  Id shape_of(Id origin) const { return origin < shape_of_row.size() ? shape_of_row[origin] : origin; }
   // The item after a key that must not repeat, now that its text is known.
   Item with_key_taken(Item item, Id text);
   size_t bytes() const { return frames.bytes() + rows.bytes() + progresses.bytes() + texts.bytes(); }
@@ -56,6 +58,9 @@ struct Chart {
   Grammar& grammar;
   Interner<Frame> frames;
   ListInterner rows, progresses;
+  // In a derivation, rows that differ only in their histories share a shape.
+  ListInterner shapes;
+  std::vector<Id> shape_of_row;
   Interner<IdPair> texts;
 };
 
@@ -137,6 +142,8 @@ class Closure {
 
   const Prediction& prediction_of(Ids rules);
   void add_prediction();
+  void add_shape();
+  bool is_new_least_count(Id part, uint32_t count, Item after);
   void predict(Id rule) { push(rule, {0, Chart::kThisRow}, {Frame::Step::Return, rule}); }
   void run();
   void push(Id part, Item item) { tasks_.push_back({part, item}); }
@@ -157,7 +164,8 @@ class Closure {
   ListInterner predicted_rules_;
   std::deque<std::optional<Prediction>> predictions_;
   std::vector<Task> tasks_;
-  Interner<TaskKey> done_;
+  Interner<TaskKey> done_, repeats_;
+  std::vector<uint32_t> least_counts_;
   std::vector<Waiter> waiters_;
   std::vector<IdPair> matched_empty_;  // Rules, with their histories.
   std::vector<Id> row_;

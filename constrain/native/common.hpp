@@ -29,7 +29,7 @@ struct Limits {
 
 struct LimitExceeded : std::runtime_error {
   LimitExceeded(const char* limit_name, const char* what) : std::runtime_error(what), name(limit_name) {}
-  const char* name;
+  const char* name;  // Null if the limit cannot be raised.
 };
 
 // Long searches ask this, and give up with `Interrupted` when the user has pressed Ctrl-C.

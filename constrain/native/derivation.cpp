@@ -11,10 +11,12 @@ Derivation::Derivation(Arena& arena, Grammar& grammar)
 // Makes the closure's scans the runners of this offset. Of those with the same future, the first wins.
 void Derivation::settle() {
   closure_.seal();
+  if (chart_.bytes() > chart_.arena.limits.grammar_bytes)
+    throw LimitExceeded("grammar_bytes", "the memory of the captures' parse");
   runners_.clear();
   futures_.clear();
   for (const Closure::Scan& scan : closure_.scans) {
-    if (futures_.insert({scan.pattern, scan.text, scan.item.frame, scan.item.origin}).second)
+    if (futures_.insert({scan.pattern, scan.text, scan.item.frame, chart_.shape_of(scan.item.origin)}).second)
       runners_.push_back(scan);
   }
 }

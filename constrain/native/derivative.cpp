@@ -70,7 +70,7 @@ Id Arena::derivative(Id state, uint8_t byte) {
 // Also gives the state its row.
 Id Arena::partition_of(Id state) {
   if (const int byte = only_byte(state); byte >= 0)
-    return partition_by(shapes_[single_bytes_[static_cast<size_t>(byte)]].a);
+    return partition_of_leaf(shapes_[single_bytes_[static_cast<size_t>(byte)]]);
   if (states_[state].row == 0) {
     const Descent descent(*this);
     const Id partition = find_partition(state);
@@ -84,13 +84,14 @@ Id Arena::partition_of(Id state) {
 Id Arena::find_partition(Id state) {
   Shape shape = shapes_[state];
   std::vector<Id> partitions;
-  std::array<uint16_t, 256> labels;
   switch (shape.kind) {
     case Kind::Nothing:
     case Kind::Epsilon:
       return 0;
     case Kind::Set:
-      return partition_by(shape.a);
+    case Kind::Words:
+    case Kind::Multiple:
+      return partition_of_leaf(shape);
     case Kind::Repeat:
       return partition_of(shape.a);
     case Kind::Concat:
@@ -109,27 +110,29 @@ Id Arena::find_partition(Id state) {
     case Kind::Except:
       partitions = {partition_of(shape.a), partition_of(shape.b)};
       break;
-    case Kind::Words: {
-      const ByteSet next = word_lists_[shape.a].next_bytes({shape.b, shape.c, shape.d});
-      for (uint16_t byte = 0; byte < 256; ++byte) labels[byte] = next[byte] ? byte : 256;
-      return intern_partition(labels);
-    }
-    case Kind::Multiple:
-      for (uint16_t byte = 0; byte < 256; ++byte)
-        labels[byte] = byte >= '0' && byte <= '9' ? byte : alphabet_[byte];
-      return intern_partition(labels);
   }
   return refine(std::move(partitions));
 }
 
-Id Arena::partition_by(Id byte_set_id) {
-  if (memo_slot(partition_of_set_, byte_set_id, kNone) == kNone) {
-    const auto bits = byte_sets_[byte_set_id];
-    std::array<uint16_t, 256> labels;
-    for (Id byte = 0; byte < 256; ++byte) labels[byte] = test_bit(bits.data(), byte);
-    partition_of_set_[byte_set_id] = intern_partition(labels);
+// Apart from `find_partition`, so that the labels take no room in each level of its recursion.
+Id Arena::partition_of_leaf(const Shape& shape) {
+  std::array<uint16_t, 256> labels;
+  if (shape.kind == Kind::Words) {
+    const ByteSet next = word_lists_[shape.a].next_bytes({shape.b, shape.c, shape.d});
+    for (uint16_t byte = 0; byte < 256; ++byte) labels[byte] = next[byte] ? byte : 256;
+    return intern_partition(labels);
   }
-  return partition_of_set_[byte_set_id];
+  if (shape.kind == Kind::Multiple) {
+    for (uint16_t byte = 0; byte < 256; ++byte)
+      labels[byte] = byte >= '0' && byte <= '9' ? byte : alphabet_[byte];
+    return intern_partition(labels);
+  }
+  if (memo_slot(partition_of_set_, shape.a, kNone) == kNone) {
+    const auto bits = byte_sets_[shape.a];
+    for (Id byte = 0; byte < 256; ++byte) labels[byte] = test_bit(bits.data(), byte);
+    partition_of_set_[shape.a] = intern_partition(labels);
+  }
+  return partition_of_set_[shape.a];
 }
 
 // The coarsest partition that separates all that these separate.

@@ -1,9 +1,8 @@
 // What grammars share, and what the matchers of one grammar share.
 //
 // The caches are lazy, so every read may write: `Engine::mutex` guards the engine and all that is built on
-// it. Nobody waits for the GIL while holding it. Ids cannot be evicted singly, so a full cache is dropped
-// whole: splits at once, a parser or an arena by giving newcomers a fresh one, while reference counts keep
-// the old one for its users.
+// it. Ids cannot be evicted singly, so a full cache is dropped whole: splits at once, a parser or an arena by
+// giving newcomers a fresh one, while reference counts keep the old one for its users.
 #pragma once
 
 #include <mutex>
@@ -11,6 +10,21 @@
 #include "masker.hpp"
 
 namespace constrain {
+
+// Nobody waits for this while holding the GIL, so the two cannot deadlock, and a long walk stalls no other
+// Python.
+class Mutex {
+ public:
+  static inline void (*wait_for)(std::mutex&) = [](std::mutex& busy) { busy.lock(); };
+
+  void lock() {
+    if (!mutex_.try_lock()) wait_for(mutex_);
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
 
 class Engine {
  public:
@@ -28,7 +42,7 @@ class Engine {
   }
   size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
 
-  std::mutex mutex;
+  Mutex mutex;
   const std::shared_ptr<const Vocabulary> vocabulary;
   Arena arena;
   WalkCounts counts;

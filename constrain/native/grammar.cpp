@@ -20,6 +20,10 @@ bool Grammar::finish(Arena& arena) {
 void Grammar::order_children_first() {
   enum class Visit : uint8_t { New, Open, Done };
   if (parts.empty()) throw std::invalid_argument("a grammar needs a start");
+  for (const Part& part : parts) {
+    if (std::ranges::any_of(part.children, [&](Id child) { return child >= parts.size(); }))
+      throw std::invalid_argument("no such part");
+  }
   std::vector<Visit> visits(parts.size(), Visit::New);
   std::vector<IdPair> path{{0, 0}};
   visits[0] = Visit::Open;
@@ -32,7 +36,7 @@ void Grammar::order_children_first() {
       continue;
     }
     const Id child = parts[part].children[next];
-    if (visits.at(child) == Visit::New) {
+    if (visits[child] == Visit::New) {
       visits[child] = Visit::Open;
       path.push_back({child, 0});
     } else {

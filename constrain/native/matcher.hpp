@@ -41,7 +41,7 @@ class Matcher {
     Id event = kNone;
   };
 
-  std::unique_lock<std::mutex> lock() const { return std::unique_lock(compiled_->engine->mutex); }
+  std::unique_lock<Mutex> lock() const { return std::unique_lock(compiled_->engine->mutex); }
   Position& load();
   bool is_eos(Id token) const;
   bool waits_for(Id event);

@@ -10,14 +10,14 @@ namespace {
 template <class Entry>
 using MinQueue = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
 
-void check_budget(size_t visited, const Limits& limits) {
-  if (interrupt_is_pending && interrupt_is_pending()) throw Interrupted();
+}  // namespace
+
+void Arena::check_budget(size_t visited) {
+  if (++search_steps_ % 1024 == 0 && interrupt_is_pending && interrupt_is_pending()) throw Interrupted();
   if (visited > limits.search_states) {
     throw LimitExceeded("search_states", "the states of an intersection or difference of patterns");
   }
 }
-
-}  // namespace
 
 bool Arena::is_live(Id state) {
   if (states_[state].liveness == Liveness::Doubtful) {
@@ -72,7 +72,7 @@ bool Arena::search_for_match(Id start) {
         queue.push({states_[next].shortest, index});
       }
     }
-    check_budget(visited.size(), limits);
+    check_budget(visited.size());
   }
   for (Id at = 0; at < visited.size(); ++at) states_[visited[at]].liveness = Liveness::Dead;
   return false;
@@ -118,7 +118,7 @@ uint32_t Arena::search_for_distance(Id start) {
       return total;
     }
     if (!expanded.insert(visit.state).second) continue;
-    check_budget(expanded.size(), limits);
+    check_budget(expanded.size());
     for (uint8_t byte : distinct_bytes(visit.state, visit.state)) {
       const Id next = derive(visit.state, byte);
       if (states_[next].liveness == Liveness::Dead) continue;
@@ -159,7 +159,7 @@ std::optional<std::vector<std::string>> Arena::list_texts(Id pattern, size_t at_
   if (is_live(pattern)) pending.emplace_back(pattern, "");
   // Breadth first: each pending prefix stands for at least one more text, so an endless pattern soon
   // overflows.
-  for (size_t visited = 0; !pending.empty(); check_budget(visited, limits)) {
+  for (size_t visited = 0; !pending.empty(); check_budget(visited)) {
     std::vector<std::pair<Id, std::string>> longer;
     for (const auto& [state, text] : pending) {
       if (nullable(state)) texts.push_back(text);

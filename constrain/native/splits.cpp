@@ -92,7 +92,7 @@ void Splits::walk(Id node, Id state, uint32_t depth, Id finish) {
 void Splits::visit(Id node, Id state, uint32_t depth, Id finish) {
   ++counts_.nodes_visited;
   const Trie::Node here = walked_->nodes[node];
-  std::vector<Id>& survivors = state == Arena::kEpsilon ? ending_ : inside_;
+  std::vector<Id>& survivors = arena_.nullable(state) && arena_.only_literals(state) ? ending_ : inside_;
   for (const Suffix& suffix : walked_->ending_at(node)) survivors.push_back(suffix.token);
   if (here.own_end == here.end) return;
   if (!arena_.nullable(state)) return walk(node, state, depth, finish);

@@ -12,11 +12,13 @@
 namespace constrain {
 
 struct Split {
-  const uint32_t* dense =
-      nullptr;  // The tokens that leave the terminal unfinished: a bitset if they are many,
-  Ids sparse;   // and else a list.
-  Ids ending;   // The tokens whose last byte is the last that the terminal can take.
-  Ids exits;    // The subtrees that hold what is left of the tokens that run past an end.
+  // The tokens that the terminal takes whole: a bitset if they are many, and else a list.
+  const uint32_t* dense = nullptr;
+  Ids sparse;
+  // More such tokens: those that end just as one of the terminal's literals does.
+  Ids ending;
+  // The subtrees that hold what is left of the tokens that run past an end of the terminal.
+  Ids exits;
 };
 
 struct WalkCounts {

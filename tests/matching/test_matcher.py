@@ -243,11 +243,15 @@ def test_many_distinct_items_are_completed():
     assert text.split(b",") == [b'"%s"' % word for word in [b"", *all_strings(b"abc", 5)][:200]]
 
 
-def test_a_pattern_that_is_too_deep_names_its_limit():
+@pytest.mark.parametrize(
+    ("nesting", "message"), [(100, r"raise constrain\.limits\.nesting"), (10**6, "the stack")]
+)
+def test_a_pattern_that_is_too_deep_is_refused(monkeypatch, nesting, message):
+    monkeypatch.setattr(limits, "nesting", nesting)
     deep = Literal(b"a")
     for _ in range(20_000):
         deep = Repeat(Choice((deep, Literal(b"b"))), 1, 2)
-    with pytest.raises(LimitError, match=r"raise constrain\.limits\.nesting"):
+    with pytest.raises(LimitError, match=message):
         accepts(Terminal(deep), b"a")
 
 
@@ -259,6 +263,48 @@ def test_deep_nesting_and_long_right_recursion_stay_within_the_ambiguity_limit(m
     matcher = Matcher(Vocabulary(BYTES), value)
     assert matcher.accept_bytes(b"[" * 5000 + b"1," * 20_000)
     assert matcher.completion() == [b"1" + b"]" * 5000]
+
+
+def test_a_runaway_grammar_harms_no_other(monkeypatch):
+    monkeypatch.setattr(limits, "grammar_bytes", 4 << 20)
+    vocabulary = Vocabulary(BYTES)
+    bystander = Matcher(vocabulary, pattern("[a-z]{1,50}"))
+    runaway = nodes.Difference(read_regex("(a|b)*a(a|b){30}"), read_regex("[abc]*a[ab]{30}"))
+    with pytest.raises(LimitError, match=r"raise constrain\.limits\.grammar_bytes"):
+        Matcher(vocabulary, runaway)
+    assert bystander.accept_bytes(b"hello")
+    for number in range(3000):
+        assert Matcher(
+            vocabulary, Literal(b"%d is a number, and the number is %d" % (number, number))
+        ).forced_bytes()
+
+
+def test_a_count_of_something_optional_is_not_unrolled(monkeypatch):
+    monkeypatch.setattr(limits, "ambiguity", 30)
+    matcher = Matcher(Vocabulary(BYTES), Repeat(Repeat(Literal(b"a"), 0, 1), 0, 10_000))
+    assert matcher.viable_length(b"a" * 10_001) == 10_000
+
+
+def test_a_taken_key_may_begin_another():
+    numbers = (nodes.OtherMember(read_regex("0|[1-9][0-9]*"), nodes.EMPTY),)
+    items = nodes.Members(
+        (nodes.NamedMember(b"0.5", nodes.EMPTY),), numbers, nodes.EMPTY, Literal(b","), False
+    )
+    matcher = Matcher(Vocabulary(BYTES), items)
+    assert matcher.accept_bytes(b"0.5,0,")
+    assert allowed(matcher) == set(b"123456789")
+
+
+def test_text_where_bytes_belong_and_a_wrong_limit_are_refused():
+    vocabulary = Vocabulary(BYTES)
+    matcher = Matcher(vocabulary, nodes.ANY_TEXT)
+    for method in (matcher.accept_bytes, matcher.viable_length, vocabulary.split, vocabulary.starting_with):
+        with pytest.raises(UsageError, match="expected bytes"):
+            method("a")
+    with pytest.raises(UsageError, match="one row for each"):
+        Matcher.fill_masks([matcher, matcher], np.zeros((8, 2), dtype=np.int32))
+    with pytest.raises(UsageError, match=r"limits\.ambiguity must be a number"):
+        limits.ambiguity = "many"
 
 
 def test_caches_stay_within_their_budget():

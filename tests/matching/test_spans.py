@@ -3,6 +3,7 @@
 import random
 import re
 
+from constrain._limits import limits
 from constrain.grammar import nodes
 from constrain.grammar.nodes import Choice, Literal, Marked, Repeat, Rule, Sequence, Terminal
 from constrain.grammar.regex import read_regex
@@ -45,6 +46,12 @@ def test_the_earlier_alternative_wins():
 def test_each_repetition_is_a_span():
     words = Repeat(Sequence((marked("[a-z]+", "word"), Repeat(Literal(b" "), 0, 1))))
     assert spans_of(words, b"one two") == [("word", b"one"), ("word", b"two")]
+
+
+def test_a_shared_span_that_can_end_anywhere_keeps_few_parses_alive(monkeypatch):
+    monkeypatch.setattr(limits, "ambiguity", 30)
+    word = marked("[a-z]+", "word")
+    assert spans_of(Sequence((word, Repeat(word))), b"a" * 5000) == [("word", b"a" * 5000)]
 
 
 def test_left_recursion_nests_to_the_left():

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 NATIVE := $(wildcard constrain/native/*.cpp constrain/native/*.hpp)
 TORCH ?= torch==2.13.0
 
@@ -26,14 +26,16 @@ $(VENV)/.dev: pyproject.toml | install
 	$(PIP) --no-deps llama-models mistral-common
 	touch $@
 
+# guidance pins an older llguidance, so it gets a folder of its own.
 $(VENV)/.peers: $(VENV)/.dev
-	$(PIP) llguidance guidance==0.3.1
+	$(PIP) llguidance
+	$(PIP) --upgrade --target $(VENV)/guidance guidance==0.3.1
 	$(PIP) --no-deps xgrammar apache-tvm-ffi
 	touch $@
 
 demo: install
 	$(BIN)/constrain audit recall --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--precisions fp16,int8,nf4 --entries 3 --limit 6 --out out/demo
+		--precisions fp16,int8,nf4 --entries 3 --limit 8 --out out/demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
@@ -65,7 +67,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --vocabulary llama4
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 150 --engines constrain llguidance xgrammar xgrammar-dynamic
 	$(BIN)/python -m bench.grammar_masks
-	$(BIN)/python -m bench.end_to_end
+	PYTHONPATH=$(VENV)/guidance $(BIN)/python -m bench.end_to_end
 
 clean:
 	rm -rf build out $(VENV)

@@ -142,7 +142,8 @@ def main() -> None:
         "| Work | Engine | Seconds | Times faster (range) | Passes | Tokens | Outside passes | As guidance |"
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    for key, title, program in (("tickets", "30 tickets", route), ("json", "16 extractions", extract)):
+    work = {"tickets": (f"{len(TICKETS)} tickets", route), "json": (f"{len(PEOPLE)} extractions", extract)}
+    for key, (title, program) in work.items():
         if arguments.only in (None, key):
             sides = {
                 "guidance": partial(time_guidance, theirs, partial(program, one_by_one), clock),

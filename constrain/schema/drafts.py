@@ -2,7 +2,7 @@
 
 from constrain.errors import SchemaError
 
-_DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
+_DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 _LATEST = 2020
 
 _SINCE_2019 = frozenset(
@@ -12,6 +12,7 @@ _SINCE_2019 = frozenset(
     ]
 )
 _LATER_KEYWORDS = {
+    2019: frozenset(["$dynamicRef", "prefixItems"]),
     7: _SINCE_2019,
     6: _SINCE_2019 | {"if"},
     4: _SINCE_2019 | {"if", "const", "contains", "propertyNames"},
@@ -20,12 +21,19 @@ _LATER_KEYWORDS = {
 
 def draft_of(document: object) -> int:
     """4, 6, 7, 2019 or 2020."""
-    uri = document.get("$schema") if isinstance(document, dict) else None
-    if not isinstance(uri, str):
-        return _LATEST
-    if "/draft-03/" in uri:
+    if "/draft-03/" in _dialect(document):
         raise SchemaError("#/$schema: draft 3 is not supported; drafts 4 to 2020-12 are")
-    return next((draft for name, draft in _DRAFTS.items() if name in uri), _LATEST)
+    return named_draft(document, _LATEST)
+
+
+def named_draft(raw: object, default: int) -> int:
+    uri = _dialect(raw)
+    return next((draft for name, draft in _DRAFTS.items() if name in uri), default) if uri else default
+
+
+def _dialect(raw: object) -> str:
+    uri = raw.get("$schema") if isinstance(raw, dict) else None
+    return uri if isinstance(uri, str) else ""
 
 
 def later_keywords(draft: int) -> frozenset[str]:

@@ -64,15 +64,11 @@ class Reader:
     """`bare_integers` keeps `1.0` from being an integer. `warnings` has one message per topic."""
 
     def __init__(self, document: Any, bare_integers: bool, lenient: bool) -> None:
-        draft = draft_of(document)
         self.effort = Effort()
         self.warnings: dict[str, str] = {}
         self._lenient = lenient
-        self._reference_alone = draft <= 7
-        self._later = later_keywords(draft)
-        self._bare = bare_integers or draft == 4
-        self._types = BARE_TYPE_LEAVES if self._bare else TYPE_LEAVES
-        self._references = References(document, draft)
+        self._bare_integers = bare_integers
+        self._references = References(document, draft_of(document))
         self._sources: dict[tuple[int, Scope], Source] = {}
         self._targets: dict[tuple[str, str, Scope], Term] = {}
         self._tags: dict[frozenset[str], Leaf] = {}
@@ -88,7 +84,7 @@ class Reader:
         """What a subschema says, with its own subschemas still unread."""
         self.effort.place = source.place
         if source.body is None:
-            if not self._later.isdisjoint(source.raw):
+            if not later_keywords(source.scope.draft).isdisjoint(source.raw):
                 self._drop_later_keywords(source)
             try:
                 source.body = self._body(source)
@@ -101,17 +97,18 @@ class Reader:
 
     def _drop_later_keywords(self, source: Source) -> None:
         """Validators ignore them. Under `oneOf` or `not`, enforcing them would let invalid values in."""
-        for keyword in filter(self._later.__contains__, source.raw):
+        later = later_keywords(source.scope.draft)
+        for keyword in filter(later.__contains__, source.raw):
             message = f"{source.place(keyword)} is ignored: the draft that $schema names has no such keyword"
             self.warnings.setdefault(keyword, message)
-        source.raw = {name: value for name, value in source.raw.items() if name not in self._later}
+        source.raw = {name: value for name, value in source.raw.items() if name not in later}
 
     def _read_without(self, source: Source, keyword: str) -> Term:
         dropped = {keyword}
         if keyword in (*_REFERENCES, "patternProperties"):
             # What these two cover depends on the keyword that is gone.
             dropped |= {*_UNEVALUATED} if keyword in _REFERENCES else {*_UNEVALUATED, "additionalProperties"}
-        if keyword not in source.raw or (keyword == "$ref" and self._reference_alone):
+        if keyword not in source.raw or (keyword == "$ref" and _is_reference_alone(source.scope)):
             return IGNORED
         source.raw = {name: value for name, value in source.raw.items() if name not in dropped}
         return All((self.read(source), IGNORED))
@@ -127,14 +124,16 @@ class Reader:
         keywords = _KEYWORDS.intersection(raw)
         if not keywords:
             return TRUE
+        if "$schema" in raw:
+            scope = self._references.enter(scope, raw)
         if keywords <= _SCALAR:
-            if (leaf := self._shared_leaf(raw, keywords)) is not None:
+            if (leaf := _shared_leaf(raw, keywords, self._is_bare(scope))) is not None:
                 return leaf
-        elif keywords in _TAG_KEYWORDS and (leaf := self._tag_leaf(raw)) is not None:
+        elif keywords in _TAG_KEYWORDS and (leaf := self._tag_leaf(raw, scope)) is not None:
             return leaf
         if self._references.id_keyword in raw:
             scope = self._references.enter(scope, raw)
-        if parent and "$ref" in keywords and (len(keywords) == 1 or self._reference_alone):
+        if parent and "$ref" in keywords and (len(keywords) == 1 or _is_reference_alone(scope)):
             # Skipping a bare reference lets all its uses share one term. `read` reports a bad one.
             with suppress(Unreadable):
                 return self._target("$ref", raw["$ref"], scope)
@@ -145,20 +144,12 @@ class Reader:
                 raise limits.exceeded("nesting", f"{source.place()}: the depth of this schema")
         return source
 
-    def _shared_leaf(self, raw: dict[str, Any], keywords: frozenset[str]) -> Leaf | None:
-        name = raw.get("type")
-        if not isinstance(name, str):
-            return None
-        if len(keywords) == 1:
-            return self._types.get(name)
-        try:
-            return scalar_leaf(self._bare, **{keyword: raw[keyword] for keyword in keywords})
-        except (Unreadable, TypeError):  # a wrong or unhashable value, which the long way reports
-            return None
+    def _is_bare(self, scope: Scope) -> bool:
+        return self._bare_integers or scope.draft == 4
 
-    def _tag_leaf(self, raw: dict[str, Any]) -> Leaf | None:
+    def _tag_leaf(self, raw: dict[str, Any], scope: Scope) -> Leaf | None:
         """A list of strings. These tell most branches apart, so they are made easy to compare."""
-        if "const" in raw and "const" in self._later:
+        if "const" in raw and "const" in later_keywords(scope.draft):
             return None
         values = raw["enum"] if "enum" in raw else [raw["const"]]
         if (
@@ -181,7 +172,7 @@ class Reader:
 
     def _body(self, source: Source) -> Term:
         raw = source.raw
-        if self._reference_alone and "$ref" in raw:
+        if "$ref" in raw and _is_reference_alone(source.scope):
             return self._target("$ref", raw["$ref"], source.scope)
         if _LOCAL.isdisjoint(raw):
             parts = [
@@ -204,7 +195,7 @@ class Reader:
     def _leaf(self, source: Source) -> Leaf:
         raw = source.raw
         shapes: dict[str, tuple[Shape, ...]] = {}
-        for kind, widest in read_types(raw, self._bare).items():
+        for kind, widest in read_types(raw, self._is_bare(source.scope)).items():
             if kind == "object" and not OBJECT_KEYWORDS.isdisjoint(raw):
                 found = read_object(source, self.child)
             elif kind == "array" and not ARRAY_KEYWORDS.isdisjoint(raw):
@@ -256,7 +247,26 @@ class Reader:
                 if keyword == "dependentSchemas" or isinstance(value, dict | bool):
                     present = only(ObjectShape({name: TRUE}, frozenset([name])))
                     then, absent = self.child(value, source, (keyword, name)), negate(present)
-                    yield Applied(Some((absent, then)), [[(present, then), (absent,)]])
+                    # The drafts with `unevaluated*` have no `dependencies`, so it evaluates nothing.
+                    splits = [[(present, then), (absent,)]] if keyword == "dependentSchemas" else []
+                    yield Applied(Some((absent, then)), splits)
+
+
+def _is_reference_alone(scope: Scope) -> bool:
+    """Whether the keywords beside a `$ref` are ignored."""
+    return scope.draft <= 7
+
+
+def _shared_leaf(raw: dict[str, Any], keywords: frozenset[str], bare: bool) -> Leaf | None:
+    name = raw.get("type")
+    if not isinstance(name, str):
+        return None
+    if len(keywords) == 1:
+        return (BARE_TYPE_LEAVES if bare else TYPE_LEAVES).get(name)
+    try:
+        return scalar_leaf(bare, **{keyword: raw[keyword] for keyword in keywords})
+    except (Unreadable, TypeError):  # a wrong or unhashable value, which the long way reports
+        return None
 
 
 def _declare_later(leaf: Leaf) -> list[Term]:

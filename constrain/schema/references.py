@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
 
+from constrain.schema.drafts import named_draft
 from constrain.schema.terms import Scope
 from constrain.schema.values import Unenforceable, Unreadable, describe
 
@@ -23,6 +24,7 @@ _MISSING = object()
 @dataclass(slots=True)
 class _Resource:
     uri: str
+    draft: int
     anchors: dict[str, Any] = field(default_factory=dict)
     dynamic: dict[str, Any] = field(default_factory=dict)
 
@@ -33,7 +35,7 @@ class References:
         self._draft = draft
         self.id_keyword = "id" if draft == 4 else "$id"
         self._scopes: dict[tuple[int, ...], Scope] = {}
-        self.root_scope = self._scopes[id(root),] = Scope(root)
+        self.root_scope = self._scopes[id(root),] = Scope(root, draft)
 
     def enter(self, scope: Scope, raw: Any) -> Scope:
         """The scope inside `raw`, a subschema met in `scope`."""
@@ -97,7 +99,7 @@ class References:
             return outer
         dynamic = self._dynamic(outer) if self._draft > 7 else ()
         key = (id(resource), *(hash((name, id(owner))) for name, owner in dynamic))
-        return self._scopes.setdefault(key, Scope(resource, dynamic))
+        return self._scopes.setdefault(key, Scope(resource, self._info(resource).draft, dynamic))
 
     def _dynamic(self, scope: Scope) -> tuple[tuple[str, Any], ...]:
         """For each dynamic anchor, the outermost resource on the way here that has it."""
@@ -105,7 +107,7 @@ class References:
         return tuple((name, owners[name]) for name in sorted(owners))
 
     def _info(self, resource: Any) -> _Resource:
-        return self._index[0].get(id(resource)) or _Resource("")
+        return self._index[0].get(id(resource)) or _Resource("", self._draft)
 
     @cached_property
     def _index(self) -> tuple[dict[int, _Resource], dict[str, Any]]:
@@ -113,14 +115,15 @@ class References:
         resources: dict[int, _Resource] = {}
         by_uri: dict[str, Any] = {}
         seen = set()
-        stack = [(self._root, _Resource(""))]
+        stack = [(self._root, _Resource("", self._draft))]
         while stack:
             raw, resource = stack.pop()
             if id(raw) in seen:
                 continue
             seen.add(id(raw))
             if self._starts_resource(raw):
-                resource = _Resource(_joined(resource.uri, raw[self.id_keyword].partition("#")[0]))
+                uri = _joined(resource.uri, raw[self.id_keyword].partition("#")[0])
+                resource = _Resource(uri, named_draft(raw, resource.draft))
             if raw is self._root or self._starts_resource(raw):
                 resources[id(raw)] = resource
                 by_uri.setdefault(resource.uri, raw)

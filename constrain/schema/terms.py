@@ -113,9 +113,10 @@ class Names(Term):
 
 @dataclass(slots=True, eq=False)
 class Scope:
-    """Where references start from: the enclosing schema with an `$id`, and the dynamic anchors in force."""
+    """Where references start from: the enclosing schema with an `$id`, its draft, and the dynamic anchors."""
 
     resource: Any
+    draft: int
     dynamic: tuple[tuple[str, Any], ...] = ()
 
 

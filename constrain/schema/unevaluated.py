@@ -67,6 +67,8 @@ def unevaluated(root: Source, keyword: str, reader: "Reader") -> Term:
         return found
 
     def cases(source: Source) -> list[_Case]:
+        if "$ref" in source.raw and source.scope.draft <= 7:
+            return passing((reader.read(source),))
         found = [_evaluated_here(source, keyword, reader.child)]
         if found[0].everything or (keyword in source.raw and source is not root):
             return [_Case(everything=True)]
@@ -89,7 +91,8 @@ def _evaluated_here(source: Source, keyword: str, child: Child) -> _Case:
         )
         return _Case((), "additionalProperties" in raw, tuple(mapping_at(raw, "properties")), patterns)
     first, rest = item_keywords(raw)
-    contained = (subschema_at(source, "contains", child),) if "contains" in raw else ()
+    counts = "contains" in raw and source.scope.draft > 2019
+    contained = (subschema_at(source, "contains", child),) if counts else ()
     return _Case((), rest in raw, first_items=len(list_at(raw, first)), contained=contained)
 
 

@@ -98,6 +98,36 @@ def test_old_drafts_spell_tuples_and_dependencies_differently():
     )
 
 
+def test_draft_2019_has_no_prefix_items_and_its_contains_evaluates_nothing():
+    draft = {"$schema": "https://json-schema.org/draft/2019-09/schema"}
+    with pytest.warns(UserWarning, match="#/prefixItems is ignored"):
+        check(draft | {"prefixItems": [{"type": "string"}], "items": {"type": "integer"}}, ["[1]"], ['["a"]'])
+    check(draft | {"contains": {"type": "string"}, "unevaluatedItems": False}, ["1"], ['["a"]'])
+
+
+def test_dependencies_evaluate_nothing():
+    schema = {"properties": {"a": True}, "unevaluatedProperties": False}
+    rule = {"a": {"properties": {"b": True}}}
+    check(schema | {"dependencies": rule}, ['{"a":1}'], ['{"a":1,"b":1}'])
+    check(schema | {"dependentSchemas": rule}, ['{"a":1,"b":1}'], ['{"b":1}'])
+
+
+def test_an_embedded_document_keeps_its_own_draft():
+    latest = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    small = {"$id": "urn:small", "items": {"$ref": "#/$defs/n", "maximum": 5}, "$defs": {"n": {"minimum": 0}}}
+    check(DRAFT_7 | {"items": latest | small}, ["[[5]]"], ["[[6]]", "[[-1]]"])
+    check({"$ref": "urn:small", "$defs": {"small": DRAFT_7 | small}}, ["[6]"], ["[-1]"])
+    old = {"$schema": "http://json-schema.org/draft-04/schema#", "$id": "urn:old", "type": "integer"}
+    check({"prefixItems": [old, {"type": "integer"}]}, ["[1,1.0]"], ["[1.0]"])
+    named = {"a": {"properties": {"a": True}}}
+    old = DRAFT_7 | {"$id": "urn:old", "$ref": "#/$defs/a", "properties": {"b": True}, "$defs": named}
+    check(
+        {"allOf": [{"$ref": "urn:old"}], "$defs": {"old": old}, "unevaluatedProperties": False},
+        ['{"a":1}'],
+        ['{"b":1}'],
+    )
+
+
 def test_a_keyword_of_a_later_draft_is_ignored_with_a_warning():
     schema = {"oneOf": [{"const": "a"}, {"enum": ["a", "b"]}]}
     check(DRAFT_7 | schema, ['"b"'], ['"a"', "1"])

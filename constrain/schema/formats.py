@@ -16,7 +16,9 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
+_LOCAL_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?"
+_TIME = f"{_LOCAL_TIME}([zZ]|[+-]{_MINUTE})"
+LOCAL_DATE_TIME = f"{_DATE}[tT]{_LOCAL_TIME}"
 _HOURS = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
 _DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_HOURS})?|{_HOURS}|#W)".replace("#", "[0-9]+")
 
@@ -116,7 +118,8 @@ def _patterns() -> dict[str, str]:
         "relative-json-pointer": f"(0|[1-9][0-9]*)(#|{_POINTER})",
         "regex": _regex(),
         "uuid": _uuid(),
-        # pydantic's names for its UUID types
+        # pydantic's own names
+        "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
         **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     }
 

@@ -3,15 +3,11 @@
 import json
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from constrain.errors import MatchError, SchemaError
 from constrain.grammar.depth import deeply
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
 
 
 def is_python_type(schema: object) -> bool:
@@ -35,15 +31,14 @@ def load_document(schema: object) -> Any:
             return _parse(schema.read_bytes())
         except OSError as error:
             raise SchemaError(f"cannot read the schema {schema}: {error.strerror}") from None
-    from pydantic import PydanticUndefinedAnnotation, PydanticUserError
+    from constrain.schema.python_types import document_of
 
-    try:
-        return _adapter(schema).json_schema()
-    except (PydanticUserError, PydanticUndefinedAnnotation) as error:
-        raise _not_a_type(schema, error) from None
+    return document_of(schema)
 
 
 def _parse(text: str | bytes | bytearray) -> Any:
+    if isinstance(text, str) and text.endswith(".json") and "\n" not in text:
+        raise SchemaError(f"a string is the schema's own text; for a file, pass Path({text[-80:]!r})")
     try:
         # From bytes, `json` itself finds the encoding and drops a byte order mark.
         return json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text, parse_float=Decimal)
@@ -55,42 +50,15 @@ def _parse(text: str | bytes | bytearray) -> Any:
         raise SchemaError(f"the schema is not JSON: {str(error)[:100]}") from None
 
 
-def _not_a_type(schema: object, error: Exception) -> SchemaError:
-    reason = str(error).splitlines()[0][:200]
-    return SchemaError(
-        f"pydantic makes no schema of {getattr(schema, '__name__', type(schema).__name__)}: {reason}"
-    )
-
-
-def _adapter(schema: Any) -> "TypeAdapter[Any]":
-    from pydantic import PydanticUserError, TypeAdapter
-
-    if isinstance(schema, TypeAdapter):
-        return schema
-    if not callable(schema) and type(schema).__module__ not in ("types", "typing", "typing_extensions"):
-        raise SchemaError(
-            f"a schema is a dict, a bool, JSON text, a path or a type, not a {type(schema).__name__} object"
-        )
-    try:
-        return _class_adapter(schema) if isinstance(schema, type) else TypeAdapter(schema)
-    except PydanticUserError as error:
-        raise _not_a_type(schema, error) from None
-
-
-@lru_cache(maxsize=128)
-def _class_adapter(cls: type) -> "TypeAdapter[Any]":
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(cls)
-
-
 def value_reader(schema: object) -> Callable[[str], object]:
     """A function from generated text to its value: an instance for a Python type, else plain JSON data."""
     if not is_python_type(schema):
         return _read_data
     from pydantic import ValidationError
 
-    adapter = _adapter(schema)
+    from constrain.schema.python_types import adapter_of
+
+    adapter = adapter_of(schema)
 
     def read_instance(text: str) -> object:
         try:

@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import datetime
 import enum
+import ipaddress
 import json
 import random
 import subprocess
 import sys
+import typing
 import uuid
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -65,6 +67,25 @@ class Dog:
     tags: set[str]
 
 
+class Square(pydantic.BaseModel):
+    kind: Literal["square"] = "square"
+    side: int
+
+
+class Dot(pydantic.BaseModel):
+    kind: Literal["dot"] = "dot"
+
+
+class Standard(typing.TypedDict):
+    count: int
+    more: typing.NotRequired[list["Standard"]]
+
+
+@dataclasses.dataclass
+class Holder:
+    held: Standard
+
+
 class Point(TypedDict):
     at: tuple[int, Annotated[float, pydantic.Field(gt=0, le=1)]]
 
@@ -82,12 +103,57 @@ class Point(TypedDict):
         (pydantic.UUID4, uuid.UUID),
         (datetime.datetime, datetime.datetime),
         (Annotated[Decimal, pydantic.Field(ge=0)] | str, Decimal | str),
+        (Annotated[Square | Dot, pydantic.Field(discriminator="kind")], Square | Dot),
+        (Standard, dict),
+        (list[Holder], list),
+        (Decimal, Decimal),
+        (pydantic.condecimal(gt=0, max_digits=5, decimal_places=2), Decimal),
+        (pydantic.condecimal(max_digits=3), Decimal),
+        (pydantic.NaiveDatetime, datetime.datetime),
+        (pydantic.IPvAnyAddress, ipaddress.IPv4Address | ipaddress.IPv6Address),
     ],
 )
 def test_python_types_read_back_whatever_is_generated(schema, result):
     grammar, read, rng = compile_schema(schema), value_reader(schema), random.Random(0)
     for _ in range(10):
         assert isinstance(read(walk(BYTES, grammar, rng, 80).decode()), result)
+
+
+@pytest.mark.parametrize(
+    ("schema", "accepted", "rejected"),
+    [
+        (dict[int, int], '{"-1":1}', '{"a":1}'),
+        (dict[float, int], '{"1.5":1}', '{"":1}'),
+        (dict[bool, int], '{"true":1}', '{"a":1}'),
+        (dict[Size, int], '{"2":1}', '{"3":1}'),
+        (dict[pydantic.constr(pattern="^a+$"), int], '{"aa":1}', '{"b":1}'),
+        (Decimal, '"1.50"', '"a"'),
+        (pydantic.condecimal(decimal_places=2), "1.25", "1.255"),
+        (pydantic.condecimal(max_digits=4, decimal_places=2), "-99.99", "100"),
+        (pydantic.HttpUrl, '"https://example.org/a?b"', '"ftp://example.org"'),
+    ],
+)
+def test_what_pydantic_refuses_is_left_out_though_its_schema_allows_it(schema, accepted, rejected):
+    check(schema, [accepted], [rejected])
+    value_reader(schema)(accepted)
+    with pytest.raises(MatchError):
+        value_reader(schema)(rejected)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="pydantic takes any TypedDict there")
+def test_a_standard_typed_dict_that_forgot_its_bases_is_refused():
+    class Derived(Standard):
+        name: str
+
+    with pytest.raises(SchemaError, match="typing_extensions"):
+        compile_schema(Derived)
+    with pytest.raises(pydantic.PydanticUserError):
+        pydantic.TypeAdapter(Standard)
+
+
+def test_a_file_name_in_a_string_gets_a_hint():
+    with pytest.raises(SchemaError, match=r"pass Path\('a/b.json'\)"):
+        compile_schema("a/b.json")
 
 
 def test_a_validator_that_the_schema_cannot_see_gives_a_typed_error():

@@ -2,10 +2,13 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from constrain.errors import GrammarError, UsageError
+
+_FILE_NAME = re.compile(r"([A-Za-z]:)?[^\n:]+\.(lark|gbnf)")
 
 
 class Source(NamedTuple):
@@ -29,6 +32,8 @@ class Source(NamedTuple):
 def read_source(source: str | os.PathLike[str]) -> Source:
     """A string is the grammar itself, and a path names its file."""
     if isinstance(source, str):
+        if _FILE_NAME.fullmatch(source):
+            raise GrammarError(f"a string is the grammar's own text; for a file, pass Path({source[-80:]!r})")
         return Source(source.removeprefix("\ufeff"))
     if not isinstance(source, os.PathLike):
         raise UsageError(f"a grammar must be a string or a pathlib.Path, not {type(source).__name__}")

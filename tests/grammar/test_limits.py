@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from constrain import LimitError, gbnf, gbnf_to_lark, lark, limits
+from constrain import GrammarError, LimitError, UsageError, gbnf, gbnf_to_lark, lark, limits
 from constrain.grammar.regex import read_ecmascript, read_regex
 from tests.grammar.fuzzing import READERS, fault_in, mutant
 from tests.grammar.walks import accepts
@@ -83,3 +83,15 @@ def test_damaged_input(reader):
     for _ in range(250):
         text = mutant(reader, rng)
         assert fault_in(reader, text, rng) is None, text
+
+
+@pytest.mark.parametrize(("reader", "name"), [(lark, "my grammars/sql.lark"), (gbnf, "C:/a.gbnf")])
+def test_a_file_name_in_a_string_gets_a_hint(reader, name):
+    with pytest.raises(GrammarError, match="for a file, pass Path"):
+        reader(name)
+
+
+@pytest.mark.parametrize("argument", ["start", "base_path"])
+def test_a_list_where_lark_itself_takes_one_is_refused(argument):
+    with pytest.raises(UsageError, match=argument):
+        lark('start: "a"', **{argument: ["start"]})

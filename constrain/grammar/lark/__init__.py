@@ -11,7 +11,7 @@ from typing import Any
 from lark import Lark
 from lark.exceptions import LarkError, UnexpectedInput
 
-from constrain.errors import UnsatisfiableError
+from constrain.errors import UnsatisfiableError, UsageError
 from constrain.grammar.budget import Budget
 from constrain.grammar.depth import deeply
 from constrain.grammar.lark import trees
@@ -102,6 +102,10 @@ def read_lark(
     word. `compile_schema` makes the tree of a `%json`, and `apply_options` that of a rule with options for
     decoding; without them, these are refused.
     """
+    if not isinstance(start, str):
+        raise UsageError(f"start must be the name of one rule, not {type(start).__name__}")
+    if not isinstance(base_path, str | os.PathLike | None):
+        raise UsageError(f"base_path must be the path of one folder, not {type(base_path).__name__}")
     text = read_source(source)
     folder = Path(base_path) if base_path is not None else text.path.parent if text.path else None
     return deeply(

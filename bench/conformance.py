@@ -1,5 +1,7 @@
 """How much of JSON Schema each engine gets right: MaskBench, the official suite, and random walks.
 
+The shipped grammars are walked too, and checked against lark.
+
 A schema passes if every valid instance is accepted to its end and no invalid one is. A refusal passes only
 where nothing is valid. The exit status is 1 if constrain misses a target.
 """
@@ -18,6 +20,7 @@ from typing import Any
 
 from bench.engines import Engine, LLGuidance, Refused, XGrammar
 from bench.schema_walks import DeadEnd, judge, walk
+from bench.shipped_grammars import report_grammars
 from bench.vocabularies import Tokenizer, load_tokenizer
 from constrain.errors import ConstrainError, ConstrainWarning
 from constrain.matching import Matcher, Vocabulary
@@ -149,7 +152,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--xgrammar-sample", type=int, default=500, help="MaskBench schemas for xgrammar")
     parser.add_argument("--walks", type=int, default=2000, help="schemas to walk through")
-    parser.add_argument("--quick", action="store_true", help="no peers, any key order only, 300 walks")
+    parser.add_argument("--grammar-walks", type=int, default=300, help="walks through each shipped grammar")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="no peers, any key order only, 300 walks, and 10 for each grammar",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--verbose", action="store_true", help="list the schemas that constrain does not pass"
@@ -157,6 +165,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.quick:
         arguments.peers, arguments.walks = [], min(arguments.walks, 300)
+        arguments.grammar_walks = min(arguments.grammar_walks, 10)
     return arguments
 
 
@@ -199,7 +208,10 @@ def main() -> int:
         ):
             engine = XGrammar(tokenizer, dynamic=True, key_order=order)
             report(title, f"xgrammar, {order} order", cases, peer(engine, tokenizer))
-    return int(random_walks(maskbench, vocabulary, arguments.walks, arguments.seed) > 0 or missed)
+    faults = random_walks(maskbench, vocabulary, arguments.walks, arguments.seed)
+    print()
+    faults += report_grammars(arguments.grammar_walks, arguments.seed)
+    return int(faults > 0 or missed)
 
 
 if __name__ == "__main__":

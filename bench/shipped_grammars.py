@@ -6,33 +6,55 @@ python -m bench.shipped_grammars --walks 300
 import argparse
 import random
 import sys
+from pathlib import Path
 
 import lark
 
+import constrain
 from constrain import grammars
 from tests.grammar.checkers import CHECKERS, FAVOURITES
 from tests.grammar.oracle import lark_accepts
-from tests.grammar.walks import walk
+from tests.grammar.walks import accepts, walk
 
 
-def count_failures(name: str, walks: int, seed: int) -> tuple[int, int]:
-    """How many texts lark refuses, and how many the consumer does. A dead end raises."""
+def count_failures(name: str, walks: int, seed: int) -> tuple[int, int, int]:
+    """How many walks meet a dead end, how many texts lark refuses, and how many the consumer does."""
     parameters = grammars.samples(name).parameters
     grammar = grammars.load(name, **parameters)
     parser = lark.Lark(grammars.source(name, **parameters), lexer="dynamic_complete", ambiguity="forest")
     rng = random.Random(seed)
-    by_lark = by_consumer = 0
+    dead_ends = by_lark = by_consumer = 0
     for _ in range(walks):
-        text = walk(grammar, rng, rng.choice([5, 20, 80]), FAVOURITES[name])
+        try:
+            text = walk(grammar, rng, rng.choice([5, 20, 80]), FAVOURITES[name])
+        except AssertionError as error:
+            dead_ends += 1
+            print(f"  {name}: {error}", file=sys.stderr)
+            continue
         if not lark_accepts(parser, text):
             by_lark += 1
-            print(f"lark refuses {text!r}")
+            print(f"  {name}: lark refuses {text!r}", file=sys.stderr)
         try:
             CHECKERS[name](text, **parameters)
         except Exception as error:
             by_consumer += 1
-            print(f"{error}: {text!r}")
-    return by_lark, by_consumer
+            print(f"  {name}: {error}: {text!r}", file=sys.stderr)
+    return dead_ends, by_lark, by_consumer
+
+
+def report_grammars(walks: int, seed: int) -> int:
+    """Prints a row for each grammar, and gives the number of faults."""
+    lark_files = constrain.lark(Path(lark.__file__).with_name("grammars") / "lark.lark")
+    print("| Grammar | Walks | Dead ends | Refused by lark | By its consumer | Its file matches lark.lark |")
+    print("|---|--:|--:|--:|--:|---|")
+    faults = 0
+    for name in grammars.NAMES:
+        failures = count_failures(name, walks, seed)
+        matches = accepts(lark_files, grammars.source(name))
+        cells = [name, walks, *failures, "yes" if matches else "no"]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        faults += sum(failures) + (not matches)
+    return faults
 
 
 def main() -> int:
@@ -40,13 +62,7 @@ def main() -> int:
     parser.add_argument("--walks", type=int, default=300, help="for each grammar")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    failed = False
-    print(f"{'grammar':12}{'walks':>8}{'refused by lark':>18}{'by its consumer':>18}")
-    for name in grammars.NAMES:
-        by_lark, by_consumer = count_failures(name, arguments.walks, arguments.seed)
-        print(f"{name:12}{arguments.walks:8}{by_lark:18}{by_consumer:18}", flush=True)
-        failed |= bool(by_lark or by_consumer)
-    return int(failed)
+    return int(report_grammars(arguments.walks, arguments.seed) > 0)
 
 
 if __name__ == "__main__":

@@ -40,11 +40,6 @@ class Transformers(Model):
         def load(**rest: Any) -> Backend:
             from constrain.backends.transformers import TransformersBackend
 
-            if (device := rest.pop("device", None)) is not None:
-                if isinstance(model, str | os.PathLike):
-                    rest.setdefault("device_map", device)
-                else:
-                    model.to(device)
             return TransformersBackend(model, tokenizer, precision=precision, exact=exact, **rest)
 
         _start(self, load, options)

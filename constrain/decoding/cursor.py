@@ -182,10 +182,10 @@ class Cursor:
     def feed_special(self, token: int) -> bool:
         return self._move(token, len(self._vocabulary.tokens[token]))
 
-    def close(self, span: OpenSpan) -> None:
-        """Keep only the parses in which the span closes here."""
+    def close(self, span: OpenSpan) -> bool:
+        """Keep only the parses in which the span closes here. False if there are none."""
         self._whole.pin(span.node, span.start)
-        self._move(Boundary(span.node, True), 0, only=span.inside)
+        return self._move(Boundary(span.node, True), 0, only=span.inside)
 
     def enter_any(self, nodes: Sequence[Marked]) -> bool:
         """Keep only the parses in which the first of these nodes that can open here does so."""

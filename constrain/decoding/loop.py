@@ -22,6 +22,7 @@ from constrain.decoding.scoring import OptionScores, OptionTree
 from constrain.decoding.settings import Settings
 from constrain.decoding.tape import State
 from constrain.decoding.writer import Writer
+from constrain.errors import MatchError
 from constrain.grammar.nodes import Marked, Node
 
 _SMALL_TREE = 32
@@ -54,7 +55,7 @@ class Decoder:
     def run(self, *, batched: bool = False) -> Machine[None]:
         if batched:
             yield from self._score_ahead()
-        while True:
+        while not self.writer.stuck:
             if due := self._due_for_scoring():
                 yield from self._choose_by_score(*due)
             elif self.writer.done:
@@ -65,6 +66,9 @@ class Decoder:
                 yield from self._heal()
             else:
                 yield from self._pick(self._candidates())
+        # An audit wants the steps of a faulty run, to name the cause.
+        if self.writer.stuck and not self._inspect:
+            raise MatchError("the mask allowed a token that the grammar rejects; please report this as a bug")
         self.output.finish_healing()
         self._reader.forget()
 

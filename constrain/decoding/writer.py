@@ -31,6 +31,8 @@ class Writer:
         self._backend, self._vocabulary = backend, backend.vocabulary
         self._cursor, self._output = cursor, output
         self._ended = False
+        self.stuck = False
+        """A pick neither went on with the text nor ended anything, which only a wrong mask can cause."""
         self._begun_stop: Sighting | None = None
         self.ended_freely = False
         """Whether the text ends where the model or a budget ended it, with nothing forced since."""
@@ -159,10 +161,9 @@ class Writer:
         self._output.finish_healing()
         self._begun_stop, self.ended_freely = None, True
         if not isinstance(span, OpenSpan):
-            assert cursor.matcher.can_end
-            self._ended = True
+            self._ended, self.stuck = True, not cursor.matcher.can_end
         elif span.start < cursor.offset or not cursor.has_closed(span.node):
-            cursor.close(span)
+            self.stuck = not cursor.close(span)
         else:
             self._leave_repeat(span.node)
 

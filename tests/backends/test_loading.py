@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from constrain import models
 from constrain.backends.base import Feed
 from constrain.backends.precisions import PRECISIONS
 from constrain.backends.transformers import TransformersBackend, int8
@@ -165,3 +166,21 @@ def test_a_real_model_gives_the_bits_of_generate(smollm):
         feed = feed.then([logits.best()[0]])
     assert smollm.vocabulary.tokens[feed.ids[len(prompt)]] == b" Paris"
     assert len(smollm.identity.revision) == 40
+
+
+def test_models_that_differ_only_in_4_bit_weights_have_different_identities():
+    model = tiny_model(precision="nf4")
+    before = TransformersBackend(model, tiny_tokenizer()).identity
+    model.model.layers[0].mlp.up_proj.weight.quant_state.absmax *= 2
+    assert TransformersBackend(model, tiny_tokenizer()).identity != before
+
+
+def test_a_device_or_flag_is_honoured_or_refused():
+    with pytest.raises(UsageError, match="device or device_map"):
+        models.Transformers(tiny_folder(), tiny_tokenizer(), device="cpu", device_map="cpu")
+    with pytest.raises(ModelError, match="cannot move the model to 'banana'"):
+        models.Transformers(tiny_model(), tiny_tokenizer(), device="banana")
+    with pytest.raises(UsageError, match="exact must be True or False"):
+        tiny_backend(exact="no")
+    with pytest.raises(UsageError, match="chat_template must be"):
+        tiny_backend(chat_template=3)

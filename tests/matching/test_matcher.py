@@ -1,6 +1,7 @@
 """The matcher's interface: special tokens, EOS, odd vocabularies, bad arguments and limits."""
 
 import os
+import signal
 import subprocess
 import threading
 
@@ -220,6 +221,15 @@ def test_a_search_that_is_too_large_names_its_limit(monkeypatch):
         Matcher(Vocabulary(BYTES), same)
 
 
+@pytest.fixture
+def default_ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
 def test_ctrl_c_interrupts_a_search():
     """Left to run to its limit, this search fills hundreds of megabytes."""
     endless = nodes.Difference(read_regex("(a|b)*a(a|b){30}"), read_regex("[abc]*a[ab]{30}"))

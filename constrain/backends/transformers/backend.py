@@ -64,6 +64,10 @@ class TransformersBackend:
     ) -> None:
         if precision is not None:
             check_precision(precision)
+        if not isinstance(exact, bool):
+            raise UsageError(f"exact must be True or False, not {exact!r}")
+        if not isinstance(chat_template, str | None):
+            raise UsageError(f"chat_template must be Jinja text, not {type(chat_template).__name__}")
         loading.check_threshold(int8_threshold, precision)
         _check_size("cache_bytes", cache_bytes, 0)
         _check_size("context_size", 2 if context_size is None else context_size, 2)

@@ -49,12 +49,26 @@ def _hash_weights(model: Any) -> str:
     digest = blake2b(f"{model.dtype} {getattr(settings, 'llm_int8_threshold', '')}".encode(), digest_size=8)
     for name, parameter in model.named_parameters():
         digest.update(name.encode())
-        # bitsandbytes repacks 4-bit weights for the CPU at their first use, so their bytes are no identity.
-        if not parameter.is_meta and parameter.dtype != torch.uint8:
+        if parameter.is_meta:
+            continue
+        if (state := getattr(parameter, "quant_state", None)) is not None:
+            digest.update(_summed_scales(state).hex().encode())
+        else:
             values = parameter.data.reshape(-1)
             sample = values[:: len(values) // _SAMPLED_WEIGHTS + 1]
             digest.update(sample.float().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _summed_scales(state: Any) -> float:
+    """What survives of a 4-bit weight when bitsandbytes repacks it for the CPU, at its first use."""
+    scales = state.absmax
+    if state.nested:
+        from bitsandbytes.functional import dequantize_blockwise
+
+        scales = dequantize_blockwise(scales, state.state2) + state.offset
+    # In float64 the sum of such short numbers is exact, so their order does not matter.
+    return float(scales.to(torch.bfloat16).cpu().double().sum())
 
 
 def vocabulary_of(model: Any, tokenizer: Any, width: int) -> Vocabulary:

@@ -52,12 +52,17 @@ def load(
             f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
         )
     _check_decoder(model.config, type(model).__name__)
+    options = dict(options)
+    device = options.pop("device", None)
     if unusable := [*options, *["int8_threshold"] * (int8_threshold is not None)]:
         raise UsageError(f"{unusable[0]} applies only when a model is loaded by name")
     if precision not in (None, precision_of(model)):
         raise UsageError(f"the loaded model is {precision_of(model)}; for {precision}, pass the model's name")
     if tokenizer is None and not model.config.name_or_path:
         raise UsageError("this model has no name to find its tokenizer by: pass the tokenizer too")
+    if device is not None:
+        with model_errors(f"move the model to {device!r}"):
+            model.to(device)
     # Dropout would make every pass differ.
     return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
 

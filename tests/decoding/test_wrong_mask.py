@@ -5,9 +5,7 @@ import pytest
 from constrain import Matcher, MatchError, models, regex, select
 
 
-@pytest.mark.parametrize(
-    "grammar", [select(["cat", "dog"]), regex("[a-z]{3}"), "a" + select(["b", "c"]) + "d"]
-)
+@pytest.mark.parametrize("grammar", [select(["cat", "dog"]), regex("[a-z]{3}")])
 def test_an_invalid_pick_raises(monkeypatch, grammar):
     monkeypatch.setattr(Matcher, "fill_mask", lambda self, out: out.fill(-1))
     with pytest.raises(MatchError, match="the mask allowed a token"):

@@ -3,12 +3,13 @@
 Runs are paired by precision and by their case's prompt and constraint, so ids may be renumbered.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from constrain.audit.cases import Case
-from constrain.audit.records import Baseline, Change, Overview, Report, Result, Run
+from constrain.audit.records import Baseline, Change, Overview, Report, Result, Run, Step
 from constrain.audit.wording import counted, nats, quoted
-from constrain.errors import ReportError
+from constrain.errors import ConstrainWarning, ReportError
 
 
 def check_overlap(old: Report, cases: Sequence[Case], precisions: Sequence[str]) -> None:
@@ -46,7 +47,8 @@ def compare(old: Report, new: Overview, results: Iterable[Result], path: str) ->
     if unpaired:
         notes.append(f"not in the baseline: {counted(unpaired, 'run')}")
     if (dropped := sum(len(result.runs) for result in old.results) - compared) > 0:
-        notes.append(f"only in the baseline: {counted(dropped, 'run')}")
+        notes.append(f"only in the baseline, and so not checked: {counted(dropped, 'run')}")
+        warnings.warn(notes[-1], ConstrainWarning, stacklevel=2)
     return Baseline(path=path, created=old.created, compared=compared, changes=changes, notes=notes)
 
 
@@ -97,12 +99,18 @@ def _swing(before: Run, after: Run) -> float | None:
     """How far two tokens moved against each other where the runs part. None if no close call parted them."""
     for old, new in zip(before.steps, after.steps, strict=False):
         if old.pick.choice != new.pick.choice:
-            if old.margin is None or new.margin is None:
+            rivals = {old.pick.choice, new.pick.choice}
+            # A margin is over the runner-up, and says nothing of a third token.
+            if old.margin is None or new.margin is None or not _top_two(old) == _top_two(new) == rivals:
                 return None
             # If the scorer's top stayed, a run left it, which takes one margin's worth of noise and not two.
             top_moved = old.top_valid.choice != new.top_valid.choice
             return old.margin + new.margin if top_moved else max(old.margin, new.margin)
     return None
+
+
+def _top_two(step: Step) -> set[int | None]:
+    return {token.choice for token in (step.top_valid, step.runner_up) if token}
 
 
 def _facts(report: Overview) -> dict[str, object]:

@@ -28,6 +28,8 @@ def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, A
         return suite(source)
     if isinstance(source, str | os.PathLike):
         return read_cases(source)
+    if not isinstance(source, Iterable):
+        raise CaseError(f"cases must be a suite's name, a file or a list, not {type(source).__name__}")
     ignored: set[str] = set()
     cases = _checked(((f"case {number}", row) for number, row in enumerate(source, 1)), ignored)
     _warn_of(ignored, "cases")
@@ -146,7 +148,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _known_fields(row: Any, ignored: set[str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise CaseError(f"a case must be an object, not {repr(row)[:40]}")
-    names = [(key.strip().lower(), value) for key, value in row.items()]
+    names = [(str(key).strip().lower(), value) for key, value in row.items()]
     fields = _without_repeats([("select" if name == "options" else name, value) for name, value in names])
     for name in fields.keys() - set(_FIELDS) - ignored:
         for meant in difflib.get_close_matches(

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from constrain.errors import CaseError, GrammarError
 from constrain.grammar.nodes import Node, Options
 from constrain.grammar.regex import read_regex
-from constrain.matching import text_matcher
+from constrain.matching import Matcher, text_matcher
 from constrain.schema import compile_schema
 
 CONSTRAINTS = ("select", "regex", "schema", "lark")
@@ -91,13 +91,13 @@ class Case(BaseModel):
         return compile_schema(self.json_schema)
 
     def check(self) -> None:
-        """Raise `CaseError` if the constraint is broken or `expected` is no option or no JSON."""
+        """Raise `CaseError` if the constraint is broken or `expected` does not fit it."""
         if self.select is not None:
             if self.expected is not None and not any(map(self.is_right, self.select)):
                 raise CaseError(f"expected {self.expected!r} is not one of the options")
             return
         try:
-            text_matcher(self.grammar())
+            matcher = text_matcher(self.grammar())
         except GrammarError as error:
             raise CaseError(f"{self.kind}: {error}") from error
         if (
@@ -106,6 +106,11 @@ class Case(BaseModel):
             and _leading_json(self.expected) is None
         ):
             raise CaseError(f"expected {self.expected[:60]!r} is not JSON")
+        if self.json_schema is None and self.expected is not None:
+            blanks = ("", " ", "\n")
+            padded = (before + self.expected.strip() + after for before in blanks for after in blanks)
+            if not any(_matches(matcher.fork(), text) for text in (self.expected, *padded)):
+                raise CaseError(f"expected {self.expected[:60]!r} does not satisfy the {self.kind}")
 
     def respell(self, text: str) -> str:
         """`text` as the grammar would lay it out: with its option's outer whitespace, or as plain JSON."""
@@ -134,6 +139,10 @@ class Case(BaseModel):
         text, expected = text.lstrip(), self.expected.strip()
         runs_on = expected[-1:].isalnum() and text[len(expected) :][:1].isalnum()
         return text.startswith(expected) and not runs_on
+
+
+def _matches(matcher: Matcher, text: str) -> bool:
+    return matcher.accept_bytes(text.encode()) and matcher.can_end
 
 
 def first_problem(error: ValidationError) -> str:

@@ -14,7 +14,7 @@ Finding = tuple[Cause, str]
 
 _LITTLE_MASS = 0.5
 _BEYOND_ROUNDING = 2.0
-"""A shift of more nats than this is several times what any precision was seen to cause."""
+"""A shift of more nats than this is too large to put down to rounding."""
 
 
 def check_pick(
@@ -35,6 +35,9 @@ def check_pick(
         bound = bound or position.is_valid(step.free_top.id)
         if bound and run is not None and step.top_valid.choice != step.pick.choice:
             return Cause.NUMERICS, _other_logits(step, shift(scored, run))
+    if run is not None and (moved := max(shift(scored, run), shift(run, scored))) > _BEYOND_ROUNDING:
+        detail = f"The run's logits lie {nats(moved)} nats from a fresh pass's: suspect a stale cache."
+        return Cause.NUMERICS, detail
     if exact and run is not None and not np.array_equal(run, scored):
         return (
             Cause.NUMERICS,

@@ -99,19 +99,25 @@ def _examine(backend: Backend, case: Case, settings: Settings, reference: Trail,
         budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
         free = run_free(context, grammar, decode, max_tokens=budget, enough=enough)
     parted = free.answer not in (None, answer.encode()) and check_agreement(free, made)
-    explained = [flag.step for flag in inspection.flags if flag.cause not in (Cause.MYOPIA, Cause.PRECISION)]
+    # A valid free answer is steered away from only if its last token held more whitespace than may stay.
+    explained = [
+        flag.step
+        for flag in inspection.flags
+        if flag.kind != "note" or (flag.cause is Cause.STEERED and free.trimmed)
+    ]
     if parted and not any(step <= parted[0] for step in explained):
         inspection.flag(*parted)
 
     seconds = inspection.stopwatch.seconds
     audit_seconds = time.perf_counter() - started - sum(seconds.values())
     free_text = free.text.decode(errors="replace")
+    free_answer = None if free.answer is None else free.answer.decode(errors="replace")
     return Run(
         answer=answer,
         right=case.is_right(answer),
         free_text=free_text,
-        free_answer=None if free.answer is None else free.answer.decode(errors="replace"),
-        free_right=case.opens_right(free_text),
+        free_answer=free_answer,
+        free_right=case.opens_right(free_text) and (free_answer is None or case.is_right(free_answer)),
         prompt_tokens=len(context.ids),
         steps=inspection.steps,
         on_reference=shadow.comparisons,

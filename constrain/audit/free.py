@@ -23,6 +23,9 @@ class FreeRun:
     answer: bytes | None = None
     """The text up to the first token that leaves the constraint, if the constraint may end there."""
 
+    trimmed: bool = False
+    """Whether the answer ends inside that token."""
+
 
 def run_free(
     context: decoding.Context, grammar: Node, settings: decoding.Settings, *, max_tokens: int, enough: int
@@ -35,6 +38,7 @@ def run_free(
         free.steps.append(step)
         free.text += step.data
         if matcher and not matcher.accept_bytes(step.data):
+            free.trimmed = bool(matcher.viable_length(step.data))
             free.answer, matcher = _ended(matcher, step.data), None
         beyond += matcher is None
         settled = matcher.must_end if matcher else free.answer is not None or beyond >= _LOOK_AHEAD

@@ -12,7 +12,7 @@ from constrain.audit.causes import Finding, check_pick, check_steering
 from constrain.audit.records import Cause, Flag, Probe, Step
 from constrain.audit.scorer import Ids, LogProbs, Scorer, other_cuts, shift
 from constrain.audit.trails import Sketch
-from constrain.audit.validity import Position
+from constrain.audit.validity import Position, may_end_at
 from constrain.audit.wording import nats, percent, quoted
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary, Matcher
@@ -57,6 +57,7 @@ class Inspection:
             grammar,
             settings,
         )
+        self._prompt = self._spelled(context.ids)
         self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
         self._rivals: dict[int, list[tuple[float, bytes]]] = {}
         self.run = decoding.Run(context, grammar, settings, inspect=True)
@@ -91,6 +92,7 @@ class Inspection:
             free_top=ranking.free_top,
             top_valid=ranking.top_valid,
             margin=ranking.margin,
+            runner_up=ranking.runner_up,
             valid_mass=ranking.valid_mass,
             forced=made.kind in ("forced", *_WRITTEN) or ranking.margin is None or position.forced,
         )
@@ -104,6 +106,7 @@ class Inspection:
                 step.noise, noise_finding = self._probe(ids, position, values, step)
             finding = finding or noise_finding
         index = len(self.steps)
+        self._check_ids(made, ids, position)
         self.flag(index, finding)
         self.flag(index, check_steering(step, position))
         self._rivals[index] = [
@@ -113,6 +116,18 @@ class Inspection:
         ]
         self.steps.append(step)
         return Scored(made, ids, position, values, step)
+
+    def _spelled(self, ids: Ids) -> bytes:
+        return b"".join(map(self._backend.vocabulary.tokens.__getitem__, ids))
+
+    def _check_ids(self, made: decoding.Step, ids: Ids, position: Position) -> None:
+        """The scorer is given the run's ids, so it would agree with a run that fed the model another text."""
+        # An overflow drops text, and the start of a stop is fed without being part of the text.
+        if made.kind in _WRITTEN or made.runway or self._settings.on_overflow != "error":
+            return
+        if not (self._spelled(ids) + made.prefix).endswith(self._prompt + position.text):
+            detail = "The ids that the model read do not spell the prompt and the answer so far."
+            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=len(self.steps), detail=detail))
 
     def _position(self, made: decoding.Step, ids: Ids) -> Position:
         if made.kind in _WRITTEN:
@@ -130,14 +145,13 @@ class Inspection:
             node, text = made.runway
             matchers.append(Matcher(vocabulary, node))
             matchers[1].accept_bytes(text)
-        return Position(vocabulary, matchers, may_end=made.may_end, prefix=made.prefix, own=made.own)
+        may_end = made.may_end if made.runway else may_end_at(matchers[0], claimed=made.may_end)
+        return Position(vocabulary, matchers, may_end=may_end, prefix=made.prefix, own=made.own)
 
     def _position_after(self, ids: Ids, token: int) -> Position:
         """Where the text of `ids` stands, for a step that does not say."""
         vocabulary = self._backend.vocabulary
-        prompt, text = (
-            b"".join(vocabulary.tokens[each] for each in some) for some in (self._context.ids, ids)
-        )
+        prompt, text = self._prompt, self._spelled(ids)
         matcher = Matcher(vocabulary, self._grammar)
         if text.startswith(prompt) and matcher.accept_bytes(text[len(prompt) :]):
             return Position(vocabulary, [matcher], may_end=matcher.can_end)

@@ -23,7 +23,8 @@ _NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))
 
 
 def split_precisions(precisions: str | Sequence[str]) -> list[str]:
-    names = [name.strip() for name in (precisions.split(",") if isinstance(precisions, str) else precisions)]
+    given = precisions.split(",") if isinstance(precisions, str) else precisions
+    names = [str(name).strip() for name in given] if isinstance(given, Sequence) else []
     if not names or not all(names):
         raise UsageError("precisions must list one or more names, such as fp16,int8,nf4")
     for name in names:

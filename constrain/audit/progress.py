@@ -23,8 +23,8 @@ def progress_bar(name: str, done: int, total: int, *, shown: bool) -> Iterator[C
 
         def advance() -> None:
             nonlocal done, logged
-            done += 1
-            bar.advance(task)
+            done = min(done + 1, total)
+            bar.update(task, completed=done)
             if not console.is_terminal and (done == total or time.monotonic() - logged > _LOG_SECONDS):
                 console.print(f"{name}: {done:,}/{total:,}")
                 logged = time.monotonic()

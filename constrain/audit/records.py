@@ -87,6 +87,7 @@ class Step(Record):
     """How far `top_valid` leads the next valid choice. None if there is no other."""
 
     valid_mass: Number
+    runner_up: Token | None = None
     forced: bool = False
     noise: Probe | None = None
 

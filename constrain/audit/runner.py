@@ -22,7 +22,7 @@ from constrain.audit.precisions import Loader, check_name, load, split_precision
 from constrain.audit.progress import progress_bar
 from constrain.audit.records import Overview, Precision, Result, Settings
 from constrain.audit.render.files import write_pages
-from constrain.audit.reportfile import json_pieces, read_report, write_whole
+from constrain.audit.reportfile import json_pieces, read_report, report_path, write_whole
 from constrain.audit.store import Shelf, open_store
 from constrain.audit.workers import Crew, Task, Worker, in_a_child, in_this_process
 from constrain.errors import ModelError, UsageError
@@ -54,6 +54,10 @@ def audit(
     names = split_precisions(precisions)
     chosen = _settings(model, names, settings)
     listed = gather_cases(cases)
+    if baseline is not None and report_path(baseline).resolve() == Path(out, "report.json").resolve():
+        raise UsageError(
+            f"the new report would overwrite the baseline, {baseline}; give another folder as out"
+        )
     old = read_report(baseline) if baseline is not None else None
     if old:
         check_overlap(old, listed, names)
@@ -123,17 +127,19 @@ class _Sweep:
         key = repr((self._settings, self._environment.libraries, name, worker.is_reference, self.reference))
         shelf = self._shelves[name] = Shelf(self._database, hashlib.sha256(key.encode()).hexdigest())
         missing = self._cases.keys() - shelf.digests()
+        done = len(self._cases) - len(missing)
+        # Even a finished precision runs one case, which shows whether its weights are still the same.
+        missing = missing or {next(iter(self._cases))}
         trails = self._shelves[self.reference] if self.reference else None
         tasks = (
             Task(case, trails.trail(digest) if trails else None)
             for digest, case in self._cases.items()
             if digest in missing
         )
-        done = len(self._cases) - len(missing)
         with progress_bar(name, done, len(self._cases), shown=progress) as advance:
             try:
                 with closing(crew(worker, tasks)) as outcomes:
-                    for outcome in outcomes if missing else ():
+                    for outcome in outcomes:
                         shelf.set_model(outcome.model)
                         shelf.add(outcome.digest, outcome.run, outcome.trail)
                         advance()

@@ -36,12 +36,20 @@ def _steered_end(matcher: Matcher) -> bool:
     return any(isinstance(label, Gen) and label.steer for label in labels)
 
 
+def may_end_at(matcher: Matcher, *, claimed: bool) -> bool:
+    """Whether any token ends the text here. The run's claim counts only inside a larger grammar."""
+    if matcher.can_end and not _steered_end(matcher):
+        return True
+    return claimed and (matcher.can_end or any(boundary.closing for boundary in matcher.boundaries()))
+
+
 @dataclass(frozen=True, slots=True)
 class Ranking:
     """One distribution, seen through the constraint."""
 
     free_top: Token
     top_valid: Token
+    runner_up: Token | None
     margin: float | None
     valid_mass: float
 
@@ -163,6 +171,7 @@ class Position:
         return Ranking(
             free_top=self.token(self.best(values, self.candidates, 1)[0], values),
             top_valid=best[0],
+            runner_up=best[1] if has_rival else None,
             margin=best[0].log_prob - best[1].log_prob if has_rival else None,
             valid_mass=float(weights[self.valid].sum() / weights.sum()),
         )

@@ -41,7 +41,10 @@ class Worker:
 
     @cached_property
     def _backend(self) -> Backend:
-        return self.loader(self.precision)
+        backend = self.loader(self.precision)
+        if not hasattr(backend, "vocabulary"):
+            raise ModelError(f"model must return a backend, such as lm.engine, not {type(backend).__name__}")
+        return backend
 
     def work(self, task: Task) -> Outcome:
         """Any failure that is not the case's own, such as running out of memory, becomes a `ModelError`."""

@@ -70,6 +70,7 @@ def test_every_spelling_gives_the_same_cases(tmp_path, name, content):
             "messages.0.content: field required",
         ),
         ("a.jsonl", LINES + LINES, "line 3: the id 'pet' is already used at line 1"),
+        ("a.jsonl", '{"prompt": "x", "regex": "[0-9]+", "expected": "abc"}', "does not satisfy the regex"),
         ("a.jsonl", "\n", "there are no cases"),
         ("a.json", json.dumps(ROWS)[:-1], "must end with"),
         ("a.json", "[\n1]", "line 2: a case must be an object"),

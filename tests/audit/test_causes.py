@@ -10,6 +10,8 @@ from constrain.audit.records import Settings
 from constrain.audit.trails import Trail
 from constrain.backends.mock import MockBackend
 from constrain.decoding import loop
+from constrain.decoding.cursor import Cursor
+from constrain.decoding.output import Output
 from constrain.decoding.sampling import Sampler
 from constrain.matching import Matcher
 from tests.audit.helpers import PET, PETS, found, run, scripted
@@ -239,3 +241,35 @@ def test_an_observed_output_that_another_chunking_reproduces():
     case = Case(prompt="Which is the pet:", select=list(PETS), observed="dog")
     seen = run(MockBackend(tokens=list(PETS), script=script), case).observed
     assert (seen.cause, seen.margin) == ("numerics", pytest.approx(math.log(1.25), abs=1e-5))
+
+
+def test_a_run_that_feeds_the_model_other_text(monkeypatch):
+    add = Output.add
+
+    def wrong(self, *args, **options):
+        add(self, *args, **options)
+        self.tape = self.tape.truncated(len(self.tape) - 1).extended([5])
+
+    monkeypatch.setattr(Output, "add", wrong)
+    assert ("boundary", "fault") in found(run(MockBackend(), Case(prompt="N:", regex="[0-9]{3}")))
+
+
+def test_a_run_that_misses_a_place_to_end(monkeypatch):
+    ending = Cursor.ending
+    monkeypatch.setattr(Cursor, "ending", lambda self: None if self.matcher.text == b"4" else ending(self))
+    result = run(scripted({"N:": {"4": 0.9}, "4": {",": 0.8, "2": 0.1}}), Case(prompt="N:", regex="[0-9]+"))
+    assert result.answer == "42"
+    assert ("mask", "fault") in found(result)
+
+
+def test_a_stale_cache_that_leaves_the_pick_alone():
+    backend = scripted({"Pet:": PETS, "Cat:": {" cat": 0.99, " dog": 1e-6}}, kind=StaleCache)
+    run(backend)
+    result = run(backend, Case(prompt="Cat:", select=list(PETS)))
+    assert (result.answer, found(result)) == (" cat", [("numerics", "warning")])
+
+
+def test_a_free_answer_that_is_a_longer_option_is_wrong():
+    backend = scripted({"City:": {" New": 0.9}, " New": {" York": 0.9}})
+    result = run(backend, Case(prompt="City:", select=[" New", " New York"], expected=" New"))
+    assert (result.right, result.free_right) == (False, False)

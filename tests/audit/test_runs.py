@@ -14,7 +14,7 @@ from constrain.audit.render.verdict import findings, headline
 from constrain.audit.replay import replay
 from constrain.backends.mock import MockBackend
 from constrain.cli import main
-from constrain.errors import ModelError, ReportError, UsageError
+from constrain.errors import ConstrainWarning, ModelError, ReportError, UsageError
 from constrain.integrations.pytest import assert_no_regression
 from tests.audit.helpers import PET, PETS, findings_of, rounded, scripted
 from tests.audit.test_causes import plant_mask
@@ -135,7 +135,7 @@ def test_a_precision_whose_process_is_killed_is_reported_and_the_others_go_on(tm
 @pytest.mark.parametrize(
     "error", [ModelError("no kernels"), MemoryError(), RuntimeError("CUDA out of memory.\nTried")]
 )
-def test_a_precision_that_fails_to_load_is_retried_alone(tmp_path, error):
+def test_a_precision_that_fails_to_load_is_reported_and_retried(tmp_path, error):
     loads, broken = [], {"b"}
 
     def model(precision):
@@ -151,7 +151,7 @@ def test_a_precision_that_fails_to_load_is_retried_alone(tmp_path, error):
         audit(CASES[:3], model, "b", out=tmp_path / "none")
     broken.clear()
     assert audit(CASES[:3], model, "a,b,c", out=tmp_path).passed
-    assert loads == ["a", "b", "c", "b", "b"]
+    assert loads == ["a", "b", "c", "b", "a", "b", "c"]
 
 
 def test_a_case_that_fails_is_named_and_the_others_go_on(tmp_path):
@@ -198,7 +198,9 @@ def test_memory_holds_no_distribution_of_an_earlier_case(tmp_path):
 def test_changes_from_a_baseline(tmp_path, before, after, expected, kind):
     case = PET.model_copy(update={"expected": expected})
     audit([case], before, "p", out=tmp_path)
-    overview = audit([case.model_copy(update={"id": "renamed"})], after, "p", out=tmp_path, baseline=tmp_path)
+    overview = audit(
+        [case.model_copy(update={"id": "renamed"})], after, "p", out=tmp_path / "new", baseline=tmp_path
+    )
     assert [change.kind for change in overview.baseline.changes] == [kind] * bool(kind)
     assert overview.passed == (kind != "regression")
 
@@ -215,7 +217,7 @@ def test_a_flip_within_the_noise_floor_is_no_regression(tmp_path):
         return lambda precision: MockBackend(tokens=list(PETS), script=script)
 
     audit([PET], noisy(0.01), "p", out=tmp_path)
-    overview = audit([PET], noisy(-0.01), "p", out=tmp_path, baseline=tmp_path)
+    overview = audit([PET], noisy(-0.01), "p", out=tmp_path / "new", baseline=tmp_path)
     assert [change.kind for change in overview.baseline.changes] == ["noise"]
     assert overview.passed
 
@@ -223,9 +225,9 @@ def test_a_flip_within_the_noise_floor_is_no_regression(tmp_path):
 def test_a_baseline_that_shares_nothing_is_refused_before_any_model_loads(tmp_path):
     audit([PET], leaning(0.6, 0.3), "p", out=tmp_path)
     with pytest.raises(ReportError, match="none of these cases"):
-        audit(CASES, pytest.fail, "p", out=tmp_path, baseline=tmp_path)
+        audit(CASES, pytest.fail, "p", out=tmp_path / "new", baseline=tmp_path)
     with pytest.raises(ReportError, match="none of these precisions"):
-        audit([PET], pytest.fail, "q", out=tmp_path, baseline=tmp_path)
+        audit([PET], pytest.fail, "q", out=tmp_path / "new", baseline=tmp_path)
 
 
 def test_the_pytest_helper(tmp_path, monkeypatch):
@@ -269,3 +271,34 @@ def test_replay_takes_the_gravest_flag_and_says_whether_it_came_back(tmp_path, m
 def test_bad_arguments(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         audit(CASES, rounded, "a", out=tmp_path, **options)
+
+
+def test_a_third_token_does_not_pass_a_regression_off_as_noise(tmp_path):
+    def model(top, last):
+        row = {top: 0.51, " emu": 0.48, last: 1e-6}
+        return lambda precision: scripted({"Pet:": row}, PETS, cut_noise=0.02)
+
+    audit([PET], model(" cat", " dog"), "p", out=tmp_path, probes=4)
+    assert not audit([PET], model(" dog", " cat"), "p", out=tmp_path / "new", baseline=tmp_path).passed
+
+
+def test_a_baseline_is_never_overwritten_and_unchecked_runs_are_named(tmp_path):
+    audit(CASES[:2], rounded, "a", out=tmp_path)
+    with pytest.raises(UsageError, match="overwrite the baseline"):
+        audit(CASES[:2], rounded, "a", out=tmp_path, baseline=tmp_path / "report.json")
+    with pytest.warns(ConstrainWarning, match="not checked: 1 run"):
+        audit(CASES[:1], rounded, "a", out=tmp_path / "new", baseline=tmp_path)
+
+
+def test_resuming_does_not_mix_two_models(tmp_path):
+    weights = ["old"]
+
+    def model(precision):
+        if precision == "b" and weights == ["old"]:
+            raise ModelError("out of memory")
+        return MockBackend(weights)
+
+    audit([PET], model, "a,b", out=tmp_path)
+    weights[0] = "new"
+    with pytest.raises(ReportError, match="weights changed"):
+        audit([PET], model, "a,b", out=tmp_path)

@@ -1,0 +1,104 @@
+"""The audit on transformers models, and the regression suite for int8's near-ties."""
+
+import pytest
+
+from bench.faithfulness import answers
+from constrain import models
+from constrain.audit import audit, suite
+from constrain.backends.transformers import TransformersBackend
+from constrain.integrations.pytest import assert_no_regression
+from tests.audit.helpers import found, run
+from tests.conftest import SMOLLM
+from tests.tiny_models import tiny_backend, tiny_folder, tiny_model, tiny_tokenizer
+
+
+@pytest.mark.gpu
+def test_every_kind_of_precision_is_audited_with_no_fault(tmp_path):
+    names = "fp32,fp16,int8,int8:threshold=0,nf4,fp4,int8+exact"
+    cases = [*suite("recall", 1, entries=3), *suite("extraction", 1)]
+    overview = audit(cases, tiny_folder(), names, out=tmp_path, max_tokens=40)
+    assert overview.passed, overview
+    figures = {each.name: each.figures for each in overview.precisions}
+    assert [each.model.precision for each in overview.precisions] == [
+        "fp32",
+        "fp16",
+        "int8",
+        "int8",
+        "nf4",
+        "fp4",
+        "int8",
+    ]
+    assert (
+        0 < figures["fp16"].against.kl.mean < figures["int8"].against.kl.mean < figures["nf4"].against.kl.mean
+    )
+    assert figures["int8:threshold=0"].against.kl.mean != figures["int8"].against.kl.mean
+    assert figures["int8+exact"].noise.shift.max == 0 < figures["int8"].noise.shift.max
+
+
+@pytest.mark.gpu
+def test_stale_keys_in_a_real_cache_are_caught():
+    backend = tiny_backend(exact=True)
+    first, second = suite("recall", 2, entries=3)
+    assert ("numerics", "fault") not in found(run(backend, first))
+    # The cache now takes the second prompt for the first, and goes on from that one's keys.
+    earlier, logits = backend.tokenizer.encode(first.prompt, special=False, at_start=True), backend.logits
+    backend.logits = lambda feed: logits(type(feed)([*earlier[:20], *feed.ids[20:]]))
+    assert ("numerics", "fault") in found(run(backend, second))
+
+
+def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):
+    pytest.importorskip("llama_cpp")
+    pytest.importorskip("gguf")
+    from tests.llamacpp.gguf_files import quantize, write_gguf
+
+    half = write_gguf(tmp_path / "tiny.gguf", tiny_model(), tiny_tokenizer())
+    names = ["fp32", str(half), str(quantize(half, "Q4_0"))]
+    overview = audit(suite("recall", 2, entries=3), tiny_folder(), names, out=tmp_path)
+    assert overview.passed, overview
+    _, close, coarse = (each.figures for each in overview.precisions)
+    assert close.against.kl.mean < 1e-3 < coarse.against.kl.mean
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("precision", ["fp16", "nf4"])
+def test_select_equals_free_gen(precision):
+    lm = models.Transformers(SMOLLM, precision=precision, echo=False)
+    results = [answers(lm, case) for case in suite("recall", 2, entries=3)]
+    assert any(result["is_option"] for result in results)
+    assert all(result["select"] == result["free"] for result in results if result["is_option"])
+
+
+NEAR_TIES = ["recall-018", "recall-025"]
+"""Recall cases that flipped on one processor. On another the search goes on through the suite."""
+
+
+@pytest.mark.model
+def test_where_int8_flips_with_the_chunking_select_is_faithful_and_exact_mode_does_not_flip(
+    tmp_path, monkeypatch
+):
+    stock = TransformersBackend(SMOLLM, precision="int8")
+    cases = sorted(suite("recall", 100, entries=3), key=lambda case: case.id not in NEAR_TIES)
+
+    def is_near_tie(case):
+        result = run(stock, case)
+        return result.free_answer is not None and any(
+            step.noise and step.noise.flipped for step in result.steps
+        )
+
+    case = next(filter(is_near_tie, cases), None)
+    assert case, "stock int8 no longer depends on the chunking here"
+    stock.clear_cache()
+    result = answers(models.from_backend(stock, echo=False), case)
+    assert result["select"] == result["free"]
+
+    exact = TransformersBackend(stock.model, stock.hf_tokenizer, exact=True)
+    monkeypatch.setenv("CONSTRAIN_UPDATE_BASELINE", "1")
+    overview = assert_no_regression([case], lambda name: exact, "int8", baseline=tmp_path / "exact.json")
+    noise = overview.precisions[0].figures.noise
+    assert (noise.flips.count, noise.shift.max) == (0, 0)
+    # With no noise to excuse it, any change of the answer would fail.
+    monkeypatch.delenv("CONSTRAIN_UPDATE_BASELINE")
+    overview = assert_no_regression(
+        [case], lambda name: exact, "int8", baseline=tmp_path / "exact.json", probes=0
+    )
+    assert (overview.baseline.compared, overview.baseline.changes) == (1, [])

@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from constrain.backends.base import Feed
 from constrain.backends.exact import exact, is_exact
 from constrain.backends.exact.feeding import feed_chunks
 from constrain.errors import ExactnessError, UsageError
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_backend, tiny_model
 
 IDS = list(range(20, 45))
 
@@ -85,6 +87,40 @@ def test_exact_and_stock_threads_share_a_model(family):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(run, [False, True] * 16))
     assert all(torch.equal(result, expected[index % 2]) for index, result in enumerate(results))
+
+
+def test_another_threads_batch_leaves_exact_passes_exact():
+    backend, found = tiny_backend("qwen3"), []
+    model, main = backend.model, threading.current_thread()
+
+    def exactly():
+        with exact(model, all_threads=False):
+            return logits(model)
+
+    def meanwhile(*_):
+        if threading.current_thread() is main and model.config._attn_implementation != "sdpa" and not found:
+            with ThreadPoolExecutor(1) as pool:
+                found.append(pool.submit(exactly).result())
+
+    model.model.layers[0].register_forward_hook(meanwhile)
+    backend.batch().logits([Feed(IDS), Feed(IDS[3:])])
+    assert torch.equal(found[0], exactly())
+
+
+def test_a_kept_context_sees_a_new_layer():
+    model = tiny_model()
+    mode, mlp = exact(model), model.model.layers[0].mlp
+    with mode:
+        pass
+    mlp.down_proj = torch.nn.Sequential(mlp.down_proj, torch.nn.Linear(64, 64, device=model.device))
+    with mode:
+        assert torch.equal(feed_chunks(model, IDS, [1, 3, len(IDS)]), logits(model))
+
+
+def test_weights_on_the_disk(tmp_path):
+    model = tiny_model(device_map={"": "disk"}, offload_folder=tmp_path)
+    with exact(model):
+        assert torch.equal(feed_chunks(model, IDS, [1, 3, len(IDS)]), logits(model))
 
 
 def refused(model, reason):

@@ -112,6 +112,15 @@ def test_linear_is_exact_on_the_path_of_other_processors(monkeypatch):
         assert torch.equal(linear(x[:, rows], weight), linear(x, weight)[:, rows])
 
 
+@pytest.mark.parametrize("shape", [(2049, 128), (1, 128), (1, 129), (33, 5), (257, 17), (3, 64)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_linear_is_exact_in_a_kernels_corners(shape, transposed):
+    weight, x = normal(*shape[::-1]).T if transposed else normal(*shape), normal(131, shape[1], seed=1)
+    expected = linear(x, weight)
+    for start, stop in [(0, 1), (1, 2), (130, 131), (1, 3), (5, 8), (9, 14), (7, 24), (3, 70)]:
+        assert torch.equal(linear(x[start:stop], weight), expected[start:stop])
+
+
 def test_a_huge_weight_goes_in_panels(monkeypatch):
     monkeypatch.setattr(linear_module, "_LARGEST_PANEL", 1 << 13)
     x, weight = normal(2, 5, 32), normal(700, 32, seed=1)
@@ -120,9 +129,11 @@ def test_a_huge_weight_goes_in_panels(monkeypatch):
 
 
 def test_the_int8_product_is_exact_past_float32():
-    rows = torch.full((2, 3000), 127, dtype=torch.int8, device=DEVICE)
+    rows = torch.full((8, 3000), 127, dtype=torch.int8, device=DEVICE)
     rows[0, 0] = 126
-    assert quantized._int8_product(rows, rows)[0].tolist() == [127 * 127 * 2999 + 126 * k for k in (126, 127)]
+    assert quantized._int8_product(rows, rows)[0, :2].tolist() == [
+        127 * 127 * 2999 + 126 * k for k in (126, 127)
+    ]
 
 
 def test_a_fused_four_bit_kernel_sees_one_shape(monkeypatch):

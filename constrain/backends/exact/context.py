@@ -7,8 +7,8 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from constrain.backends.exact.feeding import feed_batch, feed_chunks, same_bits
-from constrain.backends.exact.patches import REPLACED_ATTENTION, find_patches, is_requested
+from constrain.backends.exact.feeding import feed_batch, feed_chunks, input_device, same_bits
+from constrain.backends.exact.patches import PACKED, REPLACED_ATTENTION, find_patches, is_requested
 from constrain.errors import ExactnessError, UsageError
 
 Model = TypeVar("Model", bound=Module)
@@ -30,6 +30,8 @@ class ExactContext(Generic[Model]):
 
     def __enter__(self) -> Model:
         with self._checking:
+            if self._patches.is_stale():
+                self._patches, self._checked = find_patches(self._model), False
             if not self._checked and not is_requested(self._model):
                 self._check()
                 self._checked = True
@@ -45,7 +47,7 @@ class ExactContext(Generic[Model]):
     def _check(self) -> None:
         try:
             _check_structure(self._model)
-            _check_functions(next(self._model.parameters()).device)
+            _check_functions(input_device(self._model))
             with self._patches.exact_pass(supervised=True) as operations:
                 _check_logits(self._model)
         except (ExactnessError, TypeError, AttributeError) as error:
@@ -57,7 +59,7 @@ def _check_structure(model: Any) -> None:
     """Refuse what a test on a few tokens would not notice."""
     if model.config.is_encoder_decoder:
         raise ExactnessError("it is an encoder-decoder model")
-    if (attention := model.config._attn_implementation) not in REPLACED_ATTENTION:
+    if (attention := model.config._attn_implementation.removeprefix(PACKED)) not in REPLACED_ATTENTION:
         raise ExactnessError(f"it uses {attention}; load it with attn_implementation='sdpa' or 'eager'")
     for name, module in model.named_modules():
         kinds = getattr(module, "rope_type", ())
@@ -78,10 +80,11 @@ def _check_functions(device: torch.device) -> None:
 def _check_logits(model: Any) -> None:
     random = torch.Generator().manual_seed(0)
     size = model.config.get_text_config().vocab_size
-    ids = torch.randint(size, (12,), generator=random, device="cpu").tolist()
+    ids = torch.randint(size, (40,), generator=random, device="cpu").tolist()
     ids, mate = ids[:5], ids[5:]
     whole = feed_chunks(model, ids, [5])
     if not same_bits(whole, feed_chunks(model, ids, [2, 3, 5])):
         raise ExactnessError("its logits still change with the chunking")
+    # With this mate the five tokens come last in a call that is taller than a tile.
     if not same_bits(whole, feed_batch(model, [mate, ids], pad_left=True)[1]):
         raise ExactnessError("its logits still change with padding and batch mates")

@@ -15,6 +15,12 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
+def input_device(model: Any) -> torch.device:
+    """Weights that accelerate has put on the disk have no device until they are used."""
+    device: torch.device = model.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 class CachedRun:
     """Forward passes that share one cache."""
 
@@ -25,7 +31,7 @@ class CachedRun:
     @torch.no_grad()
     def feed(self, ids: Sequence[int]) -> Tensor:
         """The logits at each of `ids`, which follow those fed before."""
-        tokens = torch.tensor([ids], device=self._model.device)
+        tokens = torch.tensor([ids], device=input_device(self._model))
         output = self._model(input_ids=tokens, use_cache=True, **self._options)
         # The cache's name differs between releases of transformers.
         self._options |= {name: value for name, value in output.items() if name in _CACHE_NAMES}
@@ -44,7 +50,7 @@ def feed_batch(model: Any, rows: Sequence[Sequence[int]], *, pad_left: bool) -> 
     """The logits at every position of each row, from one padded pass."""
     width = max(map(len, rows))
     places = [slice(width - len(row), width) if pad_left else slice(len(row)) for row in rows]
-    tokens, mask = torch.zeros(2, len(rows), width, dtype=torch.long, device=model.device)
+    tokens, mask = torch.zeros(2, len(rows), width, dtype=torch.long, device=input_device(model))
     for index, (row, place) in enumerate(zip(rows, places, strict=True)):
         tokens[index, place], mask[index, place] = torch.tensor(row), 1
     positions = (mask.cumsum(1) - 1).clamp(min=0)

@@ -2,12 +2,14 @@
 
 A matrix library picks its order of summation by the shapes of a call, never by the numbers in it. So the
 arithmetic is defined by one shape: a tile of a fixed number of rows. A call of another height is made only
-once a probe has shown that it sums in the same order, in each of its rows.
+once a probe has found the same order in each of its rows. That is a test on samples, and no proof.
 """
 
+import math
 import platform
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -113,7 +115,9 @@ def _streamed(tile: Tensor, weight: Tensor) -> Tensor:
     """
     stack = tile.view(-1, _STREAMED_ROWS, tile.shape[1])
     width = max(_CACHED_WEIGHTS // tile.shape[1] // 32, 1) * 32
-    panels = torch.split(weight.T.expand(len(stack), -1, -1), width, 2)
+    # The last panel takes the remainder too: a very narrow one would get another kernel.
+    edges = list(range(width, len(weight) - 31, width))
+    panels = torch.tensor_split(weight.T.expand(len(stack), -1, -1), edges, 2)
     return torch.cat([torch.bmm(stack, panel) for panel in panels], 2).flatten(0, 1)
 
 
@@ -139,37 +143,46 @@ def _heights(layout: Layout, count: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=256)
-def _tile(layout: Layout) -> tuple[int, Tensor]:
-    """The tallest tile that sums all its rows alike, and what a row of it gives for the probe."""
-    probes = ((height, _probe(layout, height)) for height in _TILE_HEIGHTS)
-    return next((height, sums[0].clone()) for height, sums in probes if _is_uniform(sums))
+def _tile(layout: Layout) -> tuple[int, list[Tensor]]:
+    """The tallest tile that sums all its rows alike, and what its row gives in each round of the probe."""
+    for height in _TILE_HEIGHTS[:-1]:
+        rows = [sums[0].clone() for sums in takewhile(_is_uniform, _probe(layout, height))]
+        if len(rows) == _rounds(layout):
+            return height, rows
+    return 1, [sums[0] for sums in _probe(layout, 1)]
 
 
 @lru_cache(maxsize=1 << 14)
 def _sums_like_tile(layout: Layout, height: int) -> bool:
     tile, expected = _tile(layout)
-    return height == tile or bool((_probe(layout, height) == expected).all())
+    rounds = zip(_probe(layout, height), expected, strict=True)
+    return height == tile or all(bool((sums == row).all()) for sums, row in rounds)
 
 
-def _probe(layout: Layout, height: int) -> Tensor:
-    """Products of equal rows whose terms cancel in pairs, leaving only the rounding error of the sums.
+def _rounds(layout: Layout) -> int:
+    """Two orders can agree on a sum by chance, short sums most often, and a kernel's corner holds few."""
+    return 48 if layout.shape[1] < 512 else 16 if math.prod(layout.shape) <= 1 << 22 else 8
+
+
+def _probe(layout: Layout, height: int) -> Iterator[Tensor]:
+    """Rounds of products of equal rows whose terms cancel in pairs, leaving only the sums' rounding error.
 
     That error is a fingerprint of the order. With ordinary numbers, rounding the result to 16 bits hides it.
     """
-    outputs, inputs = layout.shape
-    half = inputs // 2
+    (outputs, inputs), patterns = layout.shape, 61
+    count, half = patterns + _rounds(layout), inputs // 2
     random = torch.Generator().manual_seed(0)
-    terms, spread = torch.randn(2, 62, half, generator=random, dtype=torch.float32, device="cpu")
-    terms *= spread.mul(2.0).exp().clamp(max=32)
+    normal = partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
+    terms = normal(count, half) * normal(count, half).mul(2.0).exp().clamp(max=32)
     shuffled = terms[:, torch.randperm(half, generator=random, device="cpu")]
-    shuffled[1:] *= -1
-    terms = torch.cat([terms, shuffled, terms.new_zeros(62, inputs % 2)], dim=1).to(
-        layout.device, layout.dtype
-    )
+    shuffled[:patterns] *= -1
+    # An odd term out is about as small as the error, so that it shows when it is added and hides nothing.
+    terms = torch.cat([terms, shuffled, normal(count, inputs % 2) / 256], 1).to(layout.device, layout.dtype)
 
     offset = layout.misalignment // layout.dtype.itemsize
     span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
     weight = terms.new_empty(offset + span).as_strided(layout.shape, layout.strides, offset)
-    for start in range(0, outputs, 61):
-        weight[start : start + 61] = terms[1 : 1 + outputs - start]
-    return _multiply(terms[0].repeat(height, 1), weight).nan_to_num_()
+    for start in range(0, outputs, patterns):
+        weight[start : start + patterns] = terms[: min(patterns, outputs - start)]
+    for row in terms[patterns:]:
+        yield _multiply(row.repeat(height, 1), weight).nan_to_num_()

@@ -22,6 +22,8 @@ from constrain.backends.exact.operations import ExactOperations
 from constrain.errors import ExactnessError
 
 REPLACED_ATTENTION = ("sdpa", "eager")
+PACKED = "constrain_packed_"
+"""What a batch, in whichever thread, puts before the name of the model's attention while it runs."""
 _ATTENTION_NAME = "constrain_exact"
 AttentionInterface.register(_ATTENTION_NAME, attend)
 
@@ -53,8 +55,13 @@ class Patches:
         self.attentions = [
             module for module in modules if "config" in vars(module) and "Attention" in type(module).__name__
         ]
+        self._tree = [(module._modules, dict(module._modules)) for module in modules if module._modules]
         self.supervised = True
         """Whether the code between layers runs under `ExactOperations`. It slows a small model by 15%."""
+
+    def is_stale(self) -> bool:
+        """Whether a layer has been added or replaced since, as an adapter does."""
+        return any(children != known for children, known in self._tree)
 
     def acquire(self, thread: int | None) -> None:
         """Make the passes of this thread exact, or those of all threads."""
@@ -88,6 +95,10 @@ def find_patches(model: Module) -> Patches:
     with _lock:
         # A model that has hooks on no longer shows its own layers.
         return _installed[id(model)].patches if id(model) in _installed else Patches(model)
+
+
+def in_exact_pass() -> bool:
+    return _thread.in_exact_pass
 
 
 def is_requested(model: Module) -> bool:

@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from constrain.backends.exact.attention import attend as attend_exactly
+from constrain.backends.exact.patches import PACKED, in_exact_pass
 from constrain.backends.transformers.runner import Runner
 from constrain.backends.transformers.slots import Slots
 
@@ -177,7 +178,8 @@ def _attention(
     stock: str, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
     if _thread.current is None:
-        return _stock_attention(stock, module)(module, query, key, value, attention_mask, **options)
+        function = attend_exactly if in_exact_pass() else _stock_attention(stock, module)
+        return function(module, query, key, value, attention_mask, **options)
     return _thread.current.attend(module, query, key, value, stock, **options), None
 
 
@@ -188,7 +190,7 @@ def _mask(stock: str, *args: Any, **options: Any) -> Any:
 @cache
 def _register(stock: str) -> str:
     """A name for our attention. Threads that use the model meanwhile get the `stock` kind through it."""
-    name = f"constrain_packed_{stock}"
+    name = PACKED + stock
     AttentionInterface.register(name, partial(_attention, stock))
     AttentionMaskInterface.register(name, partial(_mask, stock))
     return name

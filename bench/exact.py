@@ -122,9 +122,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--precisions", default="fp32,fp16,bf16,int8,nf4")
     add("--length", type=int, help="tokens in a prompt (default: 16 for shifts, else 128)")
     add("--trials", type=int, default=100, help="shifts: chunkings and batchings in exact mode")
-    add("--stock-trials", type=int, default=10, help="shifts: the same for the stock model")
-    add("--repeats", type=int, default=5, help="cost: prefills timed on each side")
-    add("--prompts", type=int, default=6, help="quality: prompts to average over")
+    add("--stock-trials", type=int, default=5, help="shifts: the same for the stock model")
+    add("--repeats", type=int, default=3, help="cost: prefills timed on each side")
+    add("--prompts", type=int, default=4, help="quality: prompts to average over")
     args = parser.parse_args()
     args.length = args.length or (16 if args.measure == "shifts" else 128)
     return args

@@ -135,7 +135,10 @@ def capped(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
     return list(receiver.recv()) if receiver.poll() else ["failed", "failed"]
 
 
-def soak(tokenizer: Tokenizer, vocabulary: Vocabulary, count: int) -> None:
+def soak(tokenizer: Tokenizer, count: int) -> None:
+    # A small budget, so that the caches fill and are dropped several times.
+    vocabulary = Vocabulary(tokenizer.tokens, [tokenizer.eos_id], tokenizer.special_ids, cache_bytes=32 << 20)
+
     def one(number: int) -> None:
         name, code = f"name_{number}", {"type": "string", "pattern": f"^{number}[a-z]{{2,9}}$"}
         grammar = constrain.json(schema={"properties": {name: code, "note": {"maxLength": number + 4}}})
@@ -170,7 +173,7 @@ def main() -> int:
         rows,
     )
     if arguments.soak:
-        soak(tokenizer, vocabulary, arguments.soak)
+        soak(tokenizer, arguments.soak)
     return any("failed" in row for row in rows)
 
 

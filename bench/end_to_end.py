@@ -1,7 +1,7 @@
 """Whole programs beside guidance, on one model object in one process: time, forward passes and tokens.
 
-    pip install --target /tmp/guidance guidance==0.3.1
-    PYTHONPATH=/tmp/guidance python -m bench.end_to_end
+    pip install --target build/guidance guidance==0.3.1
+    PYTHONPATH=build/guidance python -m bench.end_to_end
 
 Every run starts with an empty cache, and the sides take turns. guidance runs with its display and monitoring
 off, which is its fastest, and gives no probabilities.

@@ -82,11 +82,19 @@ def lark(
         start=start,
         base_path=base_path,
         whole_words=whole_words,
-        compile_schema=lambda schema: json(schema=schema, whitespace_flexible=True).node,
+        compile_schema=_embedded_json,
         apply_options=_apply_options,
     )
     parse = partial(grammar.parse, text_matcher=text_matcher)
     return _finished(grammar.node, name, list_append, temperature, max_tokens, parse)
+
+
+def lark_from_outside(text: str) -> Grammar:
+    """A grammar that a client sent. It can neither read a file nor learn whether one exists."""
+    from constrain.grammar.lark import read_lark
+
+    grammar = read_lark(text, compile_schema=_embedded_json, apply_options=_apply_options, reads_files=False)
+    return Grammar(grammar.node)
 
 
 def gbnf(
@@ -120,6 +128,10 @@ def _finished(
     convert: Convert | None,
 ) -> Grammar:
     return named(tempered(limited(node, max_tokens), temperature), name, list_append, convert)
+
+
+def _embedded_json(schema: object) -> Node:
+    return json(schema=schema, whitespace_flexible=True).node
 
 
 def _apply_options(body: Node, options: "RuleOptions") -> Node:

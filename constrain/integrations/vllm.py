@@ -153,7 +153,7 @@ def _read(key: str, source: str) -> Grammar:
     elif key == "constrain_regex":
         grammar = regex(value)
     else:
-        grammar = formats.lark(value) if key == "constrain_lark" else formats.gbnf(value)
+        grammar = formats.lark_from_outside(value) if key == "constrain_lark" else formats.gbnf(value)
     # Compiling finds what reading does not, such as a grammar that nothing matches.
     text_matcher(check_maskable(grammar))
     return grammar

@@ -150,6 +150,7 @@ def test_an_error_ends_only_its_own_request(monkeypatch, caplog):
         ({"extra_args": {"constrain_regex": 7}}, "must be text"),
         ({"extra_args": {"constrain_select": "yes"}}, "list of strings"),
         ({"extra_args": {"constrain_schema": False}}, "no "),
+        ({"extra_args": {"constrain_lark": "%import .private.A\nstart: A"}}, "only lark's own"),
         ({"extra_args": {"constrain_json": "{}"}}, "exactly one of"),
         ({"extra_args": {"constrain_regex": "a", "constrain_gbnf": "b"}}, "exactly one of"),
         ({"extra_args": {"constrain_regex": "a"}, "min_tokens": 3}, "min_tokens"),

@@ -21,7 +21,7 @@ from constrain.grammar.lark.options import ApplyOptions, RuleOptions
 from constrain.grammar.lark.rules import CompileSchema, Rules
 from constrain.grammar.lark.weave import Weaver
 from constrain.grammar.nodes import NOTHING, Node
-from constrain.grammar.source import Source, read_source
+from constrain.grammar.source import read_source
 
 __all__ = ["LarkGrammar", "RuleOptions", "read_lark"]
 
@@ -33,14 +33,12 @@ class LarkGrammar:
 
     def __init__(
         self,
-        source: Source,
-        folder: Path | None,
+        loader: Loader,
         start: str,
         whole_words: bool,
         compile_schema: CompileSchema | None,
         apply_options: ApplyOptions | None,
     ) -> None:
-        loader = Loader(source, folder)
         self._grammar, self._notes = loader.load(), loader.notes
         self._start = start
         self._whole_words = whole_words
@@ -95,12 +93,13 @@ def read_lark(
     whole_words: bool = False,
     compile_schema: CompileSchema | None = None,
     apply_options: ApplyOptions | None = None,
+    reads_files: bool = True,
 ) -> LarkGrammar:
     """Read a grammar from its text, or from its file if `source` is a path.
 
-    `%import` looks in `base_path`, or beside the file. With `whole_words`, two terminals cannot meet inside a
-    word. `compile_schema` makes the tree of a `%json`, and `apply_options` that of a rule with options for
-    decoding; without them, these are refused.
+    `%import` looks in `base_path`, or beside the file; without `reads_files`, only in lark's own grammars.
+    With `whole_words`, two terminals cannot meet inside a word. `compile_schema` makes the tree of a `%json`,
+    and `apply_options` that of a rule with options for decoding; without them, these are refused.
     """
     if not isinstance(start, str):
         raise UsageError(f"start must be the name of one rule, not {type(start).__name__}")
@@ -108,6 +107,9 @@ def read_lark(
         raise UsageError(f"base_path must be the path of one folder, not {type(base_path).__name__}")
     text = read_source(source)
     folder = Path(base_path) if base_path is not None else text.path.parent if text.path else None
-    return deeply(
-        lambda: LarkGrammar(text, folder, start, whole_words, compile_schema, apply_options), "the grammar"
-    )
+
+    def load() -> LarkGrammar:
+        loader = Loader(text, folder, reads_files)
+        return LarkGrammar(loader, start, whole_words, compile_schema, apply_options)
+
+    return deeply(load, "the grammar")

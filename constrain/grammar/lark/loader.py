@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from lark.exceptions import LarkError, UnexpectedInput
-from lark.load_grammar import Grammar, GrammarBuilder
+from lark.load_grammar import Grammar, GrammarBuilder, PackageResource, stdlib_loader
 
 from constrain.errors import GrammarError
 from constrain.grammar.lark.dialect import Notes, Translation
@@ -26,14 +26,15 @@ class _Builder(GrammarBuilder):
 
 
 class Loader:
-    def __init__(self, source: Source, folder: Path | None) -> None:
+    def __init__(self, source: Source, folder: Path | None, reads_files: bool) -> None:
         self.notes = Notes()
         self._folder = folder
+        self._reads_files = reads_files
         self._main = self._latest = Translation(source, self.notes)
         self._loads: Counter[Path] = Counter()
 
     def load(self) -> Grammar:
-        builder = _Builder(False, [self._import])
+        builder = _Builder(False, [self._import if self._reads_files else self._import_standard])
         ambient = sys.exception()
         try:
             builder.load_grammar(self._main.text, str(self._folder / "main") if self._folder else "<string>")
@@ -59,6 +60,14 @@ class Loader:
             raise self.notes.error(f"{name} imports itself", path.stem)
         self._latest = Translation(read_source(path), self.notes, imported=True)
         return str(path), self._latest.text
+
+    def _import_standard(self, beside: str | PackageResource | None, name: str) -> tuple[object, str]:
+        """One of lark's own grammars. After an OSError, lark would look on the disk by itself."""
+        try:
+            return stdlib_loader(beside, name)
+        except OSError:
+            reason = "only lark's own grammars can be imported here, as in `%import common.INT`"
+            raise self.notes.error(reason, Path(name).stem) from None
 
     def _reworded(self, error: Exception, cause: UnexpectedInput | None) -> GrammarError:
         message = str(error).partition("\n")[0]

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from constrain._arguments import shown
 from constrain.decoding import Context
 from constrain.dsl.captures import check_name
 from constrain.dsl.functions import in_stateless_function
@@ -93,7 +94,7 @@ def block(
 def role(role: str) -> AbstractContextManager[None]:
     """A message of this role, laid out by the tokenizer's chat template."""
     if not isinstance(role, str) or not role:
-        raise UsageError(f"a role must be a name such as 'user', not {role!r:.40}")
+        raise UsageError(f"a role must be a name such as 'user', not {shown(role)}")
     return _entered(Block(role=role))
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from constrain._arguments import shown
 from constrain.decoding import Context, Result, Select, Settings, SpanResult
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture, Marked, Node
@@ -150,5 +151,5 @@ Captures = Mapping[str, Captured | tuple[Captured, ...]]
 
 def check_name(name: object) -> str:
     if not isinstance(name, str) or not name:
-        raise UsageError(f"the name of a capture must be a string that is not empty, not {name!r:.40}")
+        raise UsageError(f"the name of a capture must be a string that is not empty, not {shown(name)}")
     return name

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, overload
 
+from constrain._arguments import shown
 from constrain.dsl.dedent import dedent_literals
 from constrain.dsl.values import Call, Grammar, Program, read_string
 from constrain.errors import GrammarError, UnsatisfiableError, UsageError
@@ -38,7 +39,10 @@ class GuidanceFunction:
         functools.update_wrapper(self, function)
         self._function, self._stateless = function, stateless
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._full_signature = inspect.signature(function)
+        try:
+            self._full_signature = inspect.signature(function)
+        except ValueError:
+            raise UsageError(f"@guidance decorates a Python function, and {self._name} is built in") from None
         parameters = list(self._full_signature.parameters.values())
         if not parameters:
             raise UsageError(f"{self._name} must take an lm as its first argument")
@@ -101,7 +105,7 @@ class GuidanceFunction:
     def _checked(self, result: object) -> Grammar:
         result = read_string(result) if isinstance(result, str) else result
         if isinstance(result, Program):
-            raise GrammarError(f"{self._name} is stateless, but adds the stateful {result!r:.60}")
+            raise GrammarError(f"{self._name} is stateless, but adds the stateful {shown(result, 60)}")
         if not isinstance(result, Grammar):
             raise UsageError(f"{self._name} must return its lm, not {type(result).__name__}")
         return result

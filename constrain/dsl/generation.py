@@ -6,6 +6,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, Literal
 
+from constrain._arguments import shown
 from constrain.decoding import gen_node
 from constrain.decoding.settings import check_choice, check_count
 from constrain.dsl.captures import check_name
@@ -149,7 +150,7 @@ def _body(pattern: Pattern | None, forbidden: Node | None) -> Node | None:
         body = nodes.Difference(body, nodes.Sequence((nodes.ANY_TEXT, forbidden, nodes.ANY_TEXT)))
     if automata.is_empty(body):
         unless = "" if forbidden is None else " without something banned"
-        raise UnsatisfiableError(f"no text matches the regex {pattern!r:.60}{unless}")
+        raise UnsatisfiableError(f"no text matches the regex {shown(pattern, 60)}{unless}")
     return nodes.Terminal(body)
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NoReturn
 
+from constrain._arguments import check_list, shown
 from constrain.dsl.values import Grammar
 from constrain.dsl.verbs import select
 from constrain.errors import GrammarError, UsageError
@@ -17,7 +18,11 @@ def any_char() -> Grammar:
 
 def any_char_but(forbidden: Iterable[str]) -> Grammar:
     """Any one character that is not among these."""
-    return Grammar(nodes.Chars(ranges.complement(ranges.merged(_range(each, each) for each in forbidden))))
+    characters = check_list("forbidden", forbidden)
+    for each in characters:
+        if not isinstance(each, str) or len(each) != 1:
+            raise GrammarError(f"any_char_but takes single characters, not {shown(each)}")
+    return Grammar(nodes.Chars(ranges.complement(ranges.merged(_range(each, each) for each in characters))))
 
 
 def char_range(low: str, high: str) -> Grammar:
@@ -28,7 +33,7 @@ def char_range(low: str, high: str) -> Grammar:
 def char_set(def_string: str) -> Grammar:
     """One character of a set such as `a-z_`. A backslash makes the next character plain."""
     if not isinstance(def_string, str) or not def_string:
-        raise GrammarError(f"char_set takes a string of at least one character, not {def_string!r:.40}")
+        raise GrammarError(f"char_set takes a string of at least one character, not {shown(def_string)}")
     items = re.findall(r"\\(.)|(.)(?:-(.))?", def_string, re.DOTALL)
     spans = (_range(escaped or low, escaped or high or low) for escaped, low, high in items)
     return Grammar(nodes.Chars(ranges.merged(spans)))
@@ -37,14 +42,18 @@ def char_set(def_string: str) -> Grammar:
 def byte_range(low: bytes, high: bytes) -> Grammar:
     """One byte from `low` to `high`."""
     if not all(isinstance(end, bytes) and len(end) == 1 for end in (low, high)) or low > high:
-        raise GrammarError(f"byte_range takes two single bytes in order, not {low!r:.20} and {high!r:.20}")
+        raise GrammarError(
+            f"byte_range takes two single bytes in order, not {shown(low, 20)} and {shown(high, 20)}"
+        )
     return Grammar(nodes.ByteRange(low[0], high[0]))
 
 
 def prefix_tree(strings: Iterable[str], partial_matches: bool = False) -> Grammar:
     """One of the strings or, with `partial_matches`, the beginning of one."""
-    options = list(strings)
+    options = check_list("strings", strings)
     if partial_matches:
+        if not all(isinstance(option, str) for option in options):
+            raise UsageError("with partial_matches, prefix_tree takes only strings")
         options = [option[:end] for option in options for end in range(len(option) + 1)]
     return select(options or [""])
 
@@ -56,5 +65,7 @@ def commit_point(value: object, hidden: bool = False) -> NoReturn:
 
 def _range(low: str, high: str) -> tuple[int, int]:
     if not all(isinstance(end, str) and len(end) == 1 for end in (low, high)) or low > high:
-        raise GrammarError(f"a range takes two single characters in order, not {low!r:.20} and {high!r:.20}")
+        raise GrammarError(
+            f"a range takes two single characters in order, not {shown(low, 20)} and {shown(high, 20)}"
+        )
     return ord(low), ord(high)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from constrain._arguments import shown
 from constrain.decoding import Context, limited, select_node, tempered
 from constrain.dsl import running
 from constrain.dsl.captures import Captured, Stored
@@ -34,17 +35,22 @@ def read_tools(tools: Iterable[Tool | Function] | Tool | Function | None) -> lis
 
 def tool_prompt(tools: Iterable[Tool | Function]) -> Grammar:
     """Text for the system message that tells the model which tools it has, and how to call them."""
-    described = [
-        {"name": tool.name, "description": tool.description}
-        | ({"input": tool.format or "text"} if tool.parameters is None else {"parameters": tool.parameters})
-        for tool in read_tools(tools)
-    ]
-    lines = "\n".join(json.dumps(each, ensure_ascii=False) for each in described)
+    lines = "\n".join(map(_described, read_tools(tools)))
     example = '\n{"name": <function name>, "arguments": <arguments>}\n'
     return Grammar(
         Text(f"You can call these functions:\n<tools>\n{lines}\n</tools>\nTo call one, write:\n"),
         Text(_OPENER + example + _CLOSER, "markup"),
     )
+
+
+def _described(tool: Tool) -> str:
+    try:
+        takes = (
+            {"input": tool.format or "text"} if tool.parameters is None else {"parameters": tool.parameters}
+        )
+        return json.dumps({"name": tool.name, "description": tool.description} | takes, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ToolError(f"the tool {shown(tool.name)} cannot be described in JSON: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,12 +2,14 @@
 
 import inspect
 import json as jsonlib
+import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any
 
+from constrain._arguments import shown
 from constrain.decoding import gen_node
 from constrain.dsl import formats
 from constrain.dsl.functions import GuidanceFunction
@@ -37,6 +39,10 @@ class Tool:
 
     exc_formatter: ErrorFormatter | None = None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and callable(self.callable) and isinstance(self.grammar, Grammar)):
+            raise ToolError("a Tool needs a name, a function and a grammar; its from_ methods make them")
+
     @classmethod
     def from_callable(
         cls,
@@ -50,6 +56,8 @@ class Tool:
         from pydantic import PydanticUserError, TypeAdapter
 
         name, description = _named(callable, name, description)
+        if isinstance(parameters, str | list | int):
+            raise ToolError(f"parameters must be a pydantic model or a schema, not {shown(parameters)}")
         try:
             source = _arguments_model(callable, name) if parameters is None else parameters
             schema = source if isinstance(source, Mapping) else TypeAdapter(source).json_schema()
@@ -131,7 +139,9 @@ def _named(function: object, name: str | None, description: str | None) -> tuple
         raise ToolError("a tool cannot be async: wrap it in a function that waits for its result")
     name = getattr(function, "__name__", None) if name is None else name
     if not isinstance(name, str) or not name:
-        raise ToolError(f"{function!r:.60} needs a name: pass name=...")
+        raise ToolError(f"{shown(function, 60)} needs a name: pass name=...")
+    if re.search("[\0\ud800-\udfff]", name):
+        raise ToolError(f"the name of a tool cannot be {shown(name)}")
     return name, inspect.cleandoc(function.__doc__ or "") if description is None else description
 
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from numbers import Number
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
+from constrain._arguments import shown
 from constrain.dsl.markers import Embeddable, has_markers, split_markers
 from constrain.dsl.matches import Match, match_text
 from constrain.errors import GrammarError, UsageError
@@ -174,11 +175,18 @@ def as_grammar(value: object, where: str) -> Grammar:
     if isinstance(value, str):
         value = read_string(value)
     elif isinstance(value, Number):
-        value = Grammar(Text(str(value)))
+        try:
+            value = Grammar(Text(str(value)))
+        except ValueError:
+            raise UsageError(
+                f"{where} has too many digits for Python to write: give it as a string"
+            ) from None
     if isinstance(value, Grammar):
         return value
     if isinstance(value, Program):
-        raise GrammarError(f"{where} is stateful ({value!r:.60}); it must be a grammar: use stateless=True")
+        raise GrammarError(
+            f"{where} is stateful ({shown(value, 60)}); it must be a grammar: use stateless=True"
+        )
     raise UsageError(f"{where} must be a string, a number or a grammar, not {describe_type(value)}")
 
 
@@ -192,7 +200,7 @@ def encode(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError as error:
-        raise UsageError(f"{text!r:.40} holds a lone surrogate at character {error.start}") from None
+        raise UsageError(f"{shown(text)} holds a lone surrogate at character {error.start}") from None
 
 
 def sequence_of(parts: list[Node]) -> Node:

@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Number
 from typing import Literal, overload
 
+from constrain._arguments import check_list, shown
 from constrain.decoding import gen_node, limited, select_node, tempered
 from constrain.decoding.settings import check_count
 from constrain.dsl.captures import Stretch, check_name
@@ -37,7 +38,7 @@ string = text
 def special_token(token: str) -> Grammar:
     """The special token with this spelling, such as `<|im_end|>`. It works inside a role too."""
     if not isinstance(token, str) or not token:
-        raise UsageError(f"special_token takes a token's spelling, not {token!r:.40}")
+        raise UsageError(f"special_token takes a token's spelling, not {shown(token)}")
     return Grammar(nodes.Special(encode(token)))
 
 
@@ -60,7 +61,7 @@ def select(
         method: `greedy` picks token by token. `likelihood` picks the option that is likeliest as a whole.
     """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
-        raise UsageError(f"select takes a list of options, not {options!r:.40}")
+        raise UsageError(f"select takes a list of options, not {shown(options)}")
     alternatives: dict[bytes | Node, object] = {}
     for index, option in enumerate(options):
         alternatives.setdefault(_alternative(option, index), option)
@@ -98,16 +99,14 @@ def substring(
     """A run of consecutive chunks of `target_string`, maybe empty: a quotation that cannot be made up."""
     if not isinstance(target_string, str):
         raise UsageError(f"substring takes a string, not {type(target_string).__name__}")
-    if chunk == "word":
-        chunks = re.findall(r"\w+|\s+|[^\w\s]+", target_string)
-    elif chunk == "character":
-        chunks = list(target_string)
-    elif callable(chunk):
-        chunks = list(chunk(target_string))
+    if callable(chunk):
+        chunks = check_list("what chunk returns", chunk(target_string))
         if not all(isinstance(each, str) for each in chunks) or "".join(chunks) != target_string:
             raise UsageError("the chunks of substring must be strings that join to the whole text")
+    elif isinstance(chunk, str) and chunk in ("word", "character"):
+        chunks = re.findall(r"\w+|\s+|[^\w\s]+", target_string) if chunk == "word" else list(target_string)
     else:
-        raise UsageError(f"chunk must be 'word', 'character' or a function, not {chunk!r:.40}")
+        raise UsageError(f"chunk must be 'word', 'character' or a function, not {shown(chunk)}")
     return named(gen_node(nodes.Substring(tuple(encode(each) for each in chunks if each))), name)
 
 

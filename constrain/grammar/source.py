@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from constrain._arguments import check_path
 from constrain.errors import GrammarError, UsageError
 
 _FILE_NAME = re.compile(r"([A-Za-z]:)?[^\n:]+\.(lark|gbnf)")
@@ -37,7 +38,7 @@ def read_source(source: str | os.PathLike[str]) -> Source:
         return Source(source.removeprefix("\ufeff"))
     if not isinstance(source, os.PathLike):
         raise UsageError(f"a grammar must be a string or a pathlib.Path, not {type(source).__name__}")
-    path = Path(source)
+    path = check_path("the grammar", source)
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -8,6 +8,7 @@ reach.
 import warnings
 from collections.abc import Sequence
 
+from constrain._arguments import shown
 from constrain.errors import ConstrainWarning, SchemaError, UnsatisfiableError, UsageError
 from constrain.grammar.depth import deeply
 from constrain.grammar.nodes import NOTHING, Node
@@ -35,7 +36,7 @@ def compile_schema(
     with a warning instead.
     """
     if not isinstance(lenient, bool):
-        raise UsageError(f"lenient must be True or False, not {lenient!r}")
+        raise UsageError(f"lenient must be True or False, not {shown(lenient)}")
     layout = choose_layout(whitespace_flexible, whitespace_pattern, separators, key_order)
 
     def work() -> tuple[Node, Reader]:

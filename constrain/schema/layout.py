@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from constrain._arguments import shown
 from constrain.errors import UsageError
 from constrain.grammar import automata
 from constrain.grammar.build import sequence
@@ -54,17 +55,17 @@ OUTERMOST = _openers(EMPTY)
 
 def choose_layout(flexible: object, pattern: object, separators: object, key_order: object) -> Layout:
     """Check the arguments of `compile_schema` that say how JSON is written."""
-    if key_order not in ("declared", "any"):
-        raise UsageError(f"key_order must be 'declared' or 'any', not {key_order!r}")
+    if not isinstance(key_order, str) or key_order not in ("declared", "any"):
+        raise UsageError(f"key_order must be 'declared' or 'any', not {shown(key_order)}")
     if not isinstance(flexible, bool):
-        raise UsageError(f"whitespace_flexible must be True or False, not {flexible!r}")
+        raise UsageError(f"whitespace_flexible must be True or False, not {shown(flexible)}")
     if pattern is not None and not isinstance(pattern, str):
         raise UsageError(f"whitespace_pattern must be a regex, not {type(pattern).__name__}")
     if separators is None:
         separators = (",", ":") if flexible or pattern is not None else (", ", ": ")
     elif not _are_separators(separators):
         raise UsageError(
-            f"separators must be a comma and a colon, with only whitespace around: not {separators!r}"
+            f"separators must be a comma and a colon, with only whitespace around: not {shown(separators)}"
         )
     assert isinstance(separators, list | tuple)
     return _layout(flexible, pattern, separators[0], separators[1], key_order == "declared")
@@ -87,7 +88,9 @@ def _layout(flexible: bool, pattern: str | None, comma: str, colon: str, ordered
     if pattern:
         blanks = Intersection((read_regex(pattern), Repeat(_BLANK, 1)))
         if automata.is_empty(blanks):
-            raise UsageError(f"whitespace_pattern {pattern!r} matches no run of spaces, tabs and line breaks")
+            raise UsageError(
+                f"whitespace_pattern {shown(pattern)} matches no run of spaces, tabs and line breaks"
+            )
         space = Repeat(blanks, 0, 1)
     elif pattern is not None:
         space = EMPTY

@@ -6,6 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from constrain._arguments import check_path
 from constrain.errors import MatchError, SchemaError
 from constrain.grammar.depth import deeply
 
@@ -28,7 +29,7 @@ def load_document(schema: object) -> Any:
         return _parse(schema)
     if isinstance(schema, Path):
         try:
-            return _parse(schema.read_bytes())
+            return _parse(check_path("schema", schema).read_bytes())
         except OSError as error:
             raise SchemaError(f"cannot read the schema {schema}: {error.strerror}") from None
     from constrain.schema.python_types import document_of

@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from constrain._arguments import shown
 from constrain.backends.base import Batch, Feed, Logits, Stream
 from constrain.backends.common import RowByRow, check_count, check_feed, check_paths, hash_tokens
 from constrain.backends.llamacpp import loading
@@ -53,7 +54,7 @@ class LlamaCppBackend:
             ("cache_bytes", cache_bytes, 0),
         ):
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
-                raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+                raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
         path = loading.checked_path(model)
         self._llama = llama = loading.load(path, {"n_ctx": size, "n_gpu_layers": n_gpu_layers, **options})
         self.context_size: int = n_ctx or min(

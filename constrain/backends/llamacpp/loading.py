@@ -6,6 +6,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from constrain._arguments import check_path
 from constrain.backends.base import Identity
 from constrain.errors import MissingDependencyError, ModelError, UsageError
 
@@ -34,7 +35,7 @@ def library() -> Any:
 def checked_path(model: object) -> Path:
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"model must be the path of a GGUF file, not {type(model).__name__}")
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(check_path("model", model)))
     try:
         with path.open("rb") as file:
             magic = file.read(4)

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from constrain._arguments import shown
 from constrain.backends.chat import render_template
 from constrain.backends.llamacpp.loading import library
 from constrain.errors import ModelError, UsageError, VocabularyError
@@ -61,7 +62,7 @@ class LlamaCppTokenizer:
             return ids
         # llama.cpp drops or changes what its tokenizer does not know.
         if (spelling := self._vocabulary.split(data)) is None:
-            raise VocabularyError(f"the model's tokens cannot spell {text!r:.60}")
+            raise VocabularyError(f"the model's tokens cannot spell {shown(text, 60)}")
         return spelling
 
     def render_chat(self, messages: Sequence[Mapping[str, str]], *, generation_prompt: bool) -> str:

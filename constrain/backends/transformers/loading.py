@@ -1,6 +1,5 @@
 """Loads a model and its tokenizer by name, in a precision."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from constrain._arguments import check_path, shown
 from constrain.backends.transformers.describing import DTYPES, precision_of
 from constrain.errors import ConstrainError, ModelError, UsageError
 
@@ -43,6 +43,7 @@ def load(
 ) -> tuple[Any, Any]:
     """The model and the tokenizer, each from a name, a folder or an object. The weights are fetched last."""
     if isinstance(model, str | os.PathLike):
+        check_path("model", model)
         name = os.path.expanduser(model)
         _check_name(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
@@ -61,14 +62,15 @@ def load(
     if tokenizer is None and not model.config.name_or_path:
         raise UsageError("this model has no name to find its tokenizer by: pass the tokenizer too")
     if device is not None:
-        with model_errors(f"move the model to {device!r}"):
-            model.to(device)
+        with model_errors(f"move the model to {shown(device)}"):
+            model.to(torch.device(device))
     # Dropout would make every pass differ.
     return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
 
 
 def _load_tokenizer(source: Any, options: dict[str, Any]) -> Any:
     if isinstance(source, str | os.PathLike):
+        check_path("tokenizer", source)
         with model_errors(f"load the tokenizer of {str(source)!r}"):
             return AutoTokenizer.from_pretrained(os.path.expanduser(source), **_hub_options(options))
     if not hasattr(source, "all_special_ids"):
@@ -164,5 +166,5 @@ def check_threshold(threshold: object, precision: str | None) -> None:
         return
     if precision != "int8":
         raise UsageError('int8_threshold needs precision="int8"')
-    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
-        raise UsageError(f"int8_threshold must be a number of at least 0, not {threshold!r}")
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < 1e308:
+        raise UsageError(f"int8_threshold must be a number of at least 0, not {shown(threshold)}")

@@ -2,7 +2,7 @@
 
 import os
 
-from constrain.errors import GrammarError
+from constrain.errors import GrammarError, UsageError
 from constrain.grammar.depth import deeply
 from constrain.grammar.gbnf.fold import Folder
 from constrain.grammar.gbnf.parser import Parser
@@ -15,6 +15,8 @@ __all__ = ["gbnf_to_lark", "read_gbnf"]
 
 def read_gbnf(source: str | os.PathLike[str], *, start: str = "root") -> Node:
     """Read a grammar from its text, or from its file if `source` is a path."""
+    if not isinstance(start, str):
+        raise UsageError(f"start must be the name of one rule, not {type(start).__name__}")
     text = read_source(source)
     return deeply(lambda: _folded(text, start).root, "the grammar")
 

@@ -6,6 +6,7 @@ The trees hold only `Literal`, `Chars`, `Sequence`, `Choice`, `Repeat`, `Interse
 import re
 from functools import lru_cache
 
+from constrain._arguments import shown
 from constrain.errors import UsageError
 from constrain.grammar.build import choice, parts_of, sequence
 from constrain.grammar.depth import deeply
@@ -22,7 +23,9 @@ _KNOWN_FLAGS = int(re.ASCII | re.DOTALL | re.IGNORECASE | re.MULTILINE | re.UNIC
 def read_regex(pattern: str, *, flags: int = 0) -> Node:
     """The texts that `re.fullmatch(pattern, text, flags)` accepts."""
     if not isinstance(flags, int) or int(flags) & ~_KNOWN_FLAGS:
-        raise UsageError(f"regex flags must be among re.A, re.I, re.M, re.S, re.U and re.X, not {flags!r}")
+        raise UsageError(
+            f"regex flags must be among re.A, re.I, re.M, re.S, re.U and re.X, not {shown(flags)}"
+        )
     return _read(_checked(pattern), int(flags), False)
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from constrain.backends.exact import linear as linear_module
-from constrain.backends.exact import quantized, rowwise
+from constrain.backends.exact import quantized, rowwise, unrounded
 from constrain.backends.exact.attention import attend
 from constrain.backends.exact.linear import linear
 from tests.tiny_models import DEVICE, tiny_model
@@ -17,24 +16,6 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-@pytest.fixture
-def forget_probes():
-    def forget():
-        for name in ("_heights", "_sums_like_tile", "_tile"):
-            getattr(linear_module, name).cache_clear()
-
-    forget()
-    yield
-    forget()
 
 
 ROW_FUNCTIONS = {
@@ -71,9 +52,8 @@ def test_the_gpu_mean_ignores_the_order_of_its_terms():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("count", [1, 3])
-def test_linear_gives_a_row_the_same_bits_in_any_call(dtype, transposed, count, threads):
-    threads(count)
+@pytest.mark.usefixtures("either_path")
+def test_linear_gives_a_row_the_same_bits_in_any_call(dtype, transposed):
     weight = (normal(530, 300).T if transposed else normal(300, 530)).to(dtype)
     x, bias = normal(131, 530, seed=1).to(dtype), normal(300, seed=2).to(dtype)
     expected = linear(x, weight, bias)
@@ -84,48 +64,19 @@ def test_linear_gives_a_row_the_same_bits_in_any_call(dtype, transposed, count, 
     assert torch.equal(linear(x[9], weight, bias), expected[9])
 
 
-@pytest.mark.usefixtures("forget_probes")
-@pytest.mark.parametrize("quirk", ["tall", "short", "last row"])
-def test_a_library_that_changes_its_order_is_never_called_that_way(quirk, monkeypatch):
-    def library(x, weight):
-        products = x.float()[..., None, :] * weight.float()
-        backward = sum(products.flip(-1).unbind(-1))
-        forward = sum(products.unbind(-1))
-        if quirk == "last row" and len(x) > 8:
-            forward[-1] = backward[-1]
-        flipped = {"tall": len(x) > 64, "short": len(x) < 16}.get(quirk)
-        return (backward if flipped else forward).to(x.dtype)
+@pytest.mark.usefixtures("plain_torch")
+def test_the_matrix_library_sees_one_shape_and_layout(monkeypatch):
+    calls, library = set(), functional.linear
 
-    monkeypatch.setattr(functional, "linear", library)
-    terms = normal(150, 20) * (normal(150, 20, seed=1) * 2).exp()
-    x, weight = torch.cat([terms, -terms], 1).bfloat16(), normal(8, 20, seed=2).repeat(1, 2).bfloat16()
-    assert not torch.equal(library(x, weight)[-1:], library(x[-1:], weight))
-    assert torch.equal(linear(x, weight), torch.cat([linear(row, weight) for row in x.split(1)]))
+    def watched(x, weight):
+        calls.add((x.shape, x.stride(), x.data_ptr() % 64))
+        return library(x, weight)
 
-
-@pytest.mark.usefixtures("forget_probes")
-def test_linear_is_exact_on_the_path_of_other_processors(monkeypatch):
-    monkeypatch.setattr(linear_module, "_MKL_STREAMS", False)
-    x, weight = normal(1, 70, 530), normal(300, 530, seed=1)
-    torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=5e-4, rtol=0)
-    for rows in (slice(69, 70), slice(3, 8), slice(1, 30)):
-        assert torch.equal(linear(x[:, rows], weight), linear(x, weight)[:, rows])
-
-
-@pytest.mark.parametrize("shape", [(2049, 128), (1, 128), (1, 129), (33, 5), (257, 17), (3, 64)])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_linear_is_exact_in_a_kernels_corners(shape, transposed):
-    weight, x = normal(*shape[::-1]).T if transposed else normal(*shape), normal(131, shape[1], seed=1)
-    expected = linear(x, weight)
-    for start, stop in [(0, 1), (1, 2), (130, 131), (1, 3), (5, 8), (9, 14), (7, 24), (3, 70)]:
-        assert torch.equal(linear(x[start:stop], weight), expected[start:stop])
-
-
-def test_a_huge_weight_goes_in_panels(monkeypatch):
-    monkeypatch.setattr(linear_module, "_LARGEST_PANEL", 1 << 13)
-    x, weight = normal(2, 5, 32), normal(700, 32, seed=1)
-    torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)
-    assert torch.equal(linear(x[:1, :1], weight), linear(x, weight)[:1, :1])
+    monkeypatch.setattr(functional, "linear", watched)
+    weight, x = normal(5, 33), normal(2, 33, 131, seed=1).mT
+    for rows in (x, x[1, 1], x[:, 3:67], x.contiguous()[0, 1:65], x[:, :0]):
+        torch.testing.assert_close(linear(rows, weight), rows @ weight.T, atol=1e-4, rtol=0)
+    assert len(calls) == 1
 
 
 def test_the_int8_product_is_exact_past_float32():
@@ -146,8 +97,10 @@ def test_a_fused_four_bit_kernel_sees_one_shape(monkeypatch):
     assert len(shapes) == 1
 
 
+@pytest.mark.usefixtures("plain_torch")
 @pytest.mark.parametrize("keys", [40, 2500])
-def test_attention_ignores_key_order_and_masked_keys(keys):
+def test_unrounded_attention_ignores_key_order_and_masked_keys(keys, monkeypatch):
+    monkeypatch.setattr(unrounded, "_BLOCK", 2)
     query, key = normal(1, 4, 3, 32), normal(1, 2, keys, 32, seed=1)
     value = normal(1, 2, keys, 32, seed=2) * normal(1, 2, keys, 1, seed=3).exp()
     mask = normal(1, 1, 3, keys, seed=4) > -0.5

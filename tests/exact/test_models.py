@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from constrain.backends.exact import exact
+from constrain.backends.exact import exact, unrounded
 from constrain.backends.exact.feeding import feed_batch, feed_chunks
 from tests.tiny_models import DEVICE, VOCABULARY_SIZE, tiny_model
 
@@ -38,6 +38,17 @@ def whole(model, ids):
 
 @pytest.mark.parametrize(("family", "precision"), CASES)
 def test_logits_depend_on_the_ids_alone(family, precision):
+    check_every_way_of_feeding(family, precision)
+
+
+@pytest.mark.usefixtures("plain_torch")
+@pytest.mark.parametrize(("family", "precision"), [*CASES[:5], ("gpt2", "fp32"), ("gemma2", "fp32")])
+def test_so_they_do_with_the_code_for_other_devices(family, precision, monkeypatch):
+    monkeypatch.setattr(unrounded, "_BLOCK", 32)
+    check_every_way_of_feeding(family, precision)
+
+
+def check_every_way_of_feeding(family, precision):
     model, rng = tiny_model(family, precision), random.Random(0)
     ids = random_ids(rng, 75)
     with exact(model):
@@ -53,6 +64,24 @@ def test_logits_depend_on_the_ids_alone(family, precision):
             assert torch.equal(logits[3], expected[:3])
 
 
+@pytest.mark.parametrize(("family", "precision"), [*CASES[:6], ("gemma2", "fp32")])
+def test_the_thread_count_changes_no_bit(family, precision, threads):
+    # Long enough for torch to share its own operations among the threads.
+    model, ids = tiny_model(family, precision), random_ids(random.Random(0), 401)
+    with exact(model):
+        threads(1)
+        expected = whole(model, ids)
+        threads(3)
+        assert torch.equal(whole(model, ids), expected)
+
+
+def test_a_float64_model_stays_in_float64():
+    model, ids = tiny_model().double(), random_ids(random.Random(0), 30)
+    with exact(model):
+        assert torch.equal(feed_chunks(model, ids, [1, 9, 30]), whole(model, ids))
+        assert whole(model, ids).dtype == torch.float64
+
+
 def test_the_stock_model_does_depend_on_the_chunking():
     model, ids = tiny_model("llama", "int8"), random_ids(random.Random(0), 30)
     assert not torch.equal(feed_chunks(model, ids, [7, 8, 30]), whole(model, ids))
@@ -61,6 +90,7 @@ def test_the_stock_model_does_depend_on_the_chunking():
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt2", "cohere"]
 )
+@pytest.mark.usefixtures("either_path")
 def test_it_is_the_same_model(family):
     model, ids = tiny_model(family), random_ids(random.Random(1), 70)
     stock = whole(model, ids)

@@ -58,8 +58,7 @@ def four_bit_forward(layer: Any, x: Tensor) -> Tensor:
 
     if x.is_cpu and getattr(layer, "support_avx512bf16_for_cpu", False):
         # On these processors the layer repacks its weight into a form that only its own kernel reads.
-        tiles = (_FUSED_TILE,) * -(-x.shape[:-1].numel() // _FUSED_TILE)
-        return in_tiles(partial(type(layer).forward, layer), x, tiles)
+        return in_tiles(partial(type(layer).forward, layer), x, _FUSED_TILE)
     dtype = layer.compute_dtype or x.dtype
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(dtype)
     return linear(x.to(dtype), weight, layer.bias).to(x.dtype)

@@ -1,7 +1,7 @@
 """Sums, norms and activations whose result for a row does not depend on the rest of the tensor.
 
-Activations are built from `exp` and `erf`, since
-torch's fused ones round differently in a kernel's vector body and in its scalar tail.
+Activations are built from `exp` and `erf`, since torch's fused ones round differently in a kernel's vector
+body and in its scalar tail.
 """
 
 import math
@@ -10,10 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from constrain.backends.exact import cpu
 from constrain.errors import ExactnessError
 
-_SPLIT_WIDTH = 32768
-"""The CPU gives any narrower row to one thread and one routine. A GPU plans its sums by the row count."""
 _ONE = torch.tensor(1.0, dtype=torch.float32, device="cpu")
 
 
@@ -25,9 +24,7 @@ def unrounded_mean(x: Tensor) -> Tensor:
 
 def row_mean(x: Tensor) -> Tensor:
     """The mean over the last dimension, in float32, with that dimension kept."""
-    if x.is_cpu and x.shape[-1] < _SPLIT_WIDTH:
-        return x.float().contiguous().mean(-1, keepdim=True)
-    return unrounded_mean(x.float())
+    return cpu.row_mean(x) if cpu.reads(x) else unrounded_mean(x.float())
 
 
 def mean(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:

@@ -9,10 +9,19 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from constrain.backends.exact import cpu
-from constrain.backends.exact._kernels import instruction_sets
+from constrain.backends.exact._kernels import instruction_sets, total_weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def at_an_odd_address(weight):
+    """As a checkpoint is that was mapped from a file whose header has an odd length."""
+    data = bytearray(b"\0" + weight.view(torch.uint8).numpy().tobytes())
+    return torch.frombuffer(data, dtype=weight.dtype, offset=1).view(weight.shape)
+
+
 LAYOUTS = {
+    "unaligned": at_an_odd_address,
     "by line": lambda weight: weight,
     "transposed": lambda weight: weight.T.contiguous().T,
     "inside a wider one": lambda weight: torch.nn.functional.pad(weight, (1, 2), value=torch.nan)[:, 1:-2],
@@ -137,6 +146,14 @@ def test_softmax_weights_are_accurate_over_their_whole_range(every_way):
     key = torch.tensor([0.0, 1.0]).view(1, 1, 2, 1)
     found = every_way(lambda: cpu.attend(scores.view(1, 1, -1, 1), key, key, None, False, 1.0, 0.0))
     torch.testing.assert_close(found.flatten().double(), scores.double().sigmoid(), atol=0, rtol=3e-7)
+
+
+@pytest.mark.parametrize("count", [1, 255, 256, 257, 5000])
+def test_the_total_weight_of_logits(count):
+    logits = normal(count).numpy() * 20
+    logits[1::7] = -np.inf
+    expected = np.exp(logits.astype(np.float64) - logits.max()).sum()
+    assert total_weight(logits, float(logits.max())) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

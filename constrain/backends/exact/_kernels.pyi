@@ -1,6 +1,9 @@
 def instruction_sets() -> list[str]:
     """Those that this processor has, the fastest first. All give the same bits."""
 
+def total_weight(logits: object, top: float, /) -> float:
+    """The sum of e to the (logit - top) over a contiguous float32 array whose largest value is `top`."""
+
 class Processor:
     """Tensors are DLPack capsules. Weights, keys and values may have 16 bits; the rest are float32."""
 

@@ -68,5 +68,5 @@ struct Lanes {
 #pragma clang attribute pop
 #endif
 
-const constrain::exact::Kernels constrain::exact::kAvx2{"avx2", multiply, weigh};
+const constrain::exact::Kernels constrain::exact::kAvx2{"avx2", multiply, weigh, total_weight};
 #endif

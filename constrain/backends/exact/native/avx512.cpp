@@ -79,5 +79,5 @@ struct Lanes {
 #pragma clang attribute pop
 #endif
 
-const constrain::exact::Kernels constrain::exact::kAvx512{"avx512", multiply, weigh};
+const constrain::exact::Kernels constrain::exact::kAvx512{"avx512", multiply, weigh, total_weight};
 #endif

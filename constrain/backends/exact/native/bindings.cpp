@@ -40,7 +40,6 @@ Element element_of(const Array& array, const char* name) {
   require(is(Code::Float, 32) || is(Code::Float, 16) || is(Code::Bfloat, 16), name,
           "be of float32, float16 or bfloat16");
   require(array.size() > 0, name, "not be empty");
-  require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, name, "be aligned");
   return is(Code::Float, 32)   ? Element::kFloat32
          : is(Code::Float, 16) ? Element::kFloat16
                                : Element::kBFloat16;
@@ -50,6 +49,7 @@ Element element_of(const Array& array, const char* name) {
 template <typename Array>
 auto* floats(const Array& array, const char* name, size_t dense) {
   require(element_of(array, name) == Element::kFloat32, name, "be of float32");
+  require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, name, "be aligned");
   require(array.ndim() >= std::max<size_t>(dense, 1), name, "have more dimensions");
   Index expected = 1;
   for (size_t dimension = array.ndim(); dimension-- > array.ndim() - dense;) {
@@ -168,6 +168,11 @@ NB_MODULE(_kernels, module) {
     nb::list names;
     for (const Kernels* kernels : usable_kernels()) names.append(kernels->name);
     return names;
+  });
+  module.def("total_weight", [](const Input& logits, float top) {
+    static const Kernels* const fastest = usable_kernels().front();
+    return fastest->total_weight(floats(logits, "logits", logits.ndim()), static_cast<Index>(logits.size()),
+                                 top);
   });
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const char*, uintptr_t>(), "instructions"_a, "parallel_for"_a)

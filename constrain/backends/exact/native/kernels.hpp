@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -43,6 +44,14 @@ constexpr Index kStreamedRows = 6;
 
 constexpr Index divide_up(Index count, Index step) { return (count + step - 1) / step; }
 constexpr Index round_up(Index count, Index step) { return divide_up(count, step) * step; }
+
+// Weights may be mapped from a file, at any address.
+template <typename T>
+T unaligned(const T* from) {
+  T value;
+  std::memcpy(&value, static_cast<const void*>(from), sizeof(T));
+  return value;
+}
 
 // Weights, keys or values where torch keeps them: one line of `terms` factors for each of `sums` sums.
 struct Factors {
@@ -95,6 +104,8 @@ struct Kernels {
   // Turns scores into softmax weights, not yet divided by their total. `count` is a multiple of
   // kWidestVector.
   void (*weigh)(float* scores, const float* mask, Index count, Scoring scoring);
+  // The sum of e to the (logit - top), where `top` is the largest logit.
+  double (*total_weight)(const float* logits, Index count, float top);
 };
 
 extern const Kernels kAvx512, kAvx2, kNeon, kPlain;

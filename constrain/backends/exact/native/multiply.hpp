@@ -134,8 +134,9 @@ void pack(const Factors factors, float* panel) {
       } else {
         T edge[kLanes][kLanes] = {};
         for (Index j = 0; j < sums; ++j) {
-          for (Index i = 0; i < terms; ++i)
-            edge[i][j] = data[corner + j * factors.sum_step + i * factors.term_step];
+          for (Index i = 0; i < terms; ++i) {
+            edge[i][j] = unaligned(data + corner + j * factors.sum_step + i * factors.term_step);
+          }
         }
         for (Index i = 0; i < kLanes; ++i) square[i] = Lanes::load(edge[i]);
       }
@@ -185,14 +186,16 @@ void add_terms(const Tile tile, Lookahead& lookahead) {
   constexpr Index kVectors = Lanes::kPerTileRow, kBetweenFetches = 4;
   Vector totals[Rows * kVectors];
   CONSTRAIN_UNROLL
-  for (Index i = 0; i < Rows * kVectors; ++i)
+  for (Index i = 0; i < Rows * kVectors; ++i) {
     totals[i] = tile.fresh ? Lanes::all(0) : Lanes::load(tile.totals(i));
+  }
   for (Index term = 0; term < tile.terms; ++term) {
     if (term % kBetweenFetches == 0) lookahead.advance();
     Vector factors[kVectors];
     CONSTRAIN_UNROLL
-    for (Index i = 0; i < kVectors; ++i)
+    for (Index i = 0; i < kVectors; ++i) {
       factors[i] = Lanes::load(tile.panel + term * kPanelSums + i * kLanes);
+    }
     CONSTRAIN_UNROLL
     for (Index i = 0; i < Rows * kVectors; ++i) {
       const Vector in = Lanes::all(tile.in[i / kVectors * tile.in_step + term]);

@@ -13,7 +13,9 @@ struct Lanes {
   static constexpr Index kPerTileRow = 4;
 
   static Vector all(float value) { return vdupq_n_f32(value); }
-  static Vector load(const float* from) { return vld1q_f32(from); }
+  static Vector load(const float* from) {
+    return vreinterpretq_f32_u8(vld1q_u8(reinterpret_cast<const uint8_t*>(from)));
+  }
   static Vector load(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(halves(from))); }
   static Vector load(const BFloat16* from) { return vreinterpretq_f32_u32(vshll_n_u16(halves(from), 16)); }
   static uint16x4_t halves(const void* from) {
@@ -53,5 +55,5 @@ struct Lanes {
 #include "multiply.hpp"
 #include "softmax.hpp"
 
-const constrain::exact::Kernels constrain::exact::kNeon{"neon", multiply, weigh};
+const constrain::exact::Kernels constrain::exact::kNeon{"neon", multiply, weigh, total_weight};
 #endif

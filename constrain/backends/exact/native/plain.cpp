@@ -10,16 +10,16 @@ struct Lanes {
   static constexpr Index kPerTileRow = 4;
 
   static Vector all(float value) { return value; }
-  static Vector load(const float* from) { return *from; }
+  static Vector load(const float* from) { return unaligned(from); }
   static Vector load(const Float16* from) {
-    const auto bits = static_cast<uint32_t>(*from);
+    const auto bits = static_cast<uint32_t>(unaligned(from));
     const uint32_t moved = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
     const bool is_finite = (bits & 0x7C00) != 0x7C00;
     // Multiplying makes up for the different biases of the exponents, in subnormal numbers too.
     return is_finite ? std::bit_cast<float>(moved) * 0x1p112f : std::bit_cast<float>(moved | 0x7F800000);
   }
   static Vector load(const BFloat16* from) {
-    return std::bit_cast<float>(static_cast<uint32_t>(*from) << 16);
+    return std::bit_cast<float>(static_cast<uint32_t>(unaligned(from)) << 16);
   }
   static void store(float* to, Vector value) { *to = value; }
   static void prefetch(const char*) {}
@@ -44,4 +44,4 @@ struct Lanes {
 #include "multiply.hpp"
 #include "softmax.hpp"
 
-const constrain::exact::Kernels constrain::exact::kPlain{"plain", multiply, weigh};
+const constrain::exact::Kernels constrain::exact::kPlain{"plain", multiply, weigh, total_weight};

@@ -55,5 +55,32 @@ void weigh(float* scores, const float* mask, Index count, Scoring scoring) {
   }
 }
 
+// Logit i goes to total i modulo kWidestVector: in float32 within a block, and in float64 across blocks.
+double total_weight(const float* logits, Index count, float top) {
+  constexpr Index kBlock = 16 * kWidestVector;
+  const auto shift = Lanes::all(-top), low = Lanes::all(-kExponentRange);
+  double totals[kWidestVector] = {}, total = 0;
+  float last[kBlock], sums[kWidestVector];
+  for (Index first = 0; first < count; first += kBlock) {
+    const float* block = logits + first;
+    if (count - first < kBlock) {
+      std::fill(std::copy(block, logits + count, last), last + kBlock, kHidden);
+      block = last;
+    }
+    for (Index lane = 0; lane < kWidestVector; lane += Lanes::kCount) {
+      auto sum = Lanes::all(0);
+      for (Index at = lane; at < kBlock; at += kWidestVector) {
+        const auto x = Lanes::add(Lanes::load(block + at), shift);
+        sum = Lanes::add(sum,
+                         Lanes::if_less(x, low, Lanes::all(0), exponential(Lanes::if_less(x, low, low, x))));
+      }
+      Lanes::store(sums + lane, sum);
+    }
+    for (Index lane = 0; lane < kWidestVector; ++lane) totals[lane] += sums[lane];
+  }
+  for (const double each : totals) total += each;
+  return total;
+}
+
 }  // namespace
 }  // namespace constrain::exact

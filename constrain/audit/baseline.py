@@ -4,59 +4,102 @@ Runs are paired by precision and by their case's prompt and constraint, so ids m
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from constrain.audit.cases import Case
-from constrain.audit.records import Baseline, Change, Overview, Report, Result, Run, Step
+from constrain.audit.records import Baseline, Change, Overview, Result, Run, Step
+from constrain.audit.reportfile import SavedReport
+from constrain.audit.statistics import SIGNIFICANT, difference
 from constrain.audit.wording import counted, nats, quoted
 from constrain.errors import ConstrainWarning, ReportError
 
+_ORDER = ("regression", "changed", "improvement", "noise")
 
-def check_overlap(old: Report, cases: Sequence[Case], precisions: Sequence[str]) -> None:
+
+def check_overlap(old: SavedReport, cases: Iterable[Case], precisions: Sequence[str]) -> None:
     """Raise if nothing could be compared, since such a check could never fail."""
-    names = [precision.name for precision in old.precisions if precision.figures]
+    names = [precision.name for precision in old.overview.precisions if precision.figures]
     if not set(names) & set(precisions):
         raise ReportError(f"the baseline has none of these precisions, only {', '.join(names)}")
-    if _by_question(old).keys().isdisjoint(case.digest(question_only=True) for case in cases):
+    if {_question(result.case) for result in old}.isdisjoint(map(_question, cases)):
         raise ReportError("the baseline has none of these cases: their prompts or constraints differ")
 
 
-def compare(old: Report, new: Overview, results: Iterable[Result], path: str) -> Baseline:
-    earlier = _by_question(old)
-    finished = {precision.name for precision in old.precisions if not precision.error}
-    changes = [
-        Change(
-            kind="regression", precision=each.name, case=None, detail=f"it no longer finishes: {each.error}"
-        )
-        for each in new.precisions
-        if each.error and each.name in finished
-    ]
-    floors = {each.name: _floor(old, each.name) for each in new.precisions}
-    compared = unpaired = 0
+def compare(old: SavedReport, new: Overview, results: Iterable[Result], path: str) -> Baseline:
+    pairing = _Pairing(old)
     for result in results:
-        before = earlier.get(result.case.digest(question_only=True), {})
-        for name, run in result.runs.items():
-            if name in before:
-                compared += 1
-                changes += _changes(result.case, name, before[name], run, floors[name])
-            else:
-                unpaired += 1
-    order = ["regression", "changed", "improvement", "noise"]
-    changes.sort(key=lambda change: order.index(change.kind))
-    notes = list(_differences(_facts(old), _facts(new)))
-    if unpaired:
-        notes.append(f"not in the baseline: {counted(unpaired, 'run')}")
-    if (dropped := sum(len(result.runs) for result in old.results) - compared) > 0:
+        pairing.add(result)
+    changes = [*_unfinished(old.overview, new), *pairing.drifts(), *pairing.changes]
+    changes.sort(key=lambda change: _ORDER.index(change.kind))
+    notes = list(_differences(_facts(old.overview), _facts(new)))
+    if unpaired := pairing.runs - pairing.compared:
+        notes.append(f"with no answer in the baseline to compare: {counted(unpaired, 'run')}")
+    if dropped := pairing.unmet.total():
         notes.append(f"only in the baseline, and so not checked: {counted(dropped, 'run')}")
         warnings.warn(notes[-1], ConstrainWarning, stacklevel=2)
-    return Baseline(path=path, created=old.created, compared=compared, changes=changes, notes=notes)
+    return Baseline(
+        path=path,
+        created=old.overview.created,
+        compared=pairing.compared,
+        # One report may hold a part of the other, as under --limit.
+        too_few=2 * pairing.compared <= min(pairing.runs, pairing.old_runs),
+        changes=changes,
+        notes=notes,
+    )
 
 
-def _by_question(report: Report) -> dict[str, dict[str, Run]]:
-    return {result.case.digest(question_only=True): result.runs for result in report.results}
+class _Pairing:
+    """Sets each new run beside the baseline's."""
+
+    def __init__(self, old: SavedReport) -> None:
+        self._old = old
+        self._places: dict[str, int] = {}
+        self._noise: Counter[tuple[str, bool | None, bool | None]] = Counter()
+        self.unmet: Counter[tuple[int, str]] = Counter()
+        for index, result in enumerate(old):
+            place = self._places.setdefault(_question(result.case), index)
+            self.unmet.update((place, name) for name in result.runs)
+        self.old_runs, self.runs, self.compared = self.unmet.total(), 0, 0
+        self.changes: list[Change] = []
+
+    def add(self, result: Result) -> None:
+        case, place = result.case, self._places.get(_question(result.case))
+        self.runs += len(result.runs)
+        if place is None:
+            return
+        for name, before in self._old[place].runs.items():
+            if (after := result.runs.get(name)) is None:
+                continue
+            del self.unmet[place, name]
+            self.compared += before.error is None
+            for change in _changes(case, name, before, after, _floor(self._old.overview, name)):
+                self.changes.append(change)
+                if change.kind == "noise":
+                    self._noise[name, case.is_right(before.answer), case.is_right(after.answer)] += 1
+
+    def drifts(self) -> Iterator[Change]:
+        """Noise has no direction, so many close calls that all go wrong are a regression together."""
+        for name in dict.fromkeys(name for name, _, _ in self._noise):
+            gained, lost = self._noise[name, False, True], self._noise[name, True, False]
+            if lost > gained and difference(gained, lost, gained + lost).p_value < SIGNIFICANT:
+                detail = f"{lost:,} close calls went wrong and {gained:,} right, too one-sided for noise"
+                yield Change(kind="regression", precision=name, case=None, detail=detail)
 
 
-def _floor(old: Report, name: str) -> float:
+def _question(case: Case) -> str:
+    return case.digest(question_only=True)
+
+
+def _unfinished(old: Overview, new: Overview) -> Iterator[Change]:
+    finished = {precision.name for precision in old.precisions if not precision.error}
+    for each in new.precisions:
+        if each.error and each.name in finished:
+            detail = f"it no longer finishes: {each.error}"
+            yield Change(kind="regression", precision=each.name, case=None, detail=detail)
+
+
+def _floor(old: Overview, name: str) -> float:
     """How far noise may move one log-probability: by the baseline, or a noisy upgrade would excuse itself."""
     figures = next((each.figures for each in old.precisions if each.name == name), None)
     return figures.noise.shift.p99 if figures and figures.noise else 0.0
@@ -120,11 +163,18 @@ def _facts(report: Overview) -> dict[str, object]:
         if each.model
         for field in ("revision", "weights_hash", "device")
     }
+    elsewhere = {
+        f"{each.name} {name}": value
+        for each in report.precisions
+        if each.model and each.model.environment
+        for name, value in (each.model.environment.libraries | each.model.environment.hardware).items()
+    }
     return {
         **report.settings.model_dump(),
         **report.environment.libraries,
         **report.environment.hardware,
         **weights,
+        **elsewhere,
     }
 
 

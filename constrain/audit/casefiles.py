@@ -7,9 +7,11 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from constrain._arguments import check_path, shown
 from constrain.audit.cases import CONSTRAINTS, Case
 from constrain.audit.spreadsheets import read_rows
 from constrain.audit.suites import SUITES, suite
@@ -20,6 +22,13 @@ _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,]*")
 _FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _WRAPPER = re.compile(r'\s*\{\s*"cases"\s*:\s*(?=\[)', re.IGNORECASE)
+
+
+class _Spelled(float):
+    """A number that remembers its spelling, since the option 1.10 is not the option 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]) -> list[Case]:
@@ -38,7 +47,7 @@ def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, A
 
 def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     """The cases of a file, each checked and given an id. Needs no model."""
-    path = Path(path)
+    path = check_path("a file of cases", path)
     try:
         text = _read_text(path)
         is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
@@ -71,7 +80,7 @@ def _checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
         if not case.id:
             case = case.model_copy(update={"id": f"case-{len(cases) + 1:03}"})
         if case.id in places:
-            raise CaseError(f"{place}: the id {case.id!r} is already used at {places[case.id]}")
+            raise CaseError(f"{place}: the id {shown(case.id)} is already used at {places[case.id]}")
         places[case.id] = place
         cases.append(case)
     if not cases:
@@ -93,12 +102,12 @@ def _read_text(path: Path) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         # Which code page it is cannot be told from the bytes, and a wrong guess would change the prompts.
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CaseError(
-            f"line {line}: byte 0x{data[error.start]:02X} is not UTF-8; save the file as UTF-8"
-        ) from None
+        line = error.object[: error.start].decode(encoding).count("\n") + 1
+        byte, name = error.object[error.start], encoding.removesuffix("-sig").upper()
+        raise CaseError(f"line {line}: byte 0x{byte:02X} is not {name}; save the file as UTF-8") from None
     if "\0" in text:
-        raise CaseError("this is not UTF-8 text; save the file as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise CaseError(f"line {line}: a zero byte, so this is not UTF-8 text; save the file as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCE.fullmatch(text)
     return fenced[1] + fenced[2] if fenced else text
@@ -106,7 +115,7 @@ def _read_text(path: Path) -> str:
 
 def _json_rows(text: str) -> Iterator[tuple[int, Any]]:
     """Objects one after another, in an array, or in an array under the key `cases`."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_Spelled)
     wrapper = _WRAPPER.match(text)
     offset = wrapper.end() if wrapper else _skip(_SPACE, text, 0)
     closing = ("]}" if wrapper else "]") if text.startswith("[", offset) else ""
@@ -140,14 +149,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields:
-            raise CaseError(f"the key {key!r} is given twice")
+            raise CaseError(f"the key {shown(key)} is given twice")
         fields[key] = value
     return fields
 
 
 def _known_fields(row: Any, ignored: set[str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
-        raise CaseError(f"a case must be an object, not {repr(row)[:40]}")
+        raise CaseError(f"a case must be an object, not {shown(row)}")
     names = [(str(key).strip().lower(), value) for key, value in row.items()]
     fields = _without_repeats([("select" if name == "options" else name, value) for name, value in names])
     for name in fields.keys() - set(_FIELDS) - ignored:
@@ -163,6 +172,8 @@ def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
     """Numbers that stand for text become text, and JSON that stands in a string becomes a value."""
 
     def text(value: Any) -> Any:
+        if isinstance(value, _Spelled):
+            return value.spelling
         return json.dumps(value) if isinstance(value, int | float) else value
 
     for name in ("schema", "messages"):
@@ -171,6 +182,10 @@ def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
                 fields[name] = json.loads(fields[name])
             except (ValueError, RecursionError) as error:
                 raise CaseError(f"{name} is not JSON: {error}") from None
+    if isinstance(fields.get("schema"), dict):
+        # Its numbers become plain floats again. What is not JSON is left for `Case` to refuse.
+        with suppress(TypeError, ValueError, RecursionError):
+            fields["schema"] = json.loads(json.dumps(fields["schema"]))
     if isinstance(fields.get("select"), list):
         fields["select"] = [text(option) for option in fields["select"]]
     for name in fields.keys() & {"id", "expected", "observed"}:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from constrain.errors import CaseError, GrammarError
+from constrain.errors import CaseError, GrammarError, LimitError
 from constrain.grammar.nodes import Node, Options
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher, text_matcher
@@ -61,6 +62,8 @@ class Case(BaseModel):
             json.dumps(self.model_dump(), ensure_ascii=False).encode()
         except UnicodeEncodeError:
             raise ValueError("the text holds half of a surrogate pair") from None
+        except TypeError as error:
+            raise ValueError(f"the schema is not JSON: {error}") from None
         return self
 
     def _given(self) -> list[str]:
@@ -94,11 +97,11 @@ class Case(BaseModel):
         """Raise `CaseError` if the constraint is broken or `expected` does not fit it."""
         if self.select is not None:
             if self.expected is not None and not any(map(self.is_right, self.select)):
-                raise CaseError(f"expected {self.expected!r} is not one of the options")
+                raise CaseError(f"expected {self.expected[:60]!r} is not one of the options")
             return
         try:
             matcher = text_matcher(self.grammar())
-        except GrammarError as error:
+        except (GrammarError, LimitError) as error:
             raise CaseError(f"{self.kind}: {error}") from error
         if (
             self.json_schema is not None
@@ -139,6 +142,28 @@ class Case(BaseModel):
         text, expected = text.lstrip(), self.expected.strip()
         runs_on = expected[-1:].isalnum() and text[len(expected) :][:1].isalnum()
         return text.startswith(expected) and not runs_on
+
+
+def undecided(case: Case) -> Callable[[bytes], bool]:
+    """A test of whether free text must go on before `opens_right` can judge it."""
+    if case.expected is None:
+        return lambda text: False
+    if case.json_schema is not None:
+        with suppress(GrammarError, LimitError, ValueError):
+            value = json.loads(case.expected)
+            start = text_matcher(compile_schema({"const": value}, whitespace_flexible=True, key_order="any"))
+            longest = 2 * len(json.dumps(value, indent=1))
+
+            def is_open(text: bytes) -> bool:
+                if b"\\" in text:
+                    # The grammar knows one escape for each character, and the model may use another.
+                    return _leading_json(text.decode(errors="replace")) is None and len(text) < longest
+                matcher = start.fork()
+                return matcher.accept_bytes(text.lstrip()) and (not matcher.can_end or text[-1:].isdigit())
+
+            return is_open
+    expected, is_word = case.expected.strip().encode(), case.expected.strip()[-1:].isalnum()
+    return lambda text: expected.startswith(text.lstrip()) and (is_word or text.lstrip() != expected)
 
 
 def _matches(matcher: Matcher, text: str) -> bool:

@@ -1,13 +1,17 @@
 """Spreads a precision's cases over Ray workers that each hold the model. A worker that dies is replaced."""
 
 import os
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
+from constrain._arguments import shown
 from constrain.audit.workers import Crew, Outcome, Task, Worker
+from constrain.decoding import check_count
 from constrain.errors import MissingDependencyError, ModelError, UsageError
 
 LOCAL = "local"
@@ -23,8 +27,10 @@ _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER":
 @contextmanager
 def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
     """Use the Ray that this process is attached to, or the one at `address`. `LOCAL` starts a private one."""
-    if workers is not None and workers < 1:
-        raise UsageError(f"workers must be 1 or more, not {workers}")
+    if workers is not None:
+        check_count("workers", workers, 1)
+    if not isinstance(address, str):
+        raise UsageError(f"ray must be an address or {LOCAL!r}, not {shown(address)}")
     try:
         import ray
     except ImportError:
@@ -33,10 +39,15 @@ def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
         resources = ray.cluster_resources()
         gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
         count = workers or gpus or max(1, cores // _CORES_A_WORKER)
-        share = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": min(cores // count, _CORES_A_WORKER)}
+        # A worker that asks for more cores than any one node has would wait for ever.
+        widest = max(
+            (int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]), default=0
+        )
+        each = min(cores // count, widest, _CORES_A_WORKER)
+        share = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": each}
         if gpus and count > gpus:
             raise UsageError(f"there are {gpus} GPUs for {count} workers, and each needs its own")
-        actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, **share)(_Actor)
+        actor = ray.remote(**share)(_Actor)
         yield partial(_spread, ray, actor, count)
 
 
@@ -50,8 +61,9 @@ def _attached(ray: Any, address: str) -> Iterator[None]:
             _start_private(ray)
         else:
             ray.init(address=address, logging_level="warning")
-    except (ConnectionError, ValueError) as error:
-        raise UsageError(f"cannot reach Ray at {address}: {error}") from None
+    except Exception as error:  # Ray has no one kind of error for a cluster that does not come up.
+        action = "start a local Ray" if address == LOCAL else f"reach Ray at {address}"
+        raise UsageError(f"cannot {action}: {_first_line(error)}") from None
     try:
         yield
     finally:
@@ -73,6 +85,9 @@ class _Actor:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
+    def ready(self) -> None:
+        """Answers once Ray has found this worker a place."""
+
     def work(self, task: Task) -> Outcome | ModelError:
         return self._worker.attempt(task)
 
@@ -80,19 +95,45 @@ class _Actor:
 def _spread(
     ray: Any, actor: Any, count: int, worker: Worker, tasks: Iterator[Task]
 ) -> Generator[Outcome, None, None]:
-    crew = [actor.remote(worker) for _ in range(count)]
+    """Only a worker that runs is given a case, so one that Ray has no room for holds nothing up."""
+    # Each call has its worker, its task (None while the worker starts) and the deaths that it has seen.
+    calls: dict[Any, tuple[Any, Task | None, int]] = {}
+    idle: list[Any] = []
+    waiting = deque((task, 0) for task in islice(tasks, 1))
+
+    def hire(deaths: int) -> None:
+        member = actor.remote(worker)
+        calls[member.ready.remote()] = member, None, deaths
+
     try:
-        busy = {member.work.remote(task): member for member, task in zip(crew, tasks, strict=False)}
-        while busy:
-            [ready], _ = ray.wait(list(busy))
-            member, answer = busy.pop(ready), ray.get(ready)
+        for _ in range(count):
+            hire(0)
+        while waiting or any(task for _, task, _ in calls.values()):
+            [call], _ = ray.wait(list(calls))
+            member, task, deaths = calls.pop(call)
+            try:
+                answer = ray.get(call)
+            except ray.exceptions.RayError as error:
+                ray.kill(member)
+                if deaths == _RETRIES:
+                    raise ModelError(f"its Ray workers failed: {_first_line(error)}") from None
+                hire(0 if task else deaths + 1)
+                waiting += [(task, deaths + 1)] if task else []
+                answer = None
+            else:
+                idle.append(member)
             if isinstance(answer, ModelError):
                 raise answer
-            if (task := next(tasks, None)) is not None:
-                busy[member.work.remote(task)] = member
-            yield answer
-    except ray.exceptions.RayError as error:
-        raise ModelError(f"its Ray workers failed: {str(error).strip().splitlines()[0]}") from None
+            while idle and waiting:
+                member, (task, deaths) = idle.pop(), waiting.popleft()
+                calls[member.work.remote(task)] = member, task, deaths
+                waiting += [(following, 0) for following in islice(tasks, 0 if waiting else 1)]
+            if answer:
+                yield answer
     finally:
-        for member in crew:
+        for member in [*idle, *(member for member, _, _ in calls.values())]:
             ray.kill(member)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

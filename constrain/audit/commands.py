@@ -14,7 +14,7 @@ from constrain.audit.records import Overview, Settings
 from constrain.audit.render import terminal
 from constrain.audit.render.files import write_pages
 from constrain.audit.replay import replay
-from constrain.audit.reportfile import make_folder, read_report, report_path
+from constrain.audit.reportfile import SavedReport, make_folder, read_report, report_path
 from constrain.audit.runner import PRECISIONS, audit
 from constrain.audit.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
 from constrain.audit.wording import printable, quoted
@@ -92,17 +92,16 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_report(args: argparse.Namespace) -> int:
-    report = read_report(args.report)
-    if args.baseline:
-        old = read_report(args.baseline)
-        check_overlap(
-            old, [result.case for result in report.results], [each.name for each in report.precisions]
-        )
-        report.baseline = compare(old, report, report.results, args.baseline)
+    report = SavedReport(args.report)
+    overview = report.overview
+    if args.baseline is not None:
+        old = SavedReport(args.baseline)
+        check_overlap(old, (result.case for result in report), [each.name for each in overview.precisions])
+        overview.baseline = compare(old, overview, report, args.baseline)
     folder = args.out or report_path(args.report).parent
     make_folder(folder)
-    write_pages(folder, report, report.results)
-    return _conclude(report, folder)
+    write_pages(folder, overview, report)
+    return _conclude(overview, folder)
 
 
 def replay_arguments(parser: argparse.ArgumentParser) -> None:

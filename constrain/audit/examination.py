@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 
 from constrain import decoding
-from constrain.audit.cases import Case
-from constrain.audit.free import check_agreement, run_free
+from constrain.audit.cases import Case, undecided
+from constrain.audit.free import FreeRun
 from constrain.audit.inspection import Inspection
 from constrain.audit.observed import explain_observed
 from constrain.audit.records import Cause, Run, Settings
-from constrain.audit.scorer import Ids
+from constrain.audit.scorer import Follower, Ids
 from constrain.audit.shadowing import Shadow, footprint
 from constrain.audit.trails import Trail
 from constrain.backends.base import Backend
@@ -60,7 +60,15 @@ def _context(backend: Backend, case: Case) -> decoding.Context:
     return context.append(case.prompt or "", special=True)
 
 
-def _as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
+def _prompt_text(backend: Backend, case: Case) -> str:
+    """What the model should read, worked out without a `Context`."""
+    if case.messages:
+        messages = [message.model_dump() for message in case.messages]
+        return backend.tokenizer.render_chat(messages, generation_prompt=True)
+    return case.prompt or ""
+
+
+def as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
     if case.select is not None:
         return decoding.select_node([option.encode() for option in dict.fromkeys(case.select)])
     if case.regex is not None:
@@ -71,44 +79,17 @@ def _as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
 def _examine(backend: Backend, case: Case, settings: Settings, reference: Trail, trail: Trail | None) -> Run:
     started = time.perf_counter()
     context, grammar, decode = _context(backend, case), case.grammar(), decoding.Settings(heal=settings.heal)
-    inspection = Inspection(
-        context, _as_the_dsl_builds(case, grammar, settings.max_tokens), decode, settings.probes
-    )
-    shadow = Shadow(backend.vocabulary, grammar, reference, inspection.scorer)
-    made: list[decoding.Step] = []
-    ids: Ids = ()
-    for scored in inspection.follow(shadow.before_scoring):
-        shadow.after_scoring(scored.values)
-        if trail:
-            trail.steps.append(footprint(backend.vocabulary, scored, ids))
-        made.append(replace(scored.made, logits=None, mask=None, moves=()))
-        ids = scored.ids
-    shadow.finish()
-    for index, finding in shadow.findings:
-        inspection.flag(index, finding)
+    node, prompt_tokens = as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
+    preparing = time.perf_counter() - started
+    inspection = Inspection(context, node, decode, settings.probes)
+    budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
+    free = FreeRun(context, grammar, undecided(case), heal=settings.heal, max_tokens=budget)
+    shadow = Shadow(backend.vocabulary, grammar, reference)
+    made = _follow(inspection, _prompt_text(backend, case), free, shadow, trail)
+    _check_answer(inspection, grammar, free, made)
 
-    result = inspection.run.result
-    answer, matcher = result.text, text_matcher(grammar)
-    if not (matcher.accept_bytes(answer.encode()) and matcher.can_end):
-        inspection.flag(max(0, len(made) - 1), (Cause.MASK, "The answer does not satisfy the constraint."))
-    for span in result.spans:
-        inspection.check_myopia(span, range(len(made)))
-
-    with inspection.stopwatch.timing("generation"):
-        enough = len((case.expected or "").strip().encode())
-        budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
-        free = run_free(context, grammar, decode, max_tokens=budget, enough=enough)
-    parted = free.answer not in (None, answer.encode()) and check_agreement(free, made)
-    # A valid free answer is steered away from only if its last token held more whitespace than may stay.
-    explained = [
-        flag.step
-        for flag in inspection.flags
-        if flag.kind != "note" or (flag.cause is Cause.STEERED and free.trimmed)
-    ]
-    if parted and not any(step <= parted[0] for step in explained):
-        inspection.flag(*parted)
-
-    seconds = inspection.stopwatch.seconds
+    answer, seconds = inspection.run.result.text, inspection.stopwatch.seconds
+    seconds["generation"] += preparing
     audit_seconds = time.perf_counter() - started - sum(seconds.values())
     free_text = free.text.decode(errors="replace")
     free_answer = None if free.answer is None else free.answer.decode(errors="replace")
@@ -118,12 +99,51 @@ def _examine(backend: Backend, case: Case, settings: Settings, reference: Trail,
         free_text=free_text,
         free_answer=free_answer,
         free_right=case.opens_right(free_text) and (free_answer is None or case.is_right(free_answer)),
-        prompt_tokens=len(context.ids),
+        prompt_tokens=prompt_tokens,
         steps=inspection.steps,
         on_reference=shadow.comparisons,
         flags=sorted(inspection.flags, key=lambda flag: flag.step),
         observed=None if case.observed is None else explain_observed(case, context, grammar, made, answer),
-        generation_seconds=seconds["generation"],
+        generation_seconds=seconds["generation"] + seconds["free"],
+        constrained_seconds=seconds["generation"],
         audit_seconds=audit_seconds,
         probe_seconds=seconds["probes"],
     )
+
+
+def _follow(
+    inspection: Inspection, prompt: str, free: FreeRun, shadow: Shadow, trail: Trail | None
+) -> list[decoding.Step]:
+    """Make all three runs, and give the steps of the constrained one."""
+    freely, on_reference = (Follower(inspection.scorer, each.walk()) for each in (free, shadow))
+    made: list[decoding.Step] = []
+    ids: Ids = ()
+    for scored in inspection.follow(prompt, [freely, on_reference]):
+        if trail:
+            trail.steps.append(footprint(scored, ids))
+        made.append(replace(scored.made, logits=None, mask=None, moves=()))
+        ids = scored.ids
+    with inspection.stopwatch.timing("free"):
+        freely.finish()
+    on_reference.finish()
+    for index, finding in shadow.findings:
+        inspection.flag(index, finding)
+    return made
+
+
+def _check_answer(inspection: Inspection, grammar: Node, free: FreeRun, made: list[decoding.Step]) -> None:
+    result = inspection.run.result
+    answer, matcher = result.text.encode(), text_matcher(grammar)
+    if not (matcher.accept_bytes(answer) and matcher.can_end):
+        inspection.flag(max(0, len(made) - 1), (Cause.MASK, "The answer does not satisfy the constraint."))
+    for span in result.spans:
+        inspection.check_myopia(span, range(len(made)))
+    parted = free.answer not in (None, answer) and free.parting(made)
+    # A valid free answer is steered away from only if its last token held more whitespace than may stay.
+    explained = [
+        flag.step
+        for flag in inspection.flags
+        if flag.kind != "note" or (flag.cause is Cause.STEERED and free.trimmed)
+    ]
+    if parted and not any(step <= parted[0] for step in explained):
+        inspection.flag(*parted)

@@ -14,6 +14,7 @@ from constrain.audit.wording import nats, quoted
 from constrain.grammar.nodes import Capture, Node
 
 _PROBES = 2
+_OTHER_TEXT = (Cause.BOUNDARY, "fault")
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +59,7 @@ def explain(
 ) -> Explanation:
     """Repeat the run of `grammar`, and audit the steps that made `text`, the capture called `name`."""
     inspection = Inspection(context, grammar, settings, _PROBES)
-    places = [(len(scored.position.text), scored.made) for scored in inspection.follow()]
+    places = [(len(scored.position.text), scored.made) for scored in inspection.follow(context.text)]
     result = inspection.run.result
     named = [span for span in result.spans if isinstance(span.label, Capture) and span.label.name == name]
     span = next((each for each in named if each.text == text), None)
@@ -76,9 +77,10 @@ def explain(
         detail = f"The same program now gives {quoted(named[-1].text)}: suspect a stale cache."
         inspection.flag(steps.start, (Cause.NUMERICS, detail))
     flags = [
-        flag.model_copy(update={"step": flag.step - steps.start})
+        flag.model_copy(update={"step": max(0, flag.step - steps.start)})
         for flag in inspection.flags
-        if flag.step in steps
+        # Ids that spell another text spoil every later step.
+        if flag.step in steps or (flag.step < steps.stop and (flag.cause, flag.kind) == _OTHER_TEXT)
     ]
     run = Run(steps=inspection.steps[steps.start : steps.stop], flags=flags)
     made = [places[index][1] for index in steps]

@@ -62,7 +62,12 @@ class _Tally:
         self._count("free right", run.free_right)
         self._count("agrees", None if run.free_answer is None else run.free_answer == run.answer)
         self._counts.update(run.causes)
-        self._keep(generation=run.generation_seconds, audit=run.audit_seconds, probes=run.probe_seconds)
+        self._keep(
+            generation=run.generation_seconds,
+            constrained=run.constrained_seconds,
+            audit=run.audit_seconds,
+            probes=run.probe_seconds,
+        )
         for step in run.steps:
             if not step.forced:
                 self._keep(margin=step.margin, valid_mass=step.valid_mass)
@@ -101,6 +106,7 @@ class _Tally:
             noise=NoiseFloor(shift=shift, kl=kl, flips=self._rate("noise flip")) if shift and kl else None,
             against=self._against() if self._totals["changed"] else None,
             generation_seconds=sum(self._values["generation"]),
+            constrained_seconds=sum(self._values["constrained"]),
             audit_seconds=sum(self._values["audit"]),
             probe_seconds=sum(self._values["probes"]),
         )

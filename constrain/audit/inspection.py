@@ -3,14 +3,15 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from constrain import decoding
 from constrain.audit.causes import Finding, check_pick, check_steering
+from constrain.audit.prompts import check_prompt
 from constrain.audit.records import Cause, Flag, Probe, Step
-from constrain.audit.scorer import Ids, LogProbs, Scorer, other_cuts, shift
+from constrain.audit.scorer import Follower, Ids, LogProbs, Scorer, other_cuts, shift
 from constrain.audit.trails import Sketch
 from constrain.audit.validity import Position, may_end_at
 from constrain.audit.wording import nats, percent, quoted
@@ -46,7 +47,7 @@ class Stopwatch:
 
 
 class Inspection:
-    """Iterate over it to make the run; `steps` and `flags` fill up meanwhile."""
+    """`follow` makes the run; `steps` and `flags` fill up meanwhile."""
 
     def __init__(
         self, context: decoding.Context, grammar: Node, settings: decoding.Settings, probes: int
@@ -60,22 +61,33 @@ class Inspection:
         self._prompt = self._spelled(context.ids)
         self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
         self._rivals: dict[int, list[tuple[float, bytes]]] = {}
-        self.run = decoding.Run(context, grammar, settings, inspect=True)
-        self.scorer = Scorer(self._backend)
         self.stopwatch = Stopwatch()
+        with self.stopwatch.timing("generation"):
+            self.run = decoding.Run(context, grammar, settings, inspect=True)
+        self.scorer = Scorer(self._backend)
         self.steps: list[Step] = []
         self.flags: list[Flag] = []
 
-    def follow(self, before_scoring: Callable[[Ids], None] = lambda ids: None) -> Iterator[Scored]:
+    def follow(self, prompt: str, followers: Sequence[Follower] = ()) -> Iterator[Scored]:
+        """`prompt` is the text that the model should have been given."""
+        if detail := check_prompt(self._backend, self._context.ids, prompt):
+            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=0, detail=detail))
         picks = iter(self.run)
         while True:
             with self.stopwatch.timing("generation"):
                 made = next(picks, None)
+                if made and made.kind == "kept" and made.logits is None:
+                    # The run makes this pass next and drops its logits, which `check_myopia` needs.
+                    self._backend.logits(made.feed)
             if made is None:
                 return
             ids = made.feed.ids
-            before_scoring(ids)
-            yield self._score(made, ids)
+            for follower in followers:
+                follower.before_scoring(ids)
+            scored = self._score(made, ids)
+            for follower in followers:
+                follower.after_scoring(scored.values)
+            yield scored
 
     def flag(self, step: int, finding: Finding | None) -> None:
         if finding:

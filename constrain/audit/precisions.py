@@ -24,18 +24,19 @@ _NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))
 
 def split_precisions(precisions: str | Sequence[str]) -> list[str]:
     given = precisions.split(",") if isinstance(precisions, str) else precisions
-    names = [str(name).strip() for name in given] if isinstance(given, Sequence) else []
-    if not names or not all(names):
+    is_text = isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given)
+    names = [str(name).strip() for name in given] if is_text else []
+    if not names or not all(name and name.isprintable() for name in names):
         raise UsageError("precisions must list one or more names, such as fp16,int8,nf4")
     for name in names:
         if names.count(name) > 1:
-            raise UsageError(f"the precision {name} is listed twice")
+            raise UsageError(f"the precision {name:.200} is listed twice")
     return names
 
 
 def check_name(name: str, settings: Settings) -> None:
     """Raise unless `load` would understand `name`. Loads nothing."""
-    if not _is_gguf(name):
+    if not is_gguf(name):
         _parse(name)
     elif not os.path.isfile(Path(name).expanduser()):
         raise UsageError(f"{name}: no such file")
@@ -45,7 +46,7 @@ def check_name(name: str, settings: Settings) -> None:
 
 def load(settings: Settings, name: str) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
-    if _is_gguf(name):
+    if is_gguf(name):
         from constrain.backends.llamacpp import LlamaCppBackend
 
         return LlamaCppBackend(str(Path(name).expanduser()))
@@ -71,7 +72,7 @@ def load(settings: Settings, name: str) -> Backend:
     )
 
 
-def _is_gguf(name: str) -> bool:
+def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 

@@ -5,15 +5,29 @@ Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields tha
 
 import math
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PlainSerializer, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    model_validator,
+)
 
 from constrain.audit.cases import Case
 
 VERSION = 1
 
-Number = Annotated[float, PlainSerializer(lambda value: float(f"{value:.6g}"), when_used="json")]
+_MOST = 10**15
+"""No true figure is larger, and nothing overflows in rendering one that is not."""
+
+Number = Annotated[
+    float, Field(ge=-_MOST, le=_MOST), PlainSerializer(lambda value: float(f"{value:.6g}"), when_used="json")
+]
+Count = Annotated[int, Field(ge=0, le=_MOST)]
 Kind = Literal["fault", "warning", "note"]
 
 
@@ -35,7 +49,8 @@ class Cause(StrEnum):
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    # A limit makes pydantic read each string, and so refuse half of a surrogate pair.
+    model_config = ConfigDict(allow_inf_nan=False, str_max_length=2**31 - 1)
 
 
 class Token(Record):
@@ -43,7 +58,7 @@ class Token(Record):
     text: str
     """Its bytes, with `\\xNN` for those that are not UTF-8."""
 
-    log_prob: Number
+    log_prob: Annotated[Number, Field(le=0)]
     """In the scorer's own pass, before any mask."""
 
     ends: bool = False
@@ -127,7 +142,7 @@ class Run(Record):
     """The start of the free text, if that satisfies the constraint."""
 
     free_right: bool | None = None
-    prompt_tokens: int = 0
+    prompt_tokens: Count = 0
     steps: list[Step] = []
     on_reference: list[Comparison] = []
     """One for each step of the reference's run. Empty for the reference itself."""
@@ -136,6 +151,9 @@ class Run(Record):
     observed: Observation | None = None
     generation_seconds: Number = 0
     """The constrained run and the free run."""
+
+    constrained_seconds: Number = 0
+    """The constrained run alone. The first reports do not have it."""
 
     audit_seconds: Number = 0
     """All else but the noise probes and `observed`."""
@@ -157,25 +175,31 @@ class Result(Record):
 class Rate(Record):
     """`count` of `total`, with a 95% confidence interval for the share."""
 
-    count: int
-    total: int
+    count: Count
+    total: Count
     low: Number
     high: Number
+
+    @model_validator(mode="after")
+    def _check_share(self) -> Self:
+        if self.count > self.total:
+            raise ValueError(f"a count of {self.count} is more than its total")
+        return self
 
 
 class Difference(Record):
     """Accuracy less the reference's over the same cases, with a 95% confidence interval."""
 
-    gained: int
-    lost: int
-    total: int
+    gained: Count
+    lost: Count
+    total: Count
     low: Number
     high: Number
     p_value: Number
 
 
 class Spread(Record):
-    count: int
+    count: Count
     mean: Number
     min: Number
     p10: Number
@@ -212,10 +236,10 @@ MARGIN_EDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
 class Figures(Record):
     """What one precision did over all cases."""
 
-    cases: int
-    errors: int
+    cases: Count
+    errors: Count
     first_error: str | None
-    faults: int
+    faults: Count
     """Cases with a fault."""
 
     accuracy: Rate
@@ -223,7 +247,7 @@ class Figures(Record):
     agreement: Rate
     """Of the cases whose free text satisfies the constraint, those with the same constrained answer."""
 
-    causes: dict[Cause, int]
+    causes: dict[Cause, Count]
     """Cases flagged with each cause."""
 
     valid_mass: Spread | None
@@ -231,8 +255,14 @@ class Figures(Record):
     noise: NoiseFloor | None
     against: Against | None
     generation_seconds: Number
+    constrained_seconds: Number = 0
     audit_seconds: Number
     probe_seconds: Number
+
+
+class Environment(Record):
+    libraries: dict[str, str]
+    hardware: dict[str, str]
 
 
 class Loaded(Record):
@@ -243,8 +273,10 @@ class Loaded(Record):
     precision: str
     weights_hash: str
     device: str
-    memory_bytes: int
+    memory_bytes: Count
     exact: bool
+    environment: Environment | None = None
+    """That of a worker on another machine, if it is not the report's."""
 
 
 class Precision(Record):
@@ -267,11 +299,6 @@ class Settings(Record):
     probes: NonNegativeInt = 1
 
 
-class Environment(Record):
-    libraries: dict[str, str]
-    hardware: dict[str, str]
-
-
 class Change(Record):
     """One difference from a baseline."""
 
@@ -284,8 +311,11 @@ class Change(Record):
 class Baseline(Record):
     path: str
     created: str
-    compared: int
-    """Runs found in both reports."""
+    compared: Count
+    """Runs found in both reports, but for those that ended in an error in the baseline."""
+
+    too_few: bool = False
+    """Whether those are at most half of the smaller report's, which fails the check."""
 
     changes: list[Change]
     notes: list[str]
@@ -299,7 +329,7 @@ class Overview(Record):
     version: int = VERSION
     created: str
     suite: str
-    cases: int
+    cases: Count
     settings: Settings
     environment: Environment
     reference: str
@@ -316,8 +346,10 @@ class Overview(Record):
 
     @property
     def passed(self) -> bool:
-        """No fault, no regression, and nothing left unchecked by an error."""
-        return not self.regressions and all(
+        """No fault, no regression, and nothing left unchecked by an error or an unfit baseline."""
+        if self.regressions or (self.baseline and self.baseline.too_few):
+            return False
+        return all(
             each.figures and not (each.error or each.figures.faults or each.figures.errors)
             for each in self.precisions
         )

@@ -3,16 +3,17 @@
 import gc
 import hashlib
 import os
+import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from constrain._arguments import check_path, shown
 from constrain.audit.baseline import check_overlap, compare
 from constrain.audit.casefiles import gather_cases
 from constrain.audit.cases import Case, first_problem
@@ -20,10 +21,11 @@ from constrain.audit.environment import environment
 from constrain.audit.figures import add_up
 from constrain.audit.precisions import Loader, check_name, load, split_precisions
 from constrain.audit.progress import progress_bar
-from constrain.audit.records import Overview, Precision, Result, Settings
+from constrain.audit.records import Loaded, Overview, Precision, Result, Settings
 from constrain.audit.render.files import write_pages
-from constrain.audit.reportfile import json_pieces, read_report, report_path, write_whole
+from constrain.audit.reportfile import SavedReport, json_pieces, report_path, write_whole
 from constrain.audit.store import Shelf, open_store
+from constrain.audit.wording import printable
 from constrain.audit.workers import Crew, Task, Worker, in_a_child, in_this_process
 from constrain.errors import ModelError, UsageError
 
@@ -53,31 +55,39 @@ def audit(
     """
     names = split_precisions(precisions)
     chosen = _settings(model, names, settings)
+    folder, title = check_path("out", out), _title(title, cases)
     listed = gather_cases(cases)
-    if baseline is not None and report_path(baseline).resolve() == Path(out, "report.json").resolve():
+    if baseline is not None and report_path(baseline).resolve() == (folder / "report.json").resolve():
         raise UsageError(
             f"the new report would overwrite the baseline, {baseline}; give another folder as out"
         )
-    old = read_report(baseline) if baseline is not None else None
+    old = SavedReport(baseline) if baseline is not None else None
     if old:
         check_overlap(old, listed, names)
     loader = partial(load, chosen) if isinstance(model, str) else model
-    with _crew(isolate, ray, workers) as crew, open_store(Path(out)) as database:
+    with _crew(loader, isolate, ray, workers) as crew, open_store(folder) as database:
         sweep = _Sweep(database, listed, chosen)
         for name in names:
             is_reference = sweep.reference is None and len(names) > 1
             sweep.cover(crew, Worker(loader, name, chosen, is_reference), progress=progress)
             # A model is full of cycles, and the next one needs its memory.
             gc.collect()
-        overview = sweep.overview(title or (str(cases) if isinstance(cases, str | os.PathLike) else "cases"))
+        overview = sweep.overview(title)
         if old:
-            overview.baseline = compare(old, overview, sweep.results(), str(baseline))
+            overview.baseline = compare(old, overview, sweep.results(), printable(str(baseline)))
         # Rounded as the file is, so that `constrain report` gives the same pages.
         overview = Overview.model_validate_json(overview.model_dump_json())
-        write_whole(Path(out) / "report.json", json_pieces(overview, sweep.results()))
-        write_pages(Path(out), overview, sweep.results())
+        write_whole(folder / "report.json", json_pieces(overview, sweep.results()))
+        write_pages(folder, overview, sweep.results())
         sweep.forget_if_finished()
     return overview
+
+
+def _title(title: object, cases: object) -> str:
+    if not isinstance(title, str | None):
+        raise UsageError(f"title must be a string, not {shown(title)}")
+    # A file's name need not be UTF-8.
+    return printable(title or (str(cases) if isinstance(cases, str | os.PathLike) else "cases"))
 
 
 def _settings(model: str | Loader, names: list[str], given: dict[str, Any]) -> Settings:
@@ -101,14 +111,22 @@ def _settings(model: str | Loader, names: list[str], given: dict[str, Any]) -> S
     return settings
 
 
-def _crew(isolate: bool, ray: str | None, workers: int | None) -> AbstractContextManager[Crew]:
+def _crew(
+    loader: Loader, isolate: bool, ray: str | None, workers: int | None
+) -> AbstractContextManager[Crew]:
     if ray is not None:
         from constrain.audit.cluster import ray_crew
 
         return ray_crew(ray, workers)
     if workers is not None:
         raise UsageError("workers applies only with ray")
-    return nullcontext(in_a_child if isolate else in_this_process)
+    if not isolate:
+        return nullcontext(in_this_process)
+    try:
+        pickle.dumps(loader)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        raise UsageError("with isolate, model must be a name or a function at the top of a module") from None
+    return nullcontext(in_a_child)
 
 
 class _Sweep:
@@ -168,11 +186,20 @@ class _Sweep:
             reference=reference,
             precisions=[
                 Precision(
-                    name=name, model=shelf.model(), error=self._errors.get(name), figures=figures.get(name)
+                    name=name,
+                    model=self._model(shelf),
+                    error=self._errors.get(name),
+                    figures=figures.get(name),
                 )
                 for name, shelf in self._shelves.items()
             ],
         )
+
+    def _model(self, shelf: Shelf) -> Loaded | None:
+        model = shelf.model()
+        if model and model.environment == self._environment:
+            model.environment = None
+        return model
 
     def forget_if_finished(self) -> None:
         """Once nothing is left to retry, the same command should measure again, not repeat itself."""

@@ -5,7 +5,7 @@ since under int8 they leak backwards.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from copy import copy
 from typing import TypeAlias
 
@@ -17,6 +17,8 @@ from constrain.backends.common import check_finite
 
 LogProbs: TypeAlias = NDArray[np.float64]
 Ids: TypeAlias = tuple[int, ...]
+Walk: TypeAlias = Generator[Ids, LogProbs, None]
+"""Yields ids, and is sent the log-probabilities after them."""
 
 IMPOSSIBLE = -1e9
 """The log-probability that stands for minus infinity, which neither JSON nor a subtraction can take."""
@@ -83,3 +85,36 @@ class Scorer:
         if self._ids:
             other._stream = self._stream.fork()
         return other
+
+
+class Follower:
+    """Serves a walk from the passes made for a run while it keeps to that run's ids, and then from a fork."""
+
+    def __init__(self, scorer: Scorer, walk: Walk) -> None:
+        self._scorer, self._walk = scorer, walk
+        self._wanted = next(walk, None)
+        self._parted = False
+
+    def before_scoring(self, ids: Ids) -> None:
+        if ids != self._wanted:
+            self._part()
+
+    def after_scoring(self, values: LogProbs) -> None:
+        if not self._parted:
+            self._send(values)
+
+    def finish(self) -> None:
+        self._part()
+        while self._wanted is not None:
+            self._send(self._scorer.at(self._wanted))
+
+    def _part(self) -> None:
+        if not self._parted and self._wanted is not None:
+            self._scorer = self._scorer.fork()
+        self._parted = True
+
+    def _send(self, values: LogProbs) -> None:
+        try:
+            self._wanted = self._walk.send(values)
+        except StopIteration:
+            self._wanted = None

@@ -1,11 +1,9 @@
 """Scores one precision on the reference's own token ids, and lays down the trail that makes that possible."""
 
-from collections import deque
-
 from constrain.audit.causes import Finding
 from constrain.audit.inspection import Scored
 from constrain.audit.records import Cause, Comparison
-from constrain.audit.scorer import Ids, LogProbs, Scorer
+from constrain.audit.scorer import Ids, LogProbs, Walk
 from constrain.audit.trails import Footprint, Sketch, Trail
 from constrain.audit.validity import Position
 from constrain.audit.wording import nats, quoted
@@ -13,13 +11,13 @@ from constrain.grammar.nodes import Node
 from constrain.matching import Matcher, Vocabulary
 
 
-def footprint(vocabulary: Vocabulary, scored: Scored, ids_before: Ids) -> Footprint:
+def footprint(scored: Scored, ids_before: Ids) -> Footprint:
     position, top = scored.position, scored.step.top_valid
     kept = len(ids_before) if scored.ids[: len(ids_before)] == ids_before else 0
     return Footprint(
         kept=kept,
         added=list(scored.ids[kept:]),
-        spelled=_spelled(vocabulary, scored.ids[kept:]),
+        spelled=_spelled(position.vocabulary, scored.ids[kept:]),
         text=position.text,
         prefix=position.prefix,
         own=position.own,
@@ -36,30 +34,17 @@ def _spelled(vocabulary: Vocabulary, ids: Ids | list[int]) -> bytes:
 
 
 class Shadow:
-    """While a run keeps to the reference's ids its own scores serve, and after that a fork of its scorer.
+    """A model whose vocabulary spells the reference's ids another way is not compared."""
 
-    A model whose vocabulary spells the reference's ids another way is not compared.
-    """
-
-    def __init__(self, vocabulary: Vocabulary, grammar: Node, trail: Trail, scorer: Scorer) -> None:
-        self._vocabulary, self._grammar, self._scorer = vocabulary, grammar, scorer
-        readable = all(_spelled(vocabulary, step.added) == step.spelled for step in trail.steps)
-        self._ahead = deque(trail.walk() if readable else ())
-        self._parted = False
+    def __init__(self, vocabulary: Vocabulary, grammar: Node, trail: Trail) -> None:
+        self._vocabulary, self._grammar, self._trail = vocabulary, grammar, trail
         self.comparisons: list[Comparison] = []
         self.findings: list[tuple[int, Finding]] = []
 
-    def before_scoring(self, ids: Ids) -> None:
-        if not self._parted and self._ahead and ids != self._ahead[0][0]:
-            self._scorer, self._parted = self._scorer.fork(), True
-
-    def after_scoring(self, values: LogProbs) -> None:
-        if not self._parted and self._ahead:
-            self._compare(self._ahead.popleft()[1], values)
-
-    def finish(self) -> None:
-        for ids, step in self._ahead:
-            self._compare(step, self._scorer.at(ids))
+    def walk(self) -> Walk:
+        if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trail.steps):
+            for ids, step in self._trail.walk():
+                self._compare(step, (yield ids))
 
     def _compare(self, theirs: Footprint, values: LogProbs) -> None:
         matcher = Matcher(self._vocabulary, self._grammar)

@@ -16,6 +16,7 @@ _AS_ARRAY = 'write the options as a JSON array, such as [" cat", " dog"]'
 
 def read_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row under the header, with the line on which it starts. Empty cells are left out."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = io.StringIO(text).readlines()
     start, delimiter, header = _find_header(lines)
     names = [_name(cell) for cell in header]
@@ -24,7 +25,7 @@ def read_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise CaseError(f"line {start + 1}: the column {name!r} is given twice")
     # Where the header is typed as "prompt, select", one space after a delimiter is layout.
     padded = all(cell.startswith(" ") for cell in header[1:])
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    one_space = padded and not any(cell.startswith("  ") for cell in header)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         line = start + reader.line_num + 2
@@ -33,11 +34,21 @@ def read_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             if cells is None:
                 return
             if any(map(str.strip, cells)) and [_name(cell) for cell in cells] != names:
+                if one_space:
+                    _check_padding("".join(lines[line - 1 : start + reader.line_num + 1]), delimiter)
                 yield line, _row(names, cells, delimiter)
         except csv.Error as error:
             raise CaseError(f"line {line}: a quotation mark is out of place ({error})") from None
         except CaseError as error:
             raise CaseError(f"line {line}: {error}") from None
+
+
+def _check_padding(row: str, delimiter: str) -> None:
+    unquoted = re.sub(r'"[^"]*"', '""', row)
+    if spaced := re.search(rf'{re.escape(delimiter)} ( +[^\s"{delimiter}][^\n{delimiter}]*)', unquoted):
+        raise CaseError(
+            f"cannot tell whether the spaces in {spaced[1][:40]!r} belong to it; put it in quotes"
+        )
 
 
 def _name(cell: str) -> str:
@@ -80,7 +91,7 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any]:
 def _options(cell: str) -> Any:
     if cell.lstrip().startswith("["):
         try:
-            return json.loads(cell)
+            return json.loads(cell, parse_float=str)
         except (ValueError, RecursionError):
             raise CaseError(f"the options {cell[:40]!r} are not valid JSON; {_AS_ARRAY}") from None
     options = cell.split("|")

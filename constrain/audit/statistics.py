@@ -7,6 +7,7 @@ import numpy as np
 
 from constrain.audit.records import Difference, Rate, Spread
 
+SIGNIFICANT = 0.05
 _Z = 1.959963984540054
 
 

@@ -4,8 +4,11 @@ import random
 import string
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 
+from constrain._arguments import shown
 from constrain.audit.cases import Case
+from constrain.decoding import check_count
 from constrain.errors import UsageError
 
 SUITES = ("recall", "classification", "extraction")
@@ -74,13 +77,18 @@ def suite(name: str, count: int = DEFAULT_COUNT, *, seed: int = 0, entries: int 
         "classification": _classification,
         "extraction": _extraction,
     }
-    if name not in makers:
-        raise UsageError(f"no suite is called {name!r}; the built-in suites are {', '.join(SUITES)}")
+    if not isinstance(name, str) or name not in makers:
+        raise UsageError(f"no suite is called {shown(name)}; the built-in suites are {', '.join(SUITES)}")
     if entries is not None and name != "recall":
         raise UsageError(f"entries applies to the recall suite, not to {name}")
-    if entries is not None and not 2 <= entries <= len(_CODES):
-        raise UsageError(f"entries must be from 2 to {len(_CODES)}, not {entries}")
-    return [makers[name](random.Random(f"{name} {seed} {n}"), f"{name}-{n:03}") for n in range(1, count + 1)]
+    if entries is not None and not (isinstance(entries, Integral) and 2 <= entries <= len(_CODES)):
+        raise UsageError(f"entries must be from 2 to {len(_CODES)}, not {shown(entries)}")
+    try:
+        key = f"{name} {seed}".encode().decode()
+    except ValueError:
+        raise UsageError(f"seed must be a whole number of modest size, not {shown(seed)}") from None
+    numbers = range(1, check_count("count", count) + 1)
+    return [makers[name](random.Random(f"{key} {n}"), f"{name}-{n:03}") for n in numbers]
 
 
 def _recall(entries: int, chance: random.Random, case_id: str) -> Case:

@@ -73,7 +73,7 @@ class Position:
         own: int | None = None,
     ) -> None:
         """A token continues the constraint if either of the one or two `matchers` takes it."""
-        self._vocabulary, self._matchers = vocabulary, matchers
+        self.vocabulary, self._matchers = vocabulary, matchers
         self.may_end, self.prefix, self.own = may_end, prefix, own
         self.text = matchers[0].text
         self.candidates = np.zeros(vocabulary.size, np.bool_)
@@ -104,7 +104,7 @@ class Position:
     def forced(self) -> bool:
         """Whether the next byte is decided, and no valid token known so far goes past the decided bytes."""
         decided = b"" if self.may_end or self.prefix else self._matchers[0].forced_bytes()
-        tokens = self._vocabulary.tokens
+        tokens = self.vocabulary.tokens
         return bool(decided) and all(
             len(tokens[token]) <= len(decided) for token in np.flatnonzero(self.valid)
         )
@@ -114,7 +114,7 @@ class Position:
 
     def data(self, token: int) -> bytes:
         """What the token adds to the text."""
-        return self._vocabulary.tokens[token][len(self.prefix) :]
+        return self.vocabulary.tokens[token][len(self.prefix) :]
 
     def is_valid(self, token: int) -> bool:
         self._decide(token)
@@ -126,17 +126,17 @@ class Position:
         self._decided[token] = True
         data = self.data(token)
         if token == self.own or any(self._takes(matcher, token, data) for matcher in self._matchers):
-            self._continues[token] = not (self.may_end and token in self._vocabulary.eos_ids)
+            self._continues[token] = not (self.may_end and token in self.vocabulary.eos_ids)
         elif not data:
             self.candidates[token] = False
-        elif token not in self._vocabulary.special_ids and (viable := self._viable(data)) < len(data):
-            self._decided[self._vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
+        elif token not in self.vocabulary.special_ids and (viable := self._viable(data)) < len(data):
+            self._decided[self.vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
 
     def _takes(self, matcher: Matcher, token: int, data: bytes) -> bool:
         if self.prefix:
             return matcher.viable_length(data) == len(data)
         return matcher.allows(token) or (
-            bool(data) and token in self._vocabulary.special_ids and _steered_end(matcher)
+            bool(data) and token in self.vocabulary.special_ids and _steered_end(matcher)
         )
 
     def _viable(self, data: bytes) -> int:
@@ -144,7 +144,7 @@ class Position:
         return max(viable, self._matchers[1].viable_length(data)) if len(self._matchers) > 1 else viable
 
     def token(self, token: int, values: LogProbs) -> Token:
-        tokens = self._vocabulary.tokens
+        tokens = self.vocabulary.tokens
         text = tokens[token].decode(errors="backslashreplace") if token < len(tokens) else ""
         ends = (
             self.may_end and self.is_valid(token) and not self._continues[token] and not self._has_head(token)
@@ -153,7 +153,7 @@ class Position:
 
     def _has_head(self, token: int) -> bool:
         """Whether the start of a token that does not continue would still be kept, as `2` is of `2,`."""
-        if token in self._vocabulary.special_ids:
+        if token in self.vocabulary.special_ids:
             return False
         data, matcher = self.data(token), self._matchers[0].fork()
         return any(

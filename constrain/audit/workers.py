@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from constrain.audit.cases import Case
+from constrain.audit.environment import environment
 from constrain.audit.examination import examine
 from constrain.audit.precisions import Loader
 from constrain.audit.records import Loaded, Run, Settings
@@ -46,20 +47,23 @@ class Worker:
             raise ModelError(f"model must return a backend, such as lm.engine, not {type(backend).__name__}")
         return backend
 
+    @cached_property
+    def _loaded(self) -> Loaded:
+        return Loaded(**asdict(self._backend.identity), exact=self._backend.exact, environment=environment())
+
     def work(self, task: Task) -> Outcome:
         """Any failure that is not the case's own, such as running out of memory, becomes a `ModelError`."""
         try:
             backend = self._backend
             reference = Trail.model_validate_json(task.trail) if task.trail else None
             trail = Trail() if self.is_reference else None
-            run = examine(backend, task.case, self.settings, reference, trail)
+            run, model = examine(backend, task.case, self.settings, reference, trail), self._loaded
         except ConstrainError as error:
             raise ModelError(str(error)) from error
         except Exception as error:
             raise ModelError(
                 f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
             ) from error
-        model = Loaded(**asdict(backend.identity), exact=backend.exact)
         return Outcome(task.case.digest(), model, run, trail.model_dump_json() if trail else None)
 
     def attempt(self, task: Task) -> Outcome | ModelError:

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+from constrain._arguments import check_path
 from constrain.audit.cases import Case
 from constrain.audit.precisions import Loader
 from constrain.audit.records import Overview
@@ -39,7 +40,7 @@ def assert_no_regression(
     path, updating = report_path(baseline), os.environ.get(_UPDATE) == "1"
     if not updating and not path.exists():
         raise AssertionError(f"there is no baseline at {path}; run once with {_UPDATE}=1 to record it")
-    folder = Path(out or mkdtemp(prefix="constrain-audit-"))
+    folder = Path(mkdtemp(prefix="constrain-audit-")) if out is None else check_path("out", out)
     overview = audit(cases, model, precisions, out=folder, baseline=None if updating else path, **options)
     if not overview.passed:
         regressions = map(describe, overview.regressions[:MOST_CHANGES])

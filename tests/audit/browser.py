@@ -8,7 +8,9 @@ import tempfile
 
 _FLAGS = [
     "--headless",
-    "--no-sandbox",  # It cannot start as root otherwise, and CI runs as root.
+    *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),  # As root it cannot start otherwise.
+    "--disable-quic",
+    "--disable-sync",
     "--disable-gpu",
     "--disable-background-networking",
     "--disable-component-update",

@@ -49,7 +49,7 @@ def rounded(precision):
 def findings_of(folder):
     """A report's cases and figures, without the timings."""
     report = read_report(folder)
-    timings = {"generation_seconds", "audit_seconds", "probe_seconds"}
+    timings = {"generation_seconds", "constrained_seconds", "audit_seconds", "probe_seconds"}
     runs = [
         {name: run.model_dump(exclude=timings) for name, run in each.runs.items()} for each in report.results
     ]

@@ -1,9 +1,11 @@
 """Case files as people save them, and the built-in suites."""
 
 import json
+import random
 
 import pytest
 
+from bench.fuzz_cases import READERS
 from constrain.audit import Case, read_cases, suite
 from constrain.errors import CaseError, ConstrainWarning, UsageError
 from constrain.matching import text_matcher
@@ -83,6 +85,10 @@ def test_every_spelling_gives_the_same_cases(tmp_path, name, content):
         ("a.csv", 'prompt,select\n"open,a|b\nnext,a|b\n', "line 2: a quotation mark"),
         ("a.csv", "prompt,Prompt,select\n", "line 1: the column 'prompt' is given twice"),
         ("a.csv", "question,choices\nPet:,a|b\n", "no header names a prompt"),
+        ("a.csv", "prompt, option 1, option 2\nPet:,  cat,  dog\n", "line 2: cannot tell whether the spaces"),
+        ("a.csv", CSV + "\0", "line 5: a zero byte"),
+        ("a.csv", CSV.encode("utf-16") + b"x", "line 5: byte 0x78 is not UTF-16"),
+        ("a.csv", b"\xef\xbb\xbf" + CSV.encode("cp1252"), "line 2: byte 0xE9"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
@@ -101,6 +107,18 @@ def test_values_become_text_and_other_columns_are_named(tmp_path):
         first, second = read(tmp_path, "a.json", json.dumps(rows))
     assert (first.id, first.select, first.expected) == ("1", ["1", "2.5", "true"], "1")
     assert (second.id, second.expected) == ("case-002", '{"a": 1}')
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"id": 2.50, "prompt": "V:", "select": [1.10, 1.1, 1e3], "expected": 1.10}'),
+        ("a.csv", 'id,prompt,select,expected\n2.50,V:,"[1.10, 1.1, 1e3]",1.10\n'),
+    ],
+)
+def test_numbers_keep_their_spelling(tmp_path, name, content):
+    wanted = Case(id="2.50", prompt="V:", select=["1.10", "1.1", "1e3"], expected="1.10")
+    assert read(tmp_path, name, content) == [wanted]
 
 
 def test_what_counts_as_right():
@@ -131,3 +149,11 @@ def test_recall_asks_for_one_of_fifty_codes():
         assert asked + case.expected in case.prompt
     with pytest.raises(UsageError, match="entries must be from 2"):
         suite("recall", entries=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("reader", "count"), [("cases", 200), ("reports", 60)])
+def test_damaged_files_are_read_faithfully_or_refused(tmp_path, monkeypatch, reader, count):
+    monkeypatch.setattr("constrain.audit.render.page.plots", lambda overview: [])
+    outcomes = {READERS[reader](tmp_path, random.Random(seed)) for seed in range(count)}
+    assert outcomes == {"read", "refused"}

@@ -9,7 +9,7 @@ from constrain.audit.examination import examine
 from constrain.audit.records import Settings
 from constrain.audit.trails import Trail
 from constrain.backends.mock import MockBackend
-from constrain.decoding import loop
+from constrain.decoding import Context, loop
 from constrain.decoding.cursor import Cursor
 from constrain.decoding.output import Output
 from constrain.decoding.sampling import Sampler
@@ -273,3 +273,23 @@ def test_a_free_answer_that_is_a_longer_option_is_wrong():
     backend = scripted({"City:": {" New": 0.9}, " New": {" York": 0.9}})
     result = run(backend, Case(prompt="City:", select=[" New", " New York"], expected=" New"))
     assert (result.right, result.free_right) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("damage", "where"),
+    [(lambda text: text[2:], '"My pet: "'), (str.rstrip, '" "'), (lambda text: text + "x", "past its end")],
+)
+def test_a_context_that_changes_the_prompt(monkeypatch, damage, where):
+    append = Context.append
+    monkeypatch.setattr(Context, "append", lambda self, text, **how: append(self, damage(text), **how))
+    result = run(MockBackend(), Case(prompt="My pet: ", select=["a", "b"]))
+    assert found(result)[0] == ("boundary", "fault")
+    assert where in result.flags[0].detail
+
+
+def test_a_context_that_loses_a_message(monkeypatch):
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "<|im_end|> Pet?"}]
+    case, chat = Case(messages=turns, select=["a", "b"]), Context.chat
+    assert "boundary" not in run(MockBackend(), case).causes
+    monkeypatch.setattr(Context, "chat", lambda self, messages: chat(self, messages[1:]))
+    assert found(run(MockBackend(), case))[0] == ("boundary", "fault")

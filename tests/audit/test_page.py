@@ -16,7 +16,13 @@ MARKUP = "</script><!--<b id=bold>{{ 7 * 7 }} *x* $a$ | [link](page)</b>"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    odd = Case(id=MARKUP, prompt=MARKUP, select=[" <i>\n\u200b"], expected=" <i>\n\u200b", observed=MARKUP)
+    odd = Case(
+        id=f"{MARKUP}\u202e",
+        prompt=f"{MARKUP} \n",
+        select=[" <i>\n\u200b"],
+        expected=" <i>\n\u200b",
+        observed=MARKUP,
+    )
     audit([*suite("classification", 20), odd], rounded, ["a", f"f{MARKUP}"], out=folder, title=MARKUP)
     return folder
 
@@ -37,7 +43,7 @@ def test_the_page_needs_no_network_and_keeps_text_as_text(browser, folder):
     )
     assert browser.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
     assert browser.choose("search", "<b id=bold>") == "1 of 21 cases"
-    assert browser.evaluate("document.querySelector('#detail pre').textContent") == MARKUP
+    assert browser.evaluate("document.querySelector('#detail pre').textContent") == f"{MARKUP}␣↵"
     assert browser.evaluate("document.querySelector('#rows .text').textContent") == "␣<i>↵\\u{200b}"
     assert browser.evaluate("document.querySelectorAll('b, i').length") == 0
     assert browser.problems == []
@@ -58,6 +64,20 @@ def test_filters_and_the_step_view(browser, folder):
     shown = browser.evaluate(f"[...{cells}].map(cell => cell.parentNode.title)")
     assert shown == [f"token {token.id}" for token in tokens]
     assert browser.choose("show", "fault") == "0 of 21 cases"
+
+
+@pytest.mark.parametrize(("scheme", "paper"), [("light", "255, 255, 255"), ("dark", "20, 20, 20")])
+def test_a_phone_shows_it_with_no_sideways_scrolling(browser, folder, scheme, paper):
+    browser.call(
+        "Emulation.setDeviceMetricsOverride", width=340, height=700, deviceScaleFactor=1, mobile=False
+    )
+    browser.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+    browser.open(folder / "report.html")
+    browser.choose("search", "<b id=bold>")
+    assert browser.evaluate("document.documentElement.scrollWidth") == 340
+    assert browser.evaluate("getComputedStyle(document.body).backgroundColor") == f"rgb({paper})"
+    assert browser.evaluate("document.querySelector('#detail h2').textContent").endswith("\\u{202e}")
+    browser.call("Emulation.clearDeviceMetricsOverride")
 
 
 def test_ten_thousand_cases_make_only_the_rows_in_view(browser, folder, tmp_path):

@@ -84,6 +84,34 @@ def test_other_reports_are_refused(tmp_path, change, message):
         read_report(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"answer":" dog"', b'"answer":"\\ud800"', r"damaged: runs.a.answer"),
+        (b'"answer":" dog"', b'"answer":"\xff"', "byte 0xFF"),
+        (b'"answer":" dog"', b'"answer" " dog"', r"column \d+: not JSON"),
+        (b'"log_prob":-', b'"log_prob":800', "damaged: .*log_prob"),
+        (b'"runs":{"a"', b'"runs":{"z"', "unlisted precision"),
+        (b'"total": ', b'"total": ' + b"9" * 400, "damaged: precisions.0.figures"),
+    ],
+)
+def test_damage_to_a_report_is_named_with_its_place(tmp_path, old, new, message):
+    data = (Path(__file__).parent / "report-1.json").read_bytes()
+    (tmp_path / "report.json").write_bytes(data.replace(old, new, 1))
+    with pytest.raises(ReportError, match=message) as raised:
+        read_report(tmp_path)
+    line = data.count(b"\n", 0, data.index(old)) + 1
+    assert f"line {line}" in str(raised.value) or "precisions" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_another_tool_saved_again_reads_the_same(tmp_path, encoding):
+    path = Path(__file__).parent / "report-1.json"
+    text = json.dumps(json.loads(path.read_bytes()), indent=4, sort_keys=True)
+    (tmp_path / "report.json").write_text(text, encoding, newline="\r\n")
+    assert read_report(tmp_path) == read_report(path)
+
+
 def _dying(precision):
     """Kills its own process part of the way through precision `d`, while the variable is set."""
     backend, streams = rounded(precision), []
@@ -205,19 +233,17 @@ def test_changes_from_a_baseline(tmp_path, before, after, expected, kind):
     assert overview.passed == (kind != "regression")
 
 
+def _noisy(lead):
+    def script(context):
+        is_whole = len(context.feed.cuts) == 1
+        return {" cat": 0.45 + lead, " dog": 0.45} if is_whole else {" cat": 0.5, " dog": 0.4}
+
+    return lambda precision: MockBackend(tokens=list(PETS), script=script)
+
+
 def test_a_flip_within_the_noise_floor_is_no_regression(tmp_path):
-    def noisy(lead):
-        def script(context):
-            return (
-                {" cat": 0.45 + lead, " dog": 0.45}
-                if len(context.feed.cuts) == 1
-                else {" cat": 0.5, " dog": 0.4}
-            )
-
-        return lambda precision: MockBackend(tokens=list(PETS), script=script)
-
-    audit([PET], noisy(0.01), "p", out=tmp_path)
-    overview = audit([PET], noisy(-0.01), "p", out=tmp_path / "new", baseline=tmp_path)
+    audit([PET], _noisy(0.01), "p", out=tmp_path)
+    overview = audit([PET], _noisy(-0.01), "p", out=tmp_path / "new", baseline=tmp_path)
     assert [change.kind for change in overview.baseline.changes] == ["noise"]
     assert overview.passed
 
@@ -288,6 +314,41 @@ def test_a_baseline_is_never_overwritten_and_unchecked_runs_are_named(tmp_path):
         audit(CASES[:2], rounded, "a", out=tmp_path, baseline=tmp_path / "report.json")
     with pytest.warns(ConstrainWarning, match="not checked: 1 run"):
         audit(CASES[:1], rounded, "a", out=tmp_path / "new", baseline=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:only in the baseline")
+@pytest.mark.parametrize(
+    ("cases", "precisions", "passed"),
+    [
+        (CASES[3:7], "a,b", False),
+        (CASES[:4], "a,c", False),
+        (CASES[1:5], "a,b", True),
+        (CASES[:1], "a", True),
+        (CASES, "a,b,c", True),
+    ],
+)
+def test_a_baseline_that_mostly_does_not_fit_does_not_pass(tmp_path, cases, precisions, passed):
+    audit(CASES[:4], rounded, "a,b", out=tmp_path, probes=0)
+    overview = audit(cases, rounded, precisions, out=tmp_path / "new", baseline=tmp_path, probes=0)
+    assert (overview.passed, "too few runs" in headline(overview)) == (passed, not passed)
+    assert main(["report", str(tmp_path / "new"), "--baseline", str(tmp_path)]) == (not passed)
+
+
+def test_a_baseline_of_errors_vouches_for_nothing(tmp_path):
+    audit([PET], leaning(0.6, 0.3, context_size=2), "p", out=tmp_path)
+    assert not audit([PET], leaning(0.6, 0.3), "p", out=tmp_path / "new", baseline=tmp_path).passed
+
+
+def test_close_calls_that_all_go_wrong_are_a_regression(tmp_path):
+    cases = [Case(prompt=f"{n} Pet:", select=list(PETS), expected="cat") for n in range(6)]
+    audit(cases, _noisy(0.01), "p", out=tmp_path)
+    overview = audit(cases, _noisy(-0.01), "p", out=tmp_path / "new", baseline=tmp_path)
+    assert [change.kind for change in overview.baseline.changes] == ["regression"] + ["noise"] * 6
+
+
+def test_with_no_labels_the_verdict_still_says_when_cases_are_too_few(tmp_path):
+    overview = audit([{"prompt": "Pet:", "select": list(PETS)}], leaning(0.6, 0.3), "a,b", out=tmp_path)
+    assert "too few cases" in findings(overview)[1]
 
 
 def test_resuming_does_not_mix_two_models(tmp_path):

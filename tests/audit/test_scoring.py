@@ -1,24 +1,23 @@
 """The scorer's parts against plain, slow computations."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
+from bench.audit_cost import costs
 from constrain import decoding
 from constrain.audit import Case, suite
-from constrain.audit.examination import examine
-from constrain.audit.free import run_free
-from constrain.audit.records import Settings
 from constrain.audit.scorer import Scorer
 from constrain.audit.statistics import difference, rate
-from constrain.audit.trails import Sketch, Trail
+from constrain.audit.trails import Sketch
 from constrain.audit.validity import Position
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, generate, limited
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher
-from tests.audit.helpers import rounded, run, scripted
+from tests.audit.helpers import run, scripted
+from tests.tiny_models import tiny_backend
 
 
 def normalised(values):
@@ -82,19 +81,71 @@ def test_the_paired_interval_covers_the_truth():
     assert 0.93 < np.mean([each.low <= -0.06 <= each.high for each in intervals]) < 0.99
 
 
-@pytest.mark.parametrize("name", ["recall", "classification", "extraction"])
-def test_an_audit_does_at_most_three_times_the_work_of_plain_generation(name):
-    settings = Settings(model="mock", probes=0, max_tokens=24)
-    reference, audited, plain = rounded("a"), rounded("f"), rounded("f")
-    for case in suite(name, 4):
-        trail = Trail()
-        examine(reference, case, settings, trail=trail)
-        examine(audited, case, settings, trail)
-        context, grammar = Context(plain).append(case.prompt), case.grammar()
-        assert generate(context, limited(grammar, 24), decoding.Settings(jump_forward=False)).tokens
-        run_free(context, grammar, decoding.Settings(), max_tokens=24, enough=len(case.expected.strip()))
-    assert plain.counters.tokens < audited.counters.tokens <= 3 * plain.counters.tokens
-    assert plain.counters.passes < audited.counters.passes <= 3 * plain.counters.passes
+def _answering(cases, wrong=()):
+    """A model with tokens of a real one's length that writes each case's answer, or another for `wrong`."""
+    texts = []
+    for case in cases:
+        other = case.select[0] if case.select else case.expected.translate(str.maketrans("1234", "4321"))
+        texts.append(f"<s>{case.prompt}{other if case in wrong else case.expected}\n")
+    words = {word for text in texts for word in re.findall(r" ?[A-Za-z]+| ?[^\w\s]+", text[3:])}
+    return MockBackend(texts, tokens=sorted(words))
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [
+        ("recall", [(36, 9, 18), (36, 9, 18)]),
+        ("classification", [(27, 9, 9), (26, 9, 9)]),
+        ("extraction", [(159, 61, 92), (176, 61, 92)]),
+    ],
+)
+def test_an_audit_costs_at_most_three_times_the_generation_that_it_checks(name, passes):
+    """`passes`: the audit's, the engine's and plain `generate`'s, for a reference and for a model that
+    parts from it. Where the answer takes the one pass of the prompt, the tokens tell the cost."""
+    cases, trails = suite(name, 9, entries=3 if name == "recall" else None), {}
+    found = []
+    for backend in (_answering(cases), _answering(cases, wrong=cases[::4])):
+        audited, ours, plain = costs(backend, cases, trails)
+        assert audited[1] <= 3 * plain[1]
+        assert audited[2] <= 2.2 * min(ours[2], plain[2])
+        found.append((audited[1], ours[1], plain[1]))
+    assert found == passes
+
+
+def test_a_free_run_that_keeps_to_the_constrained_one_takes_no_pass():
+    case = Case(prompt="Go:", schema={"enum": [{"name": "Ada", "age": 3}, {"name": "Bo", "age": 3}]})
+    backend, alone = (MockBackend('<s>Go:{"name": "Ada", "age": 3}', tokens=[]) for _ in range(2))
+    result = run(backend, case, probes=0)
+    assert result.free_answer == result.answer
+    list(decoding.Run(decoding.Context(alone).append(case.prompt), case.grammar(), decoding.Settings()))
+    assert backend.counters.passes == alone.counters.passes + len(result.steps)
+
+
+@pytest.mark.parametrize("heal", [True, False])
+def test_the_free_run_writes_what_gen_writes(heal):
+    for prompt in ["a", "Say: ", "Then b", "é", "x y z"]:
+        for backend in (MockBackend(), MockBackend(bos=None)):
+            context, settings = decoding.Context(backend).append(prompt), decoding.Settings(heal=heal)
+            free = decoding.generate(context, decoding.gen_node(max_tokens=9), settings).text
+            case = Case(prompt=prompt, regex="(?s).*")
+            assert run(backend, case, heal=heal, max_tokens=9).free_text == free
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [('{\n    "b": "é",\n    "a": 12\n}', True), ('{"a": 12, "b": "\\u00e9"}', True), ('{"a": 123', False)],
+)
+def test_free_json_is_right_in_any_layout(text, right):
+    case = Case(prompt="Go:", schema={"const": {"a": 12, "b": "é"}}, expected='{"a":12,"b":"é"}')
+    result = run(MockBackend(f"<s>Go:{text} and so on", tokens=[]), case)
+    assert (result.free_text, result.free_right) == (text, right)
+
+
+def test_choosing_the_likeliest_option_does_not_read_the_prompt_again():
+    backend = tiny_backend(precision="fp16")
+    case = Case(prompt="a few words, again and again. " * 4 + "the", select=[f" {c}{c}zq" for c in "abcdefg"])
+    result = run(backend, case, probes=0)
+    assert backend.counters.tokens < 3 * result.prompt_tokens
 
 
 def test_an_error_of_one_case_is_its_result():

@@ -13,9 +13,10 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from constrain.audit.records import Cause, Overview, Result, Run, Token
-from constrain.audit.render.plots import plots
+from constrain.audit.render.plots import plots, short
 from constrain.audit.render.table import describe, sections
 from constrain.audit.render.verdict import findings, headline
+from constrain.audit.wording import printable
 
 
 def html_pieces(overview: Overview, results: Iterable[Result]) -> Iterator[str]:
@@ -26,7 +27,7 @@ def html_pieces(overview: Overview, results: Iterable[Result]) -> Iterator[str]:
     changes = overview.baseline.changes if overview.baseline else []
     moved = {change.case for change in changes}
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_plain
     )
     return environment.from_string(template).generate(
         overview=overview,
@@ -36,12 +37,18 @@ def html_pieces(overview: Overview, results: Iterable[Result]) -> Iterator[str]:
         changes=[describe(change) for change in changes],
         plots=[(title, caption, _base64(svg.encode())) for title, caption, svg in plots(overview)],
         causes=list(Cause),
+        short=short,
         header=_json({"names": names, "reference": names.index(overview.reference)}),
         lines=(_line(result, names, moved=result.case.id in moved) for result in results),
         style=Markup(style),
         script=Markup(script),
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
+
+
+def _plain(value: object) -> object:
+    """An invisible character, such as one that turns the rest of its line round, is spelled out."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _line(result: Result, names: list[str], *, moved: bool) -> Markup:

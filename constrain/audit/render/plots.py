@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
 from constrain.audit.records import MARGIN_EDGES, Figures, Overview, Spread
+from constrain.audit.wording import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#555f6b", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -63,7 +64,7 @@ def _flips(axes: Axes, series: _Series) -> None:
         places = [position for position, _ in bins]
         shares = [rate.count / rate.total for _, rate in bins]
         axes.plot(
-            places, shares, "o-", color=colour, label=_short(name), markersize=4, linewidth=1.2, clip_on=False
+            places, shares, "o-", color=colour, label=short(name), markersize=4, linewidth=1.2, clip_on=False
         )
         axes.vlines(
             places, [rate.low for _, rate in bins], [rate.high for _, rate in bins], colour, alpha=0.35
@@ -77,7 +78,7 @@ def _flips(axes: Axes, series: _Series) -> None:
 
 def _divergence(axes: Axes, series: _Series) -> None:
     rows = [
-        (f"{_short(name)}, {over}", colour, spread)
+        (f"{short(name)}, {over}", colour, spread)
         for name, colour, figures in series
         if figures.against
         for over, spread in (("all", figures.against.kl), ("valid", figures.against.kl_valid))
@@ -87,7 +88,7 @@ def _divergence(axes: Axes, series: _Series) -> None:
 
 
 def _noise(axes: Axes, series: _Series) -> None:
-    rows = [(_short(name), colour, figures.noise.shift) for name, colour, figures in series if figures.noise]
+    rows = [(short(name), colour, figures.noise.shift) for name, colour, figures in series if figures.noise]
     _spreads(axes, rows, "Largest shift of a top-10 log-probability")
 
 
@@ -111,5 +112,7 @@ def _spreads(axes: Axes, rows: list[tuple[str, str, Spread]], label: str) -> Non
     axes.grid(axis="x", color="#e4e7eb")
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
+    """A precision's name for a tight place. The paths of GGUF files differ at their ends."""
+    name = printable(name)
     return name if len(name) <= 20 else f"...{name[-17:]}"

@@ -4,6 +4,9 @@
 const PAGE = 100;
 const WEIGHTS = { fault: 100, warning: 4, note: 0.1 };
 const BLANKS = { " ": "\u2423", "\n": "\u21b5", "\t": "\u21e5" };
+const ANY_BLANK = /([\p{Z}\p{C}]+)/u;
+const ODD_BLANK = /((?! )[\p{Z}\p{C}])/u;
+const ODD_IN_PROSE = /((?![ \n\t])[\p{Z}\p{C}])/u;
 
 const byId = (id) => document.getElementById(id);
 const [headerLine, ...caseLines] = byId("data").textContent.split("\n").filter(Boolean);
@@ -39,12 +42,24 @@ function make(tag, className, ...children) {
   return element;
 }
 
-// Whitespace and invisible characters get a coloured stand-in, so that " cat" and "cat" look different.
-function visible(text, longest = Infinity) {
-  const parts = (text.length > longest ? text.slice(0, longest) + "\u2026" : text).split(/([\p{Z}\p{C}])/u);
+const cut = (text, longest) => (text.length > longest ? text.slice(0, longest).replace(/\p{Cs}$/u, "") + "\u2026" : text);
+
+// What `hidden` matches gets a coloured stand-in, so that " cat" and "cat" look different.
+function spelled(text, hidden) {
   const standIn = (blank) => BLANKS[blank] ?? `\\u{${blank.codePointAt(0).toString(16)}}`;
-  const children = parts.map((part, index) => (index % 2 ? make("span", "blank", standIn(part)) : part));
-  return make("span", "text", text ? children : make("span", "blank", "empty"));
+  const parts = new DocumentFragment();
+  text.split(hidden).forEach((part, index) => parts.append(index % 2 ? make("span", "blank", [...part].map(standIn).join("")) : part));
+  return parts;
+}
+
+const visible = (text, longest = Infinity) =>
+  make("span", "text", text ? spelled(cut(text, longest), ANY_BLANK) : make("span", "blank", "empty"));
+const label = (text, longest = Infinity) => make("bdi", "", spelled(cut(text, longest), ODD_BLANK));
+
+// Prose keeps its spaces and lines, but for those at the end, which decide what the model writes next.
+function prose(text) {
+  const body = text.trimEnd();
+  return make("pre", "", spelled(body, ODD_IN_PROSE), spelled(text.slice(body.length), ANY_BLANK));
 }
 
 const percent = (share) => (share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
@@ -52,7 +67,7 @@ const nats = (value) => (value === null ? "" : String(Number(value.toPrecision(2
 const tag = (cause, kind) => make("span", `tag ${kind}`, cause);
 
 function answer(run, longest) {
-  if (run.error) return [tag("error", "fault"), " ", run.error.slice(0, longest)];
+  if (run.error) return [tag("error", "fault"), " ", label(run.error, longest)];
   const mark = run.right === null ? "" : make("span", run.right ? "right" : "wrong", run.right ? "\u2713" : "\u2717");
   return [visible(run.answer, longest), mark];
 }
@@ -60,12 +75,12 @@ function answer(run, longest) {
 function caseRow(item) {
   const cells = item.runs.map((run) => {
     const tags = Object.entries(run.causes).map(([cause, kind]) => tag(cause, kind));
-    return make("td", run.answer === item.runs[reference].answer ? "" : "differs", answer(run, 40), tags);
+    return make("td", run.error || item.runs[reference].error || run.answer === item.runs[reference].answer ? "" : "differs", answer(run, 40), tags);
   });
   const expected = make("td", "", item.expected !== null && visible(item.expected, 40));
-  const row = make("tr", "", make("td", "", item.id), expected, cells, make("td", "number", nats(item.margin)));
+  const row = make("tr", "", make("td", "", label(item.id, 32)), expected, cells, make("td", "number", nats(item.margin)));
   row.tabIndex = 0;
-  row.onclick = row.onfocus = () => openCase(item, row);
+  row.onclick = row.onfocus = () => row === opened || openCase(item, row);
   return row;
 }
 
@@ -81,8 +96,8 @@ const choice = (token) => (token[3] ? "end" : token[1]);
 // `cellsOf(column, step)` gives one precision's cells at one step, or nothing if its run is over.
 function stepTable(labels, length, cellsOf) {
   const spanning = (element) => Object.assign(element, { colSpan: labels.length });
-  const top = make("tr", "", make("th"), names.map((name) => spanning(make("th", "first", name))));
-  const headings = names.flatMap(() => labels.map((label, index) => make("th", index ? "" : "first", label)));
+  const top = make("tr", "", make("th"), names.map((name) => spanning(make("th", "first", label(name, 40)))));
+  const headings = names.flatMap(() => labels.map((text, index) => make("th", index ? "" : "first", text)));
   const rows = Array.from({ length }, (_, step) => {
     const cells = names.flatMap((_, column) => cellsOf(column, step) ?? spanning(make("td", "first")));
     return make("tr", "", make("td", "", step), cells);
@@ -97,7 +112,8 @@ function ownSteps(runs) {
     if (!runs[column].own[step]) return null;
     const [free, valid, pick, margin, mass, forced] = runs[column].own[step];
     const theirs = runs[reference].own[step];
-    const last = make("td", "quiet", forced ? "forced" : nats(margin));
+    const tags = runs[column].flags.filter((flag) => flag[2] === step && flag[0] !== "precision").map(([cause, kind]) => tag(cause, kind));
+    const last = make("td", "", make("span", "quiet", forced ? "forced" : nats(margin)), tags);
     last.title = `valid mass ${percent(mass)}`;
     return [tokenCell(free, false, "first"), tokenCell(valid), tokenCell(pick, !theirs || choice(theirs[2]) !== choice(pick)), last];
   });
@@ -117,31 +133,34 @@ function sharedSteps(runs) {
 
 function findings(item, runs) {
   const rows = runs.map((run, column) => {
-    const notes = run.flags.map(([cause, kind, step, detail]) => make("div", "", tag(cause, kind), ` Step ${step}: ${detail}`));
-    if (run.observed) notes.push(make("div", "", tag("observed", "note"), ` ${run.observed}`));
+    const gravestFirst = [...run.flags].sort((a, b) => WEIGHTS[b[1]] - WEIGHTS[a[1]]);
+    const notes = gravestFirst.map(([cause, kind, step, detail]) => make("div", "", tag(cause, kind), ` Step ${step}: ${detail}`));
+    if (run.observed) notes.unshift(make("div", "", tag("observed", "note"), ` ${run.observed}`));
     const free = !item.runs[column].error && visible(run.free, 400);
-    return make("tr", "", [names[column], answer(item.runs[column], Infinity), free, notes].map((cell) => make("td", "", cell)));
+    return make("tr", "", [label(names[column]), answer(item.runs[column], Infinity), free, make("div", "notes", notes)].map((cell) => make("td", "", cell)));
   });
-  const head = make("thead", "", make("tr", "", ["", "Answer", "Free text", "Findings"].map((label) => make("th", "", label))));
-  return make("table", "", head, make("tbody", "", rows));
+  const head = make("thead", "", make("tr", "", ["", "Answer", "Free text", "Findings"].map((text) => make("th", "", text))));
+  return make("div", "wide", make("table", "why", head, make("tbody", "", rows)));
 }
 
 function openCase(item, row) {
   opened?.removeAttribute("aria-selected");
   (opened = row).setAttribute("aria-selected", "true");
   const { kind, constraint, observed, runs } = JSON.parse(item.rest);
-  const block = (title, text) => make("div", "", make("h3", "", title), make("pre", "", text));
+  const block = (title, text) => make("div", "", make("h3", "", title), prose(text));
   const parts = [
-    make("h2", "", item.id),
+    make("h2", "", label(item.id)),
     make("div", "question", block("Prompt", item.prompt), block(`Constraint: ${kind}`, constraint)),
     observed !== null && make("p", "", "Observed elsewhere: ", visible(observed)),
-    make("h3", "", "Each precision's own run"),
-    ownSteps(runs),
     make("h3", "", "Why"),
     findings(item, runs),
-    runs.some((run) => run.shared.length) && [make("h3", "", `On the token ids of ${names[reference]}`), sharedSteps(runs)],
+    make("h3", "", "Each precision's own run"),
+    ownSteps(runs),
+    runs.some((run) => run.shared.length) && [make("h3", "", "On the token ids of ", label(names[reference])), sharedSteps(runs)],
   ];
   byId("detail").replaceChildren(make("div", "", ...parts));
+  const prompt = byId("detail").querySelector("pre");
+  prompt.scrollTop = prompt.scrollHeight;
 }
 
 function showMore() {

@@ -70,11 +70,14 @@ def _against(against: Against) -> dict[str, str]:
 
 
 def _cost(figures: Figures, memory_bytes: int) -> dict[str, str]:
-    plain = figures.generation_seconds
+    # The first reports timed the two runs as one.
+    plain = figures.constrained_seconds or figures.generation_seconds
+    what = "Constrained run" if figures.constrained_seconds else "Constrained and free run"
+    whole, ran = figures.generation_seconds + figures.audit_seconds, figures.cases - figures.errors
     return {
         "Weights": f"{memory_bytes / 1e6:,.0f} MB" if memory_bytes else "",
-        "Generation, a case": f"{plain / figures.cases:.3g} s",
-        "Audit over generation": f"{1 + figures.audit_seconds / plain:.1f}x" if plain else "",
+        f"{what}, a case": f"{plain / ran:.3g} s" if plain and ran else "",
+        "Whole audit over that": f"{whole / plain:.1f}x" if plain else "",
     }
 
 

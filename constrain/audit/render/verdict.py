@@ -1,9 +1,10 @@
 """The findings of a report in plain words."""
 
+from constrain.audit.precisions import is_gguf
 from constrain.audit.records import Against, Baseline, Cause, Difference, Figures, Overview, Precision
+from constrain.audit.statistics import SIGNIFICANT
 from constrain.audit.wording import counted, interval, nats, percent
 
-_SIGNIFICANT = 0.05
 _NEGLIGIBLE = 0.05
 """An accuracy interval within this much either way counts as "the same", and a wider one as unknown."""
 
@@ -15,6 +16,8 @@ def headline(overview: Overview) -> str:
         problems.append(f"{counted(len(overview.regressions), 'regression')} against the baseline")
     if problems:
         return f"Failed: {' and '.join(problems)}."
+    if overview.baseline and overview.baseline.too_few:
+        return "Incomplete: no fault was found, but too few runs could be compared with the baseline."
     if not overview.passed:
         return "Incomplete: no fault was found, but errors left some runs unchecked."
     return (
@@ -33,7 +36,7 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
     sentences = [f"{name} did not finish: {precision.error}"] if precision.error else []
     if figures is None:
         return sentences
-    if figures.against:
+    if figures.against and figures.against.changed.total:
         sentences += _against(name, figures.against, reference)
     elif name == reference:
         right = figures.accuracy
@@ -43,7 +46,7 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
         sentences.append(
             f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
         )
-    return sentences + _engine(figures, exact=bool(precision.model and precision.model.exact))
+    return sentences + _engine(name, figures, exact=bool(precision.model and precision.model.exact))
 
 
 def _against(name: str, against: Against, reference: str) -> list[str]:
@@ -53,7 +56,8 @@ def _against(name: str, against: Against, reference: str) -> list[str]:
         f"({percent(changed.count / changed.total)}, 95% interval {interval(changed)})"
     )
     if against.accuracy is None:
-        return [f"{first}."]
+        vague = changed.high - changed.low > 2 * _NEGLIGIBLE
+        return [f"{first}.", *["There are too few cases to tell that rate to within 5 points."] * vague]
     each_way = (
         f": {against.accuracy.lost:,} to wrong, {against.accuracy.gained:,} to right" if changed.count else ""
     )
@@ -62,14 +66,14 @@ def _against(name: str, against: Against, reference: str) -> list[str]:
 
 def _accuracy(change: Difference) -> str:
     points = f"({100 * change.low:+.1f} to {100 * change.high:+.1f} points)"
-    if change.p_value < _SIGNIFICANT:
+    if change.p_value < SIGNIFICANT:
         return f"It is {'more' if change.gained > change.lost else 'less'} accurate {points}."
     if max(-change.low, change.high) <= _NEGLIGIBLE:
         return f"Its accuracy is the same to within {100 * _NEGLIGIBLE:.0f} points {points}."
     return f"There are too few cases to tell whether its accuracy differs {points}."
 
 
-def _engine(figures: Figures, *, exact: bool) -> list[str]:
+def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
     sentences = [
         f"Fault: {cause} in {counted(count, 'case')}."
         for cause, count in figures.causes.items()
@@ -83,9 +87,9 @@ def _engine(figures: Figures, *, exact: bool) -> list[str]:
         shift = (
             f" (log-probabilities moved by up to {nats(figures.noise.shift.max)})" if figures.noise else ""
         )
+        cure = "" if is_gguf(name) else "; exact mode rules that out"
         sentences.append(
-            f"In {counted(noisy, 'case')} its pick depends on how the same tokens are fed{shift}; "
-            "exact mode rules that out."
+            f"In {counted(noisy, 'case')} its pick depends on how the same tokens are fed{shift}{cure}."
         )
     if figures.valid_mass and figures.valid_mass.p10 < 0.05:
         sentences.append("At one step in ten or more, under 5% of the probability was on valid tokens.")
@@ -95,11 +99,15 @@ def _engine(figures: Figures, *, exact: bool) -> list[str]:
 def _baseline(baseline: Baseline) -> str:
     kinds = [change.kind for change in baseline.changes]
     start = f"Against the baseline, over {counted(baseline.compared, 'run')}:"
+    gap = (
+        " Half of the runs or more have no pair in it: see that it fits, or record it again."
+        * baseline.too_few
+    )
     if not kinds:
-        return f"{start} nothing changed."
+        return f"{start} nothing changed.{gap}"
     return (
         f"{start} {counted(kinds.count('regression'), 'regression')}, "
         f"{counted(kinds.count('improvement'), 'improvement')}, "
         f"{counted(kinds.count('changed'), 'other change')}, "
-        f"and {kinds.count('noise'):,} within the noise floor."
+        f"and {kinds.count('noise'):,} within the noise floor.{gap}"
     )

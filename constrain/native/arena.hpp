@@ -78,6 +78,11 @@ class Arena {
   bool is_open_ended(Id pattern);
   std::optional<std::vector<std::string>> list_texts(Id pattern, size_t at_most);
 
+  // Every loop that can run long calls this, at a point where an exception leaves the caches whole.
+  void poll() {
+    if (++steps_ % 1024 == 0 && interrupt_is_pending && interrupt_is_pending()) throw Interrupted();
+  }
+
   size_t size() const { return states_.size(); }
   size_t bytes() const;
 
@@ -170,7 +175,7 @@ class Arena {
 
   std::vector<uint32_t> distances_;
   size_t bytes_at_last_refusal_ = 0;
-  size_t search_steps_ = 0;
+  size_t steps_ = 0;
   size_t depth_ = 0;
   uintptr_t stack_start_ = 0;
 };

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <csignal>
 
 #include "matcher.hpp"
@@ -120,8 +121,17 @@ void cooperate_with_python() {
   };
   // No handler runs while the engine is locked: a program's own gets its signal once the call is over.
   static const nb::handle signal = nb::module_::import_("_signal").release();
+  static const auto main_thread =
+      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   interrupt_is_pending = [] {
-    return PyGILState_Check() && signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler")) &&
+    // Only the main thread gets signals. It asks seldom, since the GIL may have to be waited for.
+    static std::chrono::steady_clock::time_point last_asked;
+    if (PyThread_get_thread_ident() != main_thread) return false;
+    const auto now = std::chrono::steady_clock::now();
+    if (now - last_asked < std::chrono::milliseconds(50)) return false;
+    last_asked = now;
+    const nb::gil_scoped_acquire locked;
+    return signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler")) &&
            PyOS_InterruptOccurred();
   };
 }
@@ -138,12 +148,17 @@ void bind_vocabulary(nb::module_& module) {
           },
           "tokens"_a, "eos_ids"_a, "special_ids"_a, "size"_a)
       .def_ro("longest", &Vocabulary::longest)
-      .def("starting_with",
-           [](const Vocabulary& self, nb::handle prefix) { return self.starting_with(view(prefix)); })
-      .def("split", [](const Vocabulary& self, nb::handle text) {
-        std::vector<Id> ids;
-        return self.split(view(text), ids) ? std::optional(ids) : std::nullopt;
-      });
+      .def(
+          "starting_with",
+          [](const Vocabulary& self, nb::handle prefix) { return self.starting_with(view(prefix)); },
+          "prefix"_a.none())
+      .def(
+          "split",
+          [](const Vocabulary& self, nb::handle text) {
+            std::vector<Id> ids;
+            return self.split(view(text), ids) ? std::optional(ids) : std::nullopt;
+          },
+          "data"_a.none());
 }
 
 void bind_patterns(nb::class_<Engine>& engine) {
@@ -310,7 +325,7 @@ void bind_matcher(nb::module_& module) {
             const nb::gil_scoped_release unlocked;
             self.fill_mask_after(bytes, mask.words());
           },
-          "prefix"_a, "out"_a.none())
+          "prefix"_a.none(), "out"_a.none())
       .def(
           "accept", [](Matcher& self, int64_t token) { return self.accept(checked_token(self, token)); },
           "token"_a)
@@ -319,10 +334,10 @@ void bind_matcher(nb::module_& module) {
           "token"_a)
       .def(
           "accept_bytes", [](Matcher& self, nb::handle text) { return self.accept_bytes(view(text)); },
-          "data"_a)
+          "data"_a.none())
       .def(
           "viable_length", [](Matcher& self, nb::handle text) { return self.viable_length(view(text)); },
-          "data"_a)
+          "data"_a.none())
       .def("can_end", &Matcher::can_end)
       .def("must_end", &Matcher::must_end)
       .def("forced_bytes", [](Matcher& self) { return to_bytes(self.forced_bytes()); })

@@ -4,15 +4,28 @@ namespace constrain {
 
 using Step = Frame::Step;
 
-Item Chart::with_key_taken(Item item, Id text) {
-  std::string key;
-  for (; text != 0; text = texts[text - 1].first) key += static_cast<char>(texts[text - 1].second);
-  std::ranges::reverse(key);
-  Frame frame = frames[item.frame];
-  frame.state = progresses.intern(members_of(frame).with_key_taken(arena, progresses[frame.state], key));
-  item.frame = frames.intern(frame);
-  return item;
+namespace {
+
+// One scan for each terminal. Only predictions are bundled: bundles of bundles could grow exponentially many.
+std::vector<Scan> bundled(Chart& chart, std::vector<Scan> scans) {
+  std::vector<Scan> fewer;
+  std::ranges::sort(scans, {}, &Scan::terminal);
+  for_each_run(scans, std::mem_fn(&Scan::terminal), [&](auto run) {
+    // Taking a key changes its frame.
+    if (run.size() == 1 || run[0].recording != Recording::No) {
+      fewer.insert(fewer.end(), run.begin(), run.end());
+      return;
+    }
+    std::vector<Id> frames;
+    for (const Scan& each : run) frames.push_back(each.item.frame);
+    sort_unique(frames);
+    fewer.emplace_back(run[0]).item.frame =
+        chart.frames.intern({Step::Bundle, chart.bundled_frames.intern(frames)});
+  });
+  return fewer;
 }
+
+}  // namespace
 
 std::vector<IdPair> Histories::marks_and_offsets(Id history) const {
   std::vector<IdPair> marks;
@@ -38,7 +51,7 @@ void Closure::reset() {
   repeats_.clear();
   least_counts_.clear();
   waiters_.clear();
-  matched_empty_.clear();
+  finished_.clear();
 }
 
 void Closure::add_start() {
@@ -53,11 +66,8 @@ void Closure::add(Item item) {
 
 void Closure::seal() {
   if (waiters_.empty()) return;
-  if (reuses_predictions_) add_prediction();
-  row_.clear();
-  for (const Waiter& waiter : waiters_)
-    row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin, waiter.history});
-  const Id row = chart_.rows.intern(row_);
+  const Id prediction = reuses_expansions_ ? add_prediction() : kNone;
+  const Id row = chart_.add_row(waiters_, prediction);
   if (histories_ && row == chart_.shape_of_row.size()) add_shape();
   const auto resolve = [&](Item& item) { item.origin = item.origin == Chart::kThisRow ? row : item.origin; };
   for (Scan& each : scans) resolve(each.item);
@@ -65,36 +75,65 @@ void Closure::seal() {
 }
 
 void Closure::add_shape() {
-  for (Waiter& waiter : waiters_) waiter = {waiter.rule, waiter.frame, chart_.shape_of(waiter.origin), 0};
+  for (Waiter& waiter : waiters_) waiter.item = {waiter.item.frame, chart_.shape_of(waiter.item.origin)};
   sort_unique(waiters_);
-  row_.clear();
-  for (const Waiter& waiter : waiters_) row_.insert(row_.end(), {waiter.rule, waiter.frame, waiter.origin});
-  chart_.shape_of_row.push_back(chart_.shapes.intern(row_));
+  words_.clear();
+  for (const auto& [rule, item] : waiters_) words_.insert(words_.end(), {rule, item.frame, item.origin});
+  chart_.shape_of_row.push_back(chart_.shapes.intern(words_));
 }
 
-const Closure::Prediction& Closure::prediction_of(Ids rules) {
-  const Id id = predicted_rules_.intern(rules);
-  if (id == predictions_.size()) predictions_.emplace_back();
-  if (!predictions_[id]) {
+Id Closure::prediction_of(Ids rules) {
+  const Id id = chart_.predicted_rules.intern(rules);
+  if (!memo_slot(chart_.predictions, id, {})) {
     Closure fresh(chart_, nullptr, false);
     for (Id rule : rules) fresh.predict(rule);
     fresh.run();
-    predictions_[id] = {std::move(fresh.waiters_), std::move(fresh.scans), std::move(fresh.events),
-                        std::move(fresh.matched_empty_)};
+    fresh.scans = bundled(chart_, std::move(fresh.scans));
+    chart_.predictions[id] = std::move(fresh).to_expansion();
   }
-  return *predictions_[id];
+  return id;
 }
 
-void Closure::add_prediction() {
+const Expansion& Closure::expansion_of(Id bundle) {
+  if (!memo_slot(chart_.bundles, bundle, {})) {
+    Closure fresh(chart_);
+    for (Id frame : chart_.bundled_frames[bundle]) fresh.add({frame, Chart::kOuterRow});
+    chart_.bundles[bundle] = std::move(fresh).to_expansion();
+  }
+  return *chart_.bundles[bundle];
+}
+
+Expansion Closure::to_expansion() && {
+  Expansion expansion{std::move(scans), std::move(events), std::move(waiters_), {}};
+  sort_unique(expansion.waiters);
+  for (const auto [rule, history] : finished_) expansion.finished.push_back(rule);
+  chart_.expansion_bytes += sizeof(Expansion) + sizeof(Scan) * expansion.scans.size() +
+                            sizeof(Waiter) * (expansion.waiters.size() + expansion.events.size());
+  return expansion;
+}
+
+Id Closure::add_prediction() {
   // Order must not keep equal rows apart.
-  std::ranges::sort(waiters_);
-  row_.clear();
-  for (const Waiter& waiter : waiters_) row_.push_back(waiter.rule);
-  sort_unique(row_);
-  const Prediction& prediction = prediction_of(row_);
-  waiters_.insert(waiters_.end(), prediction.waiters.begin(), prediction.waiters.end());
+  sort_unique(waiters_);
+  words_.clear();
+  for (const Waiter& waiter : waiters_) words_.push_back(waiter.rule);
+  sort_unique(words_);
+  const Id id = prediction_of(words_);
+  const Expansion& prediction = *chart_.predictions[id];
   scans.insert(scans.end(), prediction.scans.begin(), prediction.scans.end());
   events.insert(events.end(), prediction.events.begin(), prediction.events.end());
+  return id;
+}
+
+void Closure::resume_bundle(Id bundle, Id origin) {
+  const Expansion& expansion = expansion_of(bundle);
+  const auto append = [&](const auto& waiting, auto& results) {
+    for (const auto& each : waiting) results.emplace_back(each).item.origin = origin;
+  };
+  append(expansion.scans, scans);
+  append(expansion.events, events);
+  append(expansion.waiters, waiters_);
+  for (Id rule : expansion.finished) push(kNone, {0, origin}, {Step::Return, rule});
 }
 
 // Depth first, from a stack: whatever is pushed last has the highest priority.
@@ -103,6 +142,7 @@ void Closure::run() {
     const auto [part, item] = tasks_.back();
     tasks_.pop_back();
     if (!done_.insert({part, item.frame, chart_.shape_of(item.origin)}).second) continue;
+    chart_.arena.poll();
     if (done_.size() > chart_.arena.limits.ambiguity)
       throw LimitExceeded("ambiguity", "the partial parses at one byte");
     if (part == kNone) {
@@ -121,12 +161,15 @@ void Closure::push(Id part, Item item, const Frame& frame) {
 }
 
 void Closure::call(Id rule, Item item) {
-  waiters_.push_back({rule, item.frame, item.origin, item.history});
-  for (const auto [empty_rule, history] :
-       reuses_predictions_ ? prediction_of({&rule, 1}).matched_empty : matched_empty_) {
-    if (empty_rule == rule) resume_waiter(waiters_.back(), history);
+  waiters_.push_back({rule, item});
+  if (reuses_expansions_) {
+    if (std::ranges::count(chart_.predictions[prediction_of({&rule, 1})]->finished, rule)) push(kNone, item);
+    return;
   }
-  if (!reuses_predictions_) predict(rule);
+  for (const auto [finished_rule, history] : finished_) {
+    if (finished_rule == rule) resume_waiter(waiters_.back(), history);
+  }
+  predict(rule);
 }
 
 void Closure::enter(Id part_id, Item item) {
@@ -176,33 +219,31 @@ void Closure::resume(Item item) {
       return continue_sequence(frame.part, frame.state, after);
     case Step::InRepeat:
       return continue_repeat(frame.part, frame.state, after);
+    case Step::Bundle:
+      return resume_bundle(frame.part, item.origin);
     default:
       return continue_members(frame, after);
   }
 }
 
 void Closure::complete(Id rule, Item item) {
-  if (rule == kNone) {
+  if (item.origin == Chart::kOuterRow) {
+    finished_.push_back({rule, item.history});
+  } else if (rule == kNone) {
     accepted = item.history;
   } else if (item.origin == Chart::kThisRow) {
-    matched_empty_.push_back({rule, item.history});
+    finished_.push_back({rule, item.history});
     for (auto waiter = waiters_.rbegin(); waiter != waiters_.rend(); ++waiter) {
       if (waiter->rule == rule) resume_waiter(*waiter, item.history);
     }
   } else {
-    const Ids row = chart_.rows[item.origin];
-    for (size_t end = row.size(); end > 0; end -= 4) {
-      const Id* waiter = &row[end - 4];
-      if (waiter[0] != rule) continue;
-      resume_waiter({rule, waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2], waiter[3]},
-                    item.history);
-    }
+    chart_.for_each_waiter(item.origin, rule, [&](Waiter waiter) { resume_waiter(waiter, item.history); });
   }
 }
 
-void Closure::resume_waiter(const Waiter& waiter, Id inner_history) {
-  push(kNone,
-       {waiter.frame, waiter.origin, histories_ ? histories_->join(waiter.history, inner_history) : 0});
+void Closure::resume_waiter(Waiter waiter, Id inner_history) {
+  if (histories_) waiter.item.history = histories_->join(waiter.item.history, inner_history);
+  push(kNone, waiter.item);
 }
 
 void Closure::continue_sequence(Id part, uint32_t index, Item after) {

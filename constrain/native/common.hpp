@@ -32,7 +32,7 @@ struct LimitExceeded : std::runtime_error {
   const char* name;  // Null if the limit cannot be raised.
 };
 
-// Long searches ask this, and give up with `Interrupted` when the user has pressed Ctrl-C.
+// Long loops ask this, and give up with `Interrupted` when the user has pressed Ctrl-C.
 inline bool (*interrupt_is_pending)() = nullptr;
 struct Interrupted : std::exception {};
 

@@ -59,6 +59,12 @@ class Distances {
   }
 
   uint32_t of_item(Item item) {
+    if (const Frame bundle = chart_.frames[item.frame]; bundle.step == Step::Bundle) {
+      uint32_t best = kUnbounded;
+      for (Id frame : chart_.bundled_frames[bundle.part])
+        best = std::min(best, of_item({frame, item.origin}));
+      return best;
+    }
     const auto [length, rule] = of_frames(item.frame);
     if (rule == kNone) return length;
     measure_row(item.origin);
@@ -74,12 +80,11 @@ class Distances {
     std::vector<Id> rows;
     if (measured_.insert(last).second) rows.push_back(last);
     for (size_t at = 0; at < rows.size(); ++at) {
-      const Ids waiters = chart_.rows[rows[at]];
-      for (size_t word = 0; word < waiters.size(); word += 4) {
-        const Id origin = waiters[word + 2];
-        if (origin == Chart::kThisRow || of_frames(waiters[word + 1]).second == kNone) continue;
-        if (measured_.insert(origin).second) rows.push_back(origin);
-      }
+      chart_.for_each_waiter(rows[at], Chart::kEveryRule, [&](Waiter waiter) {
+        const bool returns_to_a_rule = of_frames(waiter.item.frame).second != kNone;
+        if (returns_to_a_rule && measured_.insert(waiter.item.origin).second)
+          rows.push_back(waiter.item.origin);
+      });
     }
     std::ranges::sort(rows);  // A row is interned after its origins.
     for (Id row : rows) {
@@ -90,15 +95,13 @@ class Distances {
 
   bool relax_row(Id row) {
     bool improved = false;
-    const Ids waiters = chart_.rows[row];
-    for (size_t word = 0; word < waiters.size(); word += 4) {
-      auto [length, outer_rule] = of_frames(waiters[word + 1]);
-      const Id origin = waiters[word + 2] == Chart::kThisRow ? row : waiters[word + 2];
-      if (outer_rule != kNone) length = add_lengths(length, after_rule(origin, outer_rule));
-      uint32_t& known = after_rule(row, waiters[word]);
+    chart_.for_each_waiter(row, Chart::kEveryRule, [&](Waiter waiter) {
+      auto [length, outer_rule] = of_frames(waiter.item.frame);
+      if (outer_rule != kNone) length = add_lengths(length, after_rule(waiter.item.origin, outer_rule));
+      uint32_t& known = after_rule(row, waiter.rule);
       improved = improved || length < known;
       known = std::min(known, length);
-    }
+    });
     return improved;
   }
 

@@ -15,7 +15,7 @@ void Derivation::settle() {
     throw LimitExceeded("grammar_bytes", "the memory of the captures' parse");
   runners_.clear();
   futures_.clear();
-  for (const Closure::Scan& scan : closure_.scans) {
+  for (const Scan& scan : closure_.scans) {
     if (futures_.insert({scan.pattern, scan.text, scan.item.frame, chart_.shape_of(scan.item.origin)}).second)
       runners_.push_back(scan);
   }
@@ -24,7 +24,7 @@ void Derivation::settle() {
 void Derivation::take_byte(uint8_t byte) {
   ++histories_.offset;
   closure_.reset();
-  for (Closure::Scan scan : runners_) {
+  for (Scan scan : runners_) {
     scan.pattern = chart_.arena.step(scan.pattern, byte);
     if (scan.pattern == Arena::kNothing) continue;
     const bool is_key = scan.recording != Recording::No;
@@ -38,9 +38,9 @@ void Derivation::take_byte(uint8_t byte) {
 
 void Derivation::take_event(Id id) {
   if (id & kSpecialToken) ++histories_.offset;
-  const std::vector<Closure::Event> events = std::move(closure_.events);
+  const std::vector<Event> events = std::move(closure_.events);
   closure_.reset();
-  for (const Closure::Event& event : events) {
+  for (const Event& event : events) {
     if (event.id == id) closure_.add(event.item);
   }
   settle();
@@ -52,17 +52,16 @@ Id Derivation::whole_history(Item item) {
     Frame frame = chart_.frames[item.frame];
     while (frame.step != Frame::Step::Return) frame = chart_.frames[frame.next];
     if (frame.part == kNone) return history;
-    const Id* waiter = chart_.rows[item.origin].data();
-    while (waiter[0] != frame.part) waiter += 4;
-    item = {waiter[1], waiter[2] == Chart::kThisRow ? item.origin : waiter[2]};
-    history = histories_.join(waiter[3], history);
+    // The waiter that comes first has the priority, and is visited last.
+    chart_.for_each_waiter(item.origin, frame.part, [&](Waiter waiter) { item = waiter.item; });
+    history = histories_.join(item.history, history);
   }
 }
 
 std::vector<IdPair> Derivation::marks_and_offsets() {
   if (closure_.accepted != kNone) return histories_.marks_and_offsets(closure_.accepted);
   if (!runners_.empty()) return histories_.marks_and_offsets(whole_history(runners_[0].item));
-  for (const Closure::Event& event : closure_.events) {
+  for (const Event& event : closure_.events) {
     if (event.id & kSpecialToken) return histories_.marks_and_offsets(whole_history(event.item));
   }
   return {};

@@ -26,7 +26,7 @@ class Derivation {
   Chart chart_;
   Histories histories_;
   Closure closure_;
-  std::vector<Closure::Scan> runners_;
+  std::vector<Scan> runners_;
   Interner<std::array<Id, 4>> futures_;
 };
 

@@ -10,6 +10,7 @@ Id Arena::add_transition(Id state, uint8_t byte) {
     const Shape shape = shapes_[state];
     return shape.kind == Kind::Concat && shape.a == single_bytes_[byte] ? shape.b : derivative(state, byte);
   }
+  poll();
   const Descent descent(*this);
   const Id partition = partition_of(state);
   const Id next = derivative(state, byte);

@@ -26,20 +26,22 @@ class Mutex {
   std::mutex mutex_;
 };
 
+// Gives freed memory back to the system when it is destroyed. glibc would keep what each thread once used,
+// and a server would seem to leak.
+struct Trimmer {
+  ~Trimmer();
+  size_t freed_bytes = 0;
+};
+
 class Engine {
+  Trimmer trimmer_;  // First, so that it goes last.
+
  public:
-  Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget)
-      : vocabulary(std::move(tokens)), arena(vocabulary->alphabet, limits), split_budget_(split_budget) {
-    // Free text needs the widest slice, and so does every string: build it now, not in the middle of a text.
-    splits().get(Splits::kWholeTokens, arena.repeat(arena.chars({{0, 0x10FFFF}}), 0, kUnbounded));
-  }
+  Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget);
+  ~Engine() { trimmer_.freed_bytes = arena.bytes() + split_bytes(); }
 
   // Whatever an earlier result pointed to may be gone after this call.
-  Splits& splits() {
-    if (!splits_ || splits_->bytes() > split_budget_)
-      splits_ = std::make_unique<Splits>(arena, *vocabulary, counts);
-    return *splits_;
-  }
+  Splits& splits();
   size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
 
   Mutex mutex;
@@ -49,6 +51,7 @@ class Engine {
 
  private:
   size_t split_budget_;
+  Slices whole_slices_;
   std::unique_ptr<Splits> splits_;
 };
 

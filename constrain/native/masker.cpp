@@ -42,8 +42,7 @@ void Masker::fill(Splits& splits, Id position, uint32_t* mask) {
     kept_masks_ = {};
     mask_of_position_.clear();
   }
-  memo_slot<const uint32_t*>(mask_of_position_, position, nullptr) =
-      kept_masks_.store({mask, vocabulary_.mask_words}).data();
+  memo_slot(mask_of_position_, position, nullptr) = kept_masks_.store({mask, vocabulary_.mask_words}).data();
 }
 
 // `after_key`: a key has finished within the token without being recorded, so it could come again unnoticed.
@@ -88,8 +87,7 @@ void Masker::suspect_finishers(const Split& split) {
 }
 
 void Masker::suspect_all(Id subtree) {
-  for (const Suffix& suffix : splits_->trie_of(subtree).past(splits_->root_of(subtree)))
-    suspects_.push_back(suffix.token);
+  for (const Suffix& suffix : splits_->past(subtree)) suspects_.push_back(suffix.token);
 }
 
 void Masker::write_allowed() {
@@ -126,6 +124,7 @@ void Masker::walk(const Trie& trie, Id node, size_t depth) {
   Position& next = scratch(depth + 1);
   for (Id child = trie.nodes[node].children; child < trie.nodes[node].children_end; ++child) {
     ++work_;
+    parser_.chart.arena.poll();
     if (!parser_.advance(positions_[depth], trie.labels[child], next)) continue;
     for (const Suffix& suffix : trie.ending_at(child)) walked_.push_back(suffix.token);
     walk(trie, child, depth + 1);

@@ -7,15 +7,6 @@ namespace {
 
 constexpr size_t kThreadWords = sizeof(Thread) / sizeof(Id);
 
-// Calls `visit` with each run of neighbours that have the same key.
-template <class Value, class Key, class Visit>
-void for_each_run(const std::vector<Value>& values, Key key, Visit visit) {
-  for (size_t begin = 0, end; begin < values.size(); begin = end) {
-    for (end = begin + 1; end < values.size() && key(values[end]) == key(values[begin]);) ++end;
-    visit(std::span<const Value>(values.data() + begin, end - begin));
-  }
-}
-
 }  // namespace
 
 Parser::Parser(Arena& arena, Grammar& grammar) : chart(arena, grammar), closure_(chart) {
@@ -51,7 +42,8 @@ void Parser::append(Id id, Position& position) const {
 }
 
 void Parser::gather(Id kernel) {
-  for_each_item(kernel, [&](Item item) { gathered_.push_back({item.frame, item.origin}); });
+  const Ids words = kernels_[kernel];
+  for (size_t at = 0; at < words.size(); at += 2) gathered_.push_back({words[at], words[at + 1]});
 }
 
 Id Parser::intern_gathered() {
@@ -76,14 +68,13 @@ Id Parser::intern_closure() {
   closure_.seal();
   expanded_.clear();
   expanded_.can_end = closure_.accepted != kNone;
-  const auto terminal = [](const Closure::Scan& scan) { return std::tuple(scan.pattern, scan.recording); };
-  std::ranges::sort(closure_.scans, {}, terminal);
-  for_each_run(closure_.scans, terminal, [&](auto run) {
+  std::ranges::sort(closure_.scans, {}, &Scan::terminal);
+  for_each_run(closure_.scans, std::mem_fn(&Scan::terminal), [&](auto run) {
     for (const auto& scan : run) gathered_.push_back({scan.item.frame, scan.item.origin});
     expanded_.threads.push_back({run[0].pattern, run[0].recording, 0, intern_gathered()});
   });
-  std::ranges::sort(closure_.events, {}, &Closure::Event::id);
-  for_each_run(closure_.events, std::mem_fn(&Closure::Event::id), [&](auto run) {
+  std::ranges::sort(closure_.events, {}, &Event::id);
+  for_each_run(closure_.events, std::mem_fn(&Event::id), [&](auto run) {
     for (const auto& event : run) gathered_.push_back({event.item.frame, event.item.origin});
     expanded_.events.push_back({run[0].id, intern_gathered()});
   });

@@ -13,7 +13,7 @@ using MinQueue = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
 }  // namespace
 
 void Arena::check_budget(size_t visited) {
-  if (++search_steps_ % 1024 == 0 && interrupt_is_pending && interrupt_is_pending()) throw Interrupted();
+  poll();
   if (visited > limits.search_states) {
     throw LimitExceeded("search_states", "the states of an intersection or difference of patterns");
   }

@@ -37,6 +37,10 @@ Slices::Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id 
   }
 }
 
+void Slices::build_all() {
+  for (Slice& slice : slices_) build(slice);
+}
+
 std::optional<Slices::Shortcut> Slices::find(Id state) {
   const uint8_t ceiling = arena_.only_byte(state) < 0 ? safe_length(state, slices_[0].pattern) : 0;
   if (ceiling < kShortestWorthwhile) return std::nullopt;

@@ -20,9 +20,14 @@ class Slices {
     uint8_t length;
   };
 
+  // A smaller subtree is walked faster than it is sliced.
+  static constexpr size_t kFewestTokens = 8192;
+
   // For the tokens that run past `root`.
   Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id root);
 
+  // Otherwise each slice is built when a state first fits it.
+  void build_all();
   // The shortcut that covers the most tokens, if any is worth taking.
   std::optional<Shortcut> find(Id state);
   size_t bytes() const { return bytes_; }

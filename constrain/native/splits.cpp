@@ -3,15 +3,12 @@
 namespace constrain {
 namespace {
 
-// A smaller subtree is walked faster than it is sliced.
-constexpr size_t kSlicedSubtreeSize = 8192;
-
 constexpr uint32_t kMostSuffixesCopied = 128;
 
 }  // namespace
 
-Splits::Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts)
-    : arena_(arena), vocabulary_(vocabulary), counts_(counts) {
+Splits::Splits(Arena& arena, const Vocabulary& vocabulary, Slices& whole_slices, WalkCounts& counts)
+    : arena_(arena), vocabulary_(vocabulary), whole_slices_(whole_slices), counts_(counts) {
   subtrees_.intern({0, Trie::kRoot, 0});
 }
 
@@ -22,12 +19,25 @@ size_t Splits::bytes() const {
   return total + subtrees_.bytes() + trie_bytes_;
 }
 
-const Trie& Splits::trie_of(Id subtree) const {
-  const Id trie = subtrees_[subtree].trie;
-  return trie == 0 ? vocabulary_.trie : suffix_tries_[trie - 1];
+const Trie& Splits::trie_of(Id subtree) {
+  const auto [trie, root, depth] = subtrees_[subtree];
+  if (trie != 0) open(trie, root, &Trie::open_all_under);
+  return trie_at(trie);
+}
+
+void Splits::open(Id trie, Id node, void (Trie::*how)(Id)) {
+  Trie& growing = suffix_tries_[trie - 1];
+  const size_t before = growing.bytes();
+  (growing.*how)(node);
+  trie_bytes_ += growing.bytes() - before;
 }
 
 Split Splits::get(Id subtree, Id state) {
+  // Most pairs are a keyword and a few suffixes that begin otherwise; they are not worth an entry.
+  if (const int byte = arena_.only_byte(state); byte >= 0) {
+    if (trie_at(subtrees_[subtree].trie).child(root_of(subtree), static_cast<uint8_t>(byte)) == kNone)
+      return {};
+  }
   state = arena_.clamp_counts(state, vocabulary_.longest);
   std::optional<Split>& known = memo_slot(splits_, keys_.intern({subtree, state}), {});
   if (!known) known = compute(subtree, state);
@@ -36,7 +46,8 @@ Split Splits::get(Id subtree, Id state) {
 
 Split Splits::compute(Id subtree, Id state) {
   const auto [trie, root, depth] = subtrees_[subtree];
-  walked_ = &trie_of(subtree);
+  walked_index_ = trie;
+  walked_ = &trie_at(trie);
   shortcut_ = find_shortcut(subtree, state);
   finishes_.clear();
   departures_.clear();
@@ -45,25 +56,27 @@ Split Splits::compute(Id subtree, Id state) {
   walk(root, state, depth, kNone);
   ++counts_.walks;
 
-  Split split{.sparse = {}, .ending = pool_.store(ending_), .exits = find_exits(trie)};
+  Split split{.sparse = {}, .ending = pool_.store(ending_), .exits = find_exits()};
   if (!shortcut_ && inside_.size() <= vocabulary_.mask_words / 4) {
     split.sparse = pool_.store(inside_);
     return split;
   }
   ++counts_.dense_walks;
-  bitset_.assign(vocabulary_.mask_words, 0);
-  if (shortcut_) std::copy_n(shortcut_->allowed, bitset_.size(), bitset_.begin());
-  for (Id token : inside_) set_bit(bitset_.data(), token);
-  split.dense = pool_.store(bitset_).data();
+  words_.assign(vocabulary_.mask_words, 0);
+  if (shortcut_) std::copy_n(shortcut_->allowed, words_.size(), words_.begin());
+  for (Id token : inside_) set_bit(words_.data(), token);
+  split.dense = pool_.store(words_).data();
   return split;
 }
 
 std::optional<Slices::Shortcut> Splits::find_shortcut(Id subtree, Id state) {
-  if (walked_->past(root_of(subtree)).size() < kSlicedSubtreeSize) return std::nullopt;
+  if (past(subtree).size() < Slices::kFewestTokens) return std::nullopt;
+  if (subtree == kWholeTokens) return whole_slices_.find(state);
   for (const auto& [sliced, slices] : slices_) {
     if (sliced == subtree) return slices->find(state);
   }
-  slices_.emplace_back(subtree, std::make_unique<Slices>(arena_, vocabulary_, *walked_, root_of(subtree)));
+  slices_.emplace_back(subtree,
+                       std::make_unique<Slices>(arena_, vocabulary_, trie_of(subtree), root_of(subtree)));
   return slices_.back().second->find(state);
 }
 
@@ -91,6 +104,7 @@ void Splits::walk(Id node, Id state, uint32_t depth, Id finish) {
 
 void Splits::visit(Id node, Id state, uint32_t depth, Id finish) {
   ++counts_.nodes_visited;
+  if (!walked_->is_open(node)) open(walked_index_, node, &Trie::open);
   const Trie::Node here = walked_->nodes[node];
   std::vector<Id>& survivors = arena_.nullable(state) && arena_.only_literals(state) ? ending_ : inside_;
   for (const Suffix& suffix : walked_->ending_at(node)) survivors.push_back(suffix.token);
@@ -117,20 +131,20 @@ void Splits::leave(uint32_t begin, uint32_t end, Id finish) {
   departures_.push_back({begin, end, finish});
 }
 
-Ids Splits::find_exits(Id trie) {
+Ids Splits::find_exits() {
   exits_.clear();
   leaving_.clear();
   for (const Finish& finish : finishes_) {
     if (finish.leaving > kMostSuffixesCopied)
-      exits_.push_back(subtrees_.intern({trie, finish.node, finish.depth}));
+      exits_.push_back(subtrees_.intern({walked_index_, finish.node, finish.depth}));
   }
   for (const auto [begin, end, last] : departures_) {
     // More leave at each earlier finish, so the first that is used in place ends the chain.
     for (Id at = last; at != kNone && finishes_[at].leaving <= kMostSuffixesCopied;
          at = finishes_[at].previous) {
       for (uint32_t index = begin; index < end; ++index) {
-        leaving_.push_back(walked_->suffixes[index].token);
-        leaving_.push_back(walked_->suffixes[index].offset + finishes_[at].depth);
+        const auto [token, offset] = walked_->suffixes[index];
+        leaving_.push_back({token, offset + finishes_[at].depth});
       }
     }
   }
@@ -140,14 +154,13 @@ Ids Splits::find_exits(Id trie) {
 
 // Many states leave the same suffixes; with one trie between them, they share all later splits too.
 Id Splits::merge_suffixes() {
-  const Id index = suffix_lists_.intern(leaving_);
-  if (index == suffix_tries_.size()) {
-    std::vector<Suffix> suffixes;
-    for (size_t at = 0; at < leaving_.size(); at += 2) suffixes.push_back({leaving_[at], leaving_[at + 1]});
-    // Only in a trie of suffixes can two paths leave the same one.
-    if (walked_ != &vocabulary_.trie) sort_unique(suffixes);
-    trie_bytes_ += suffix_tries_.emplace_back(vocabulary_.tokens, std::move(suffixes)).bytes();
-  }
+  // Only in a trie of suffixes can two paths leave the same one, or their order change.
+  if (walked_index_ != 0) sort_unique(leaving_);
+  words_.clear();
+  for (const auto [token, offset] : leaving_) words_.insert(words_.end(), {token, offset});
+  const Id index = suffix_lists_.intern(words_);
+  if (index == suffix_tries_.size())
+    trie_bytes_ += suffix_tries_.emplace_back(vocabulary_.tokens, leaving_).bytes();
   return index + 1;
 }
 

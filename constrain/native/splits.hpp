@@ -35,11 +35,15 @@ class Splits {
  public:
   static constexpr Id kWholeTokens = 0;
 
-  Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts);
+  Splits(Arena& arena, const Vocabulary& vocabulary, Slices& whole_slices, WalkCounts& counts);
 
   Split get(Id subtree, Id state);
-  const Trie& trie_of(Id subtree) const;
+  // With the whole subtree opened.
+  const Trie& trie_of(Id subtree);
   Id root_of(Id subtree) const { return subtrees_[subtree].root; }
+  std::span<const Suffix> past(Id subtree) const {
+    return trie_at(subtrees_[subtree].trie).past(root_of(subtree));
+  }
   size_t bytes() const;
 
  private:
@@ -55,16 +59,19 @@ class Splits {
     Id finish;
   };
 
+  const Trie& trie_at(Id index) const { return index == 0 ? vocabulary_.trie : suffix_tries_[index - 1]; }
+  void open(Id trie, Id node, void (Trie::*how)(Id));
   Split compute(Id subtree, Id state);
   std::optional<Slices::Shortcut> find_shortcut(Id subtree, Id state);
   void walk(Id node, Id state, uint32_t depth, Id finish);
   void visit(Id node, Id state, uint32_t depth, Id finish);
   void leave(uint32_t begin, uint32_t end, Id finish);
-  Ids find_exits(Id trie);
+  Ids find_exits();
   Id merge_suffixes();
 
   Arena& arena_;
   const Vocabulary& vocabulary_;
+  Slices& whole_slices_;
   WalkCounts& counts_;
 
   Interner<IdPair> keys_;
@@ -77,11 +84,13 @@ class Splits {
   std::vector<std::pair<Id, std::unique_ptr<Slices>>> slices_;
 
   // The walk in progress.
+  Id walked_index_ = 0;
   const Trie* walked_ = nullptr;
   std::optional<Slices::Shortcut> shortcut_;
   std::vector<Finish> finishes_;
   std::vector<Departure> departures_;
-  std::vector<Id> inside_, ending_, exits_, leaving_, bitset_;
+  std::vector<Suffix> leaving_;
+  std::vector<Id> inside_, ending_, exits_, words_;
 };
 
 }  // namespace constrain

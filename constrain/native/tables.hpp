@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -161,8 +162,8 @@ class ListInterner {
 };
 
 // The slot for `id` in a memo that runs beside an interner; new slots hold `unset`.
-template <class Value>
-Value& memo_slot(std::vector<Value>& memo, Id id, const Value& unset) {
+template <class Memo>
+auto& memo_slot(Memo& memo, Id id, const typename Memo::value_type& unset) {
   if (id >= memo.size()) memo.resize(size_t{id} + 1, unset);
   return memo[id];
 }
@@ -172,6 +173,15 @@ void sort_unique(std::vector<Value>& values) {
   if (values.size() < 2) return;
   std::sort(values.begin(), values.end());
   values.erase(std::unique(values.begin(), values.end()), values.end());
+}
+
+// Calls `visit` with each run of neighbours that have the same key.
+template <class Value, class Key, class Visit>
+void for_each_run(const std::vector<Value>& values, Key key, Visit visit) {
+  for (size_t begin = 0, end; begin < values.size(); begin = end) {
+    for (end = begin + 1; end < values.size() && key(values[end]) == key(values[begin]);) ++end;
+    visit(std::span<const Value>(values.data() + begin, end - begin));
+  }
 }
 
 }  // namespace constrain

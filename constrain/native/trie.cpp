@@ -44,36 +44,44 @@ std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens) {
 
 }  // namespace
 
-// A radix sort that makes the nodes as it goes. Depth first, so that a walk reads memory nearly in order.
 Trie::Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members)
-    : nodes{{.begin = 0, .own_end = 0, .end = size32(members)}}, labels{0}, suffixes(std::move(members)) {
-  std::vector<std::pair<Id, uint32_t>> pending{{kRoot, 0}};
-  std::vector<Keyed> keyed;
-  while (!pending.empty()) {
-    const auto [node, depth] = pending.back();
-    pending.pop_back();
-    keyed.clear();
-    for (const Suffix& suffix : under(node)) {
-      const std::string& token = tokens[suffix.token];
-      const size_t at = size_t{suffix.offset} + depth;
-      keyed.push_back({at < token.size() ? static_cast<uint8_t>(token[at]) + 1 : 0, suffix});
-    }
-    sort_by_key(keyed);
+    : nodes{{kNone, 0, 0, 0, size32(members)}}, labels{0}, suffixes(std::move(members)), tokens_(tokens) {
+  open(kRoot);
+}
 
-    nodes[node].children = size32(nodes);
-    int last_key = 0;
-    for (uint32_t at = nodes[node].begin; const auto& [key, suffix] : keyed) {
-      suffixes[at] = suffix;
-      if (key != last_key) {
-        nodes.push_back({.begin = at, .own_end = at, .end = at});
-        labels.push_back(static_cast<uint8_t>(key - 1));
-        last_key = key;
-      }
-      (key == 0 ? nodes[node].own_end : nodes.back().end) = ++at;
+// One pass of a radix sort.
+void Trie::open(Id node) {
+  const uint32_t depth = nodes[node].children_end;
+  std::vector<Keyed> keyed;
+  keyed.reserve(under(node).size());
+  for (const Suffix& suffix : under(node)) {
+    const std::string& token = tokens_[suffix.token];
+    const size_t at = size_t{suffix.offset} + depth;
+    keyed.push_back({at < token.size() ? static_cast<uint8_t>(token[at]) + 1 : 0, suffix});
+  }
+  sort_by_key(keyed);
+
+  nodes[node].children = size32(nodes);
+  int last_key = 0;
+  for (uint32_t at = nodes[node].begin; const auto& [key, suffix] : keyed) {
+    suffixes[at] = suffix;
+    if (key != last_key) {
+      nodes.push_back({kNone, depth + 1, at, at, at});
+      labels.push_back(static_cast<uint8_t>(key - 1));
+      last_key = key;
     }
-    nodes[node].children_end = size32(nodes);
-    for (Id next = size32(nodes); next > nodes[node].children; --next)
-      pending.emplace_back(next - 1, depth + 1);
+    (key == 0 ? nodes[node].own_end : nodes.back().end) = ++at;
+  }
+  nodes[node].children_end = size32(nodes);
+}
+
+// Depth first, so that a walk reads memory nearly in order.
+void Trie::open_all_under(Id top) {
+  for (std::vector<Id> pending{top}; !pending.empty();) {
+    const Id node = pending.back();
+    pending.pop_back();
+    if (!is_open(node)) open(node);
+    for (Id next = nodes[node].children_end; next > nodes[node].children; --next) pending.push_back(next - 1);
   }
 }
 
@@ -101,6 +109,7 @@ Vocabulary::Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos,
   if (tokens.size() > size || std::ranges::any_of(eos_ids, [&](Id token) { return token >= size; })) {
     throw std::invalid_argument("a token id lies outside the vocabulary");
   }
+  trie.open_all_under(Trie::kRoot);
   for (const std::string& token : tokens) longest = std::max(longest, size32(token));
   for (size_t node = 1; node < trie.labels.size(); ++node) alphabet.set(trie.labels[node]);
 }

@@ -1,4 +1,7 @@
-// A byte trie of tokens, or of what is left of them. Immutable once built.
+// A byte trie of tokens, or of what is left of them.
+//
+// A node's children are made when it is opened. The vocabulary's trie is opened whole and is then immutable;
+// of a trie of suffixes, most is never reached.
 #pragma once
 
 #include <compare>
@@ -20,14 +23,18 @@ struct Suffix {
 class Trie {
  public:
   // The children of a node are adjacent. Its subtree holds the suffixes [begin, end); those before `own_end`
-  // end here.
+  // end here. Until it is opened, `children` is kNone and `children_end` is its depth.
   struct Node {
-    uint32_t children = 0, children_end = 0;
+    uint32_t children, children_end;
     uint32_t begin, own_end, end;
   };
   static constexpr Id kRoot = 0;
 
   Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members);
+
+  bool is_open(Id node) const { return nodes[node].children != kNone; }
+  void open(Id node);
+  void open_all_under(Id node);
 
   // kNone if there is no such node.
   Id child(Id node, uint8_t byte) const;
@@ -48,12 +55,15 @@ class Trie {
   std::span<const Suffix> slice(uint32_t begin, uint32_t end) const {
     return {suffixes.data() + begin, end - begin};
   }
+
+  const std::vector<std::string>& tokens_;
 };
 
 // The tokens of a model. Special tokens are kept out of the trie, so no text can be mistaken for one.
 struct Vocabulary {
   Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special,
              uint32_t width);
+  Vocabulary(const Vocabulary&) = delete;
 
   bool is_ordinary(Id token) const { return token < tokens.size() && !tokens[token].empty(); }
   std::vector<Id> starting_with(std::string_view prefix) const;

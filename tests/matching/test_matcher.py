@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -229,18 +230,37 @@ def default_ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.usefixtures("default_ctrl_c")
-def test_ctrl_c_interrupts_a_search():
-    """Left to run to its limit, this search fills hundreds of megabytes."""
-    endless = nodes.Difference(read_regex("(a|b)*a(a|b){30}"), read_regex("[abc]*a[ab]{30}"))
-    vocabulary = Vocabulary(BYTES)
+@contextmanager
+def ctrl_c_soon():
     sender = subprocess.Popen(
         ["sh", "-c", f"read go; sleep 0.1; kill -INT {os.getpid()}"], stdin=subprocess.PIPE
     )
     sender.stdin.close()
     with pytest.raises(KeyboardInterrupt):
-        Matcher(vocabulary, endless)
+        yield
     sender.wait()
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
+def test_ctrl_c_interrupts_a_mask_and_changes_nothing():
+    """Left alone, this mask searches millions of states before the token `c` is refused."""
+    endless = nodes.Difference(read_regex("d|c(a|b)*a(a|b){30}"), read_regex("c[abc]*a[ab]{30}"))
+    vocabulary = Vocabulary([b"a", b"b", b"c", b"d"])
+    matcher = Matcher(vocabulary, endless)
+    with ctrl_c_soon():
+        matcher.fill_mask(vocabulary.new_mask())
+    assert vocabulary.cache_info().size_in_bytes < 100 << 20
+    assert matcher.accept(3)
+    assert matcher.can_end
+
+
+@pytest.mark.usefixtures("default_ctrl_c")
+def test_ctrl_c_interrupts_a_search():
+    """Left to run to its limit, this search fills hundreds of megabytes."""
+    endless = nodes.Difference(read_regex("(a|b)*a(a|b){30}"), read_regex("[abc]*a[ab]{30}"))
+    vocabulary = Vocabulary(BYTES)
+    with ctrl_c_soon():
+        Matcher(vocabulary, endless)
     assert vocabulary.cache_info().size_in_bytes < 100 << 20
 
 
@@ -273,6 +293,15 @@ def test_deep_nesting_and_long_right_recursion_stay_within_the_ambiguity_limit(m
     matcher = Matcher(Vocabulary(BYTES), value)
     assert matcher.accept_bytes(b"[" * 5000 + b"1," * 20_000)
     assert matcher.completion() == [b"1" + b"]" * 5000]
+
+
+def test_terminals_that_overlap_keep_few_parses_alive(monkeypatch):
+    """`a` is either terminal, so the ways to read the text double with each byte; the places in the rule do not."""
+    monkeypatch.setattr(limits, "ambiguity", 1000)
+    first, second = pattern("[ab]"), pattern("[ac]")
+    either = [Choice((Sequence((first,)), Sequence((second,)))) for _ in range(31)]
+    tail = Rule("tail", Sequence((Repeat(either[0]), first, *either[1:])))
+    assert accepts(Sequence((tail, Literal(b"."), tail, Literal(b"."))), b"a" * 60 + b"." + b"a" * 31 + b".")
 
 
 def test_a_runaway_grammar_harms_no_other(monkeypatch):

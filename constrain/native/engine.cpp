@@ -1,0 +1,33 @@
+#include "engine.hpp"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+namespace constrain {
+
+Trimmer::~Trimmer() {
+#ifdef __GLIBC__
+  constexpr size_t kWorthTrimming = 4 << 20;
+  if (freed_bytes >= kWorthTrimming) malloc_trim(0);
+#endif
+}
+
+Engine::Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget)
+    : vocabulary(std::move(tokens)),
+      arena(vocabulary->alphabet, limits),
+      split_budget_(split_budget),
+      whole_slices_(arena, *vocabulary, vocabulary->trie, Trie::kRoot) {
+  // Each takes milliseconds, which no mask in the middle of a text should have to wait for.
+  if (vocabulary->trie.suffixes.size() >= Slices::kFewestTokens) whole_slices_.build_all();
+}
+
+Splits& Engine::splits() {
+  if (!splits_ || splits_->bytes() > split_budget_) {
+    const Trimmer trimmer{split_bytes()};
+    splits_ = std::make_unique<Splits>(arena, *vocabulary, whole_slices_, counts);
+  }
+  return *splits_;
+}
+
+}  // namespace constrain

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from constrain._arguments import shown
 from constrain.errors import LimitError, UsageError
 
 
@@ -26,7 +27,7 @@ class Limits:
 
     def __setattr__(self, name: str, value: float) -> None:
         if not isinstance(value, int | float) or not 1 <= value < 2**60:
-            raise UsageError(f"constrain.limits.{name} must be a number from 1 to 2**60, not {value!r}")
+            raise UsageError(f"constrain.limits.{name} must be a number from 1 to 2**60, not {shown(value)}")
         object.__setattr__(self, name, int(value))
 
     def exceeded(self, name: str, what: str) -> LimitError:

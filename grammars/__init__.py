@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from constrain._arguments import shown
 from constrain.dsl.formats import lark
 from constrain.dsl.values import Grammar
 from constrain.errors import UsageError
@@ -59,8 +60,8 @@ def samples(grammar: str) -> Samples:
 
 
 def _checked(grammar: str) -> str:
-    if grammar not in NAMES:
-        raise UsageError(f"there is no grammar named {grammar!r:.40}; choose from {', '.join(NAMES)}")
+    if not isinstance(grammar, str) or grammar not in NAMES:
+        raise UsageError(f"there is no grammar named {shown(grammar)}; choose from {', '.join(NAMES)}")
     return grammar
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations, permutations
 
+from constrain._arguments import shown
 from constrain.errors import UsageError
 
 _MOST_TABLES_PAIRED = 30
@@ -86,7 +87,7 @@ def _checked_joins(tables: Collection[str], joins: Sequence[Sequence[str]] | Non
     for group in joins:
         _check_names("the tables of a join", group)
         if len(group) < 2 or not all(table in tables for table in group):
-            raise UsageError(f"a join needs two or more of the given tables, not {group!r:.80}")
+            raise UsageError(f"a join needs two or more of the given tables, not {shown(group, 80)}")
     return joins
 
 
@@ -95,10 +96,10 @@ def _check_names(what: str, names: object) -> None:
         raise UsageError(f"{what} must be a list of one or more names")
     for name in names:
         if not isinstance(name, str) or not name or not name.isprintable():
-            raise UsageError(f"{name!r:.40} among {what} is not a name")
+            raise UsageError(f"{shown(name)} among {what} is not a name")
     name, count = Counter(name.lower() for name in names).most_common(1)[0]
     if count > 1:
-        raise UsageError(f"{name!r:.40} is twice among {what}")
+        raise UsageError(f"{shown(name)} is twice among {what}")
 
 
 def _identifier(name: str) -> str:
@@ -115,10 +116,10 @@ def _any_of(texts: list[str]) -> str:
 def csv(columns: int | None = None, delimiter: str = ",") -> list[str]:
     if not isinstance(delimiter, str) or not re.fullmatch(r'[^"\r\n\0\\\ud800-\udfff]', delimiter):
         raise UsageError(
-            f"delimiter must be one character, but no quote, backslash or line break: {delimiter!r:.40}"
+            f"delimiter must be one character, but no quote, backslash or line break: {shown(delimiter)}"
         )
     if columns is not None and (type(columns) is not int or columns < 1):
-        raise UsageError(f"columns must be a number from 1, not {columns!r:.40}")
+        raise UsageError(f"columns must be a number from 1, not {shown(columns)}")
     lines = []
     if delimiter != ",":
         code = f"\\U{ord(delimiter):08x}"

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from constrain._arguments import shown
 from constrain.errors import UnsatisfiableError, VocabularyError
 from constrain.grammar.automata import PATTERNS_OF_ALL_BYTES
 from constrain.grammar.nodes import Marked, Node
@@ -57,7 +58,7 @@ class Compiler:
             return None
         if spelling not in self._special_ids:
             raise VocabularyError(
-                f"{spelling.decode(errors='replace')!r} is not a special token of this model"
+                f"{shown(spelling.decode(errors='replace'))} is not a special token of this model"
             )
         return self._special_ids[spelling]
 

@@ -1,7 +1,7 @@
 """One text under one grammar: which tokens may come next."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import accumulate, groupby
 from typing import NamedTuple, Protocol, Self
@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from constrain._arguments import shown
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Marked, Node
 from constrain.matching.compiling import Compiler
@@ -61,6 +62,8 @@ class Matcher:
     @staticmethod
     def fill_masks(matchers: Sequence["Matcher"], out: NDArray[np.int32]) -> None:
         """Fill one row of `out` for each matcher, in one call."""
+        if not isinstance(matchers, Collection) or not all(isinstance(each, Matcher) for each in matchers):
+            raise UsageError(f"fill_masks needs a list of matchers, not {shown(matchers)}")
         if np.ndim(out) != 2 or len(out) != len(matchers):
             raise UsageError(f"the masks must have one row for each of the {len(matchers)} matchers")
         _engine.fill_masks([matcher._native for matcher in matchers], out)
@@ -108,7 +111,7 @@ class Matcher:
     def rollback(self, n: int) -> None:
         """Undo the last `n` tokens. A call of `accept_bytes` or `commit` counts as one."""
         if not isinstance(n, int | np.integer) or not 0 <= n < 2**63 or not self._native.rollback(n):
-            raise UsageError(f"cannot roll back {n!r} tokens: it must be from 0 to the number accepted")
+            raise UsageError(f"cannot roll back {shown(n)} tokens: it must be from 0 to the number accepted")
 
     def fork(self) -> Self:
         """An independent matcher at the same place."""
@@ -134,6 +137,8 @@ class Matcher:
 
     def commit(self, boundary: Boundary) -> bool:
         """Keep only the parses that pass this boundary here. If none does, just return False."""
+        if not isinstance(boundary, Boundary):
+            raise UsageError(f"commit needs one of boundaries(), not {shown(boundary)}")
         opening = self._compiled.mark_of.get(boundary.node)
         return opening is not None and self._native.commit(opening + boundary.closing)
 
@@ -171,7 +176,7 @@ class Matcher:
 
 
 def _not_a_token(token: object) -> UsageError:
-    return UsageError(f"{token!r} is not a token id")
+    return UsageError(f"{shown(token)} is not a token id")
 
 
 @cache

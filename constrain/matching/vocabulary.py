@@ -1,6 +1,7 @@
 """A model's tokens as bytes, with the caches that all its grammars share."""
 
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -8,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from constrain._arguments import shown
 from constrain.errors import VocabularyError
 from constrain.grammar.patterns import PatternCache
 from constrain.matching.compiling import Compiler
@@ -50,15 +52,15 @@ class Vocabulary:
         size = len(self.tokens) if size is None else size
         if not isinstance(size, int | np.integer) or not len(self.tokens) <= size <= _LARGEST_SIZE:
             raise VocabularyError(
-                f"size is {size!r}; it must be from {len(self.tokens):,} to {_LARGEST_SIZE:,}"
+                f"size is {shown(size)}; it must be from {len(self.tokens):,} to {_LARGEST_SIZE:,}"
             )
         self.size = int(size)
         if not isinstance(cache_bytes, int) or cache_bytes < 0:
-            raise VocabularyError(f"cache_bytes must be a number of bytes, not {cache_bytes!r}")
+            raise VocabularyError(f"cache_bytes must be a number of bytes, not {shown(cache_bytes)}")
         self.eos_ids = self._checked_ids("eos_ids", eos_ids)
         self.special_ids = frozenset(self._checked_ids("special_ids", special_ids) + self.eos_ids)
         self._native = _engine.Vocabulary(self.tokens, self.eos_ids, tuple(self.special_ids), self.size)
-        self._patterns = PatternCache(self._native, cache_bytes)
+        self._patterns = PatternCache(self._native, min(cache_bytes, sys.maxsize))
 
     @classmethod
     def from_tokenizer(
@@ -75,6 +77,8 @@ class Vocabulary:
         """
         from constrain.matching.tokenizers import read_tokenizer
 
+        if not isinstance(eos_ids, Iterable | None):
+            raise VocabularyError("eos_ids must be a list of token ids")
         table = read_tokenizer(tokenizer)
         all_eos_ids = [*table.eos_ids, *(() if eos_ids is None else eos_ids)]
         return cls(table.tokens, all_eos_ids, table.special_ids, size=size, cache_bytes=cache_bytes)
@@ -120,7 +124,9 @@ class Vocabulary:
             raise VocabularyError(f"{argument} must be a list of token ids") from None
         for token in unique:
             if not 0 <= token < self.size:
-                raise VocabularyError(f"{argument} holds {token}, outside the vocabulary of {self.size:,}")
+                raise VocabularyError(
+                    f"{argument} holds {shown(token)}, outside the vocabulary of {self.size:,}"
+                )
         return unique
 
 

@@ -2,6 +2,7 @@
 
 python -m bench.exact shifts
 python -m bench.exact cost
+python -m bench.exact cost --length 512
 python -m bench.exact quality
 """
 
@@ -89,8 +90,9 @@ def cost(model: Any, tokenizer: Any, args: argparse.Namespace) -> Row:
         stock, ours = (statistics.median(side) * 1000 for side in zip(*pairs, strict=True))
         return [f"{stock:,.0f}", f"{ours:,.0f}", f"{statistics.median(b / a for a, b in pairs):.2f}"]
 
-    # Exact mode probes each height of call the first time that it meets it.
-    seconds(1, CachedRun(model, logits_to_keep=1), ids[: args.length])
+    # The first pass of each side reads the weights from the disk, or moves them.
+    for side in range(len(modes)):
+        seconds(side, CachedRun(model, logits_to_keep=1), ids[:8])
     prefills = []
     for _ in range(args.repeats):
         runs = [CachedRun(model, logits_to_keep=1) for _ in modes]
@@ -124,7 +126,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--trials", type=int, default=100, help="shifts: chunkings and batchings in exact mode")
     add("--stock-trials", type=int, default=5, help="shifts: the same for the stock model")
     add("--repeats", type=int, default=3, help="cost: prefills timed on each side")
-    add("--prompts", type=int, default=4, help="quality: prompts to average over")
+    add("--prompts", type=int, default=8, help="quality: prompts to average over")
     args = parser.parse_args()
     args.length = args.length or (16 if args.measure == "shifts" else 128)
     return args
@@ -149,7 +151,7 @@ def main() -> None:
         measure = partial(quality, log_probs(model, windows(tokenizer, args.prompts, args.length)))
         title, headings = "Mean KL from stock fp32", ["Stock", "Exact", "Ratio"]
         precisions = [precision for precision in precisions if precision != "fp32"]
-    rows = [[name, *measure(*load(args.model, name), args)] for name in precisions]
+    rows = ([name, *measure(*load(args.model, name), args)] for name in precisions)
     print_table(f"{title}; {args.model}, {args.length} tokens", ["Precision", *headings], rows)
 
 

@@ -57,48 +57,60 @@ def load_chain(data: Mapping[str, Any], vocabulary_size: int) -> Chain:
         if data["passes"] not in PASSES:
             raise ValueError("unknown passes")
         feeds = [Feed()]
-        for each in data["feeds"]:
-            feeds.append(feeds[_below(each["after"], len(feeds))].then(_ids(each["ids"], vocabulary_size)))
-        links = [_link(each, feeds, vocabulary_size) for each in data["appends"]]
+        for each in typed(data["feeds"], list):
+            feeds.append(feeds[below(each["after"], len(feeds))].then(_ids(each["ids"], vocabulary_size)))
+        links = [_link(typed(each, dict), feeds, vocabulary_size) for each in typed(data["appends"], list)]
         return Chain(data["passes"], links, _conversation(data["chat"]))
     except (KeyError, TypeError, ValueError) as error:
-        raise StateError(f"the saved text is damaged: {error!r:.80}") from None
+        raise StateError(f"the saved text is damaged: {damage(error)}") from None
 
 
 def _link(data: Mapping[str, Any], feeds: list[Feed], vocabulary_size: int) -> tuple[Append, State | None]:
-    pieces = tuple(Piece(_typed(text, str), _typed(special, bool)) for text, special in data["pieces"])
-    if "feed" not in data:
+    pieces = tuple(Piece(valid_text(text), typed(special, bool)) for text, special in _pairs(data["pieces"]))
+    if data.keys() == {"pieces"}:
         return pieces, None
-    tape = Tape(feeds[_below(data["feed"], len(feeds))], _ids(data["pending"], vocabulary_size))
-    position, lap = data["drawn"]
-    drawn = (_typed(position, int), _typed(lap, int))
-    return pieces, State(
-        tape, _typed(data["sealed"], int), _below(data["loose"], len(tape.pending) + 1), drawn
-    )
+    tape = Tape(feeds[below(data["feed"], len(feeds))], _ids(data["pending"], vocabulary_size))
+    position, lap = typed(data["drawn"], list)
+    drawn = (typed(position, int), typed(lap, int))
+    return pieces, State(tape, typed(data["sealed"], int), below(data["loose"], len(tape.pending) + 1), drawn)
 
 
 def _conversation(data: Mapping[str, Any]) -> Conversation:
     return Conversation(
-        tuple((_typed(role, str), _typed(content, str)) for role, content in data["messages"]),
-        None if data["role"] is None else _typed(data["role"], str),
-        _typed(data["rendered"], str),
-        _typed(data["end"], int),
-        _typed(data["unbroken"], int),
+        tuple((valid_text(role), valid_text(content)) for role, content in _pairs(data["messages"])),
+        None if data["role"] is None else valid_text(data["role"]),
+        valid_text(data["rendered"]),
+        typed(data["end"], int),
+        typed(data["unbroken"], int),
     )
 
 
-def _typed(value: object, kind: type[_Value]) -> _Value:
-    if not isinstance(value, kind):
+def damage(error: Exception) -> str:
+    """What a failed check of saved JSON found."""
+    return f"{error!s:.60} is missing" if isinstance(error, KeyError) else f"{error!s:.100}"
+
+
+def typed(value: object, kind: type[_Value]) -> _Value:
+    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
         raise TypeError(f"{value!r:.20} is not of type {kind.__name__}")
     return value
 
 
-def _below(value: object, bound: int) -> int:
-    number = _typed(value, int)
+def valid_text(value: object) -> str:
+    """JSON can spell a lone surrogate, which no tokenizer takes."""
+    return typed(value, str).encode().decode()
+
+
+def below(value: object, bound: int) -> int:
+    number = typed(value, int)
     if not 0 <= number < bound:
-        raise ValueError(f"{number} is out of range")
+        raise ValueError(f"{number!s:.20} is out of range")
     return number
 
 
-def _ids(values: list[object], vocabulary_size: int) -> tuple[int, ...]:
-    return tuple(_below(value, vocabulary_size) for value in values)
+def _pairs(values: object) -> list[list[object]]:
+    return [typed(pair, list) for pair in typed(values, list)]
+
+
+def _ids(values: object, vocabulary_size: int) -> tuple[int, ...]:
+    return tuple(below(value, vocabulary_size) for value in typed(values, list))

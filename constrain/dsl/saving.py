@@ -7,6 +7,7 @@ and its metadata holds the format's name, its version and a checksum of all the 
 import json
 import os
 import secrets
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
@@ -19,64 +20,86 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from constrain.backends.base import Backend
-from constrain.decoding import Context, Sampling, Settings
+from constrain.decoding import Context, check_choice
+from constrain.decoding.saving import below, damage, typed, valid_text
 from constrain.dsl.blocks import Block, OpenBlock
-from constrain.dsl.captures import Captured, Stored, Stretch
 from constrain.dsl.running import State
+from constrain.dsl.saved_captures import captures_from_json, captures_to_json, settings_from_json
 from constrain.dsl.values import Grammar, Text
-from constrain.errors import ContextOverflowError, StateError, UsageError
+from constrain.errors import StateError
 
 _FORMAT = "constrain-state"
-_VERSION = "1"
+_VERSION = "2"
+_READABLE = ("1", _VERSION)
+"""Version 1 has no `choices` and no `arithmetic`."""
 _CACHE = "cache."
+_SAMPLE_TOKENS = 8
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def save_state(state: State, path: str | os.PathLike[str], cache: bool) -> None:
-    target = _as_path(path)
+def save_state(state: State, path: Path, cache: bool) -> None:
+    target = path.expanduser()
     context = state.context
     document = {
         "model": _describe(context.backend),
         "context": context.to_json(),
         "settings": asdict(state.settings),
         "blocks": [_block_to_json(*each) for each in state.blocks],
-        "captures": {name: _entry_to_json(name, entry) for name, entry in state.captures.items()},
+        **captures_to_json(state.captures, context.passes),
     }
-    arrays: Arrays = {"state": np.frombuffer(json.dumps(document).encode(), np.uint8)}
+    arrays: Arrays = {}
     if cache and len(feed := context.reusable):
         exported = context.backend.export_cache(feed)
         arrays |= {_CACHE + name: np.asarray(array, order="C") for name, array in exported.items()}
-    _write(target, arrays)
+        document["arithmetic"] = _arithmetic(context)
+    _write(target, arrays | {"state": np.frombuffer(json.dumps(document).encode(), np.uint8)})
 
 
-def load_state(backend: Backend, path: str | os.PathLike[str]) -> State:
-    source = _as_path(path)
+def load_state(backend: Backend, path: Path) -> State:
+    source = path.expanduser()
     arrays = _read(source)
     try:
         document = json.loads(arrays.pop("state").tobytes())
         _check_model(document["model"], _describe(backend), source)
-        context = Context.from_json(backend, document["context"])
-        settings = document["settings"]
-        state = State(
-            context,
-            Settings(**settings | {"sampling": Sampling().updated(settings["sampling"])}),
-            {name: _entry_from_json(entry) for name, entry in document["captures"].items()},
-            tuple(_block_from_json(each, context) for each in document["blocks"]),
-        )
+        state = _state_from_json(backend, document, source)
     except StateError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise StateError(f"{source} is damaged: {error!r:.100}") from error
-    if arrays:
-        backend.import_cache(context.reusable, {name.removeprefix(_CACHE): arrays[name] for name in arrays})
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise StateError(f"{source} is damaged: {damage(error)}") from error
+    if arrays and document.get("arithmetic") == _arithmetic(state.context):
+        _import_cache(state.context, arrays, source)
     return state
 
 
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"a state is saved to and loaded from a path, not {type(path).__name__}")
-    return Path(path).expanduser()
+def _state_from_json(backend: Backend, document: Mapping[str, Any], source: Path) -> State:
+    try:
+        context = Context.from_json(backend, document["context"])
+        captures = captures_from_json(backend, document)
+    except StateError as error:
+        raise StateError(f"{source}: {error}") from None
+    # The ids are worked out now, so that a file which does not add up fails here and not at its first use.
+    _ = context.reusable
+    blocks = tuple(_block_from_json(each, context) for each in typed(document["blocks"], list))
+    return State(context, settings_from_json(document["settings"]), captures, blocks)
+
+
+def _import_cache(context: Context, arrays: Arrays, source: Path) -> None:
+    named = {name.removeprefix(_CACHE): array for name, array in arrays.items()}
+    try:
+        context.backend.import_cache(context.reusable, named)
+    except (StateError, TypeError, ValueError) as error:
+        raise StateError(f"{source} holds a cache that cannot be used: {error!s:.120}") from error
+
+
+def _arithmetic(context: Context) -> str | None:
+    """A sample of an exact model's bits. Keys that another release or device computed would get into the
+    prefix cache and make the logits depend on more than the ids, so they are computed again instead."""
+    backend = context.backend
+    if not backend.exact:
+        return None
+    ids = context.ids[: min(_SAMPLE_TOKENS, backend.context_size or _SAMPLE_TOKENS)]
+    return sha256(backend.stream().feed(ids).numpy().tobytes()).hexdigest() if ids else ""
 
 
 def _write(target: Path, arrays: Arrays) -> None:
@@ -106,9 +129,9 @@ def _read(source: Path) -> Arrays:
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise StateError(f"{source} is not a saved state")
-            if (version := metadata.get("version")) != _VERSION:
+            if (version := metadata.get("version")) not in _READABLE:
                 raise StateError(
-                    f"{source} has format version {version!s:.20}; this release reads {_VERSION}"
+                    f"{source} has format version {version!s:.20}; this release reads up to {_VERSION}"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
@@ -142,10 +165,10 @@ def _describe(backend: Backend) -> dict[str, Any]:
 def _check_model(saved: Mapping[str, Any], ours: Mapping[str, Any], source: Path) -> None:
     """The name is left out: the same weights may be loaded from a hub or from a folder."""
     differences = {
-        "tokenizer": f"with another tokenizer, that of {saved['name']}",
-        "precision": f"in {saved['precision']}, but this model is in {ours['precision']}",
-        "weights": f"by another model: {saved['name']} had other weights than {ours['name']} has",
-        "exact": f"with exact={saved['exact']}, but this model has exact={ours['exact']}",
+        "tokenizer": f"with another tokenizer, that of {saved['name']!s:.80}",
+        "precision": f"in {saved['precision']!s:.20}, but this model is in {ours['precision']}",
+        "weights": f"by another model: {saved['name']!s:.80} had other weights than {ours['name']} has",
+        "exact": f"with exact={saved['exact']!s:.20}, but this model has exact={ours['exact']}",
     }
     for key, difference in differences.items():
         if saved[key] != ours[key]:
@@ -162,49 +185,13 @@ def _block_to_json(block: Block, start: Context) -> dict[str, Any]:
 
 
 def _block_from_json(data: Mapping[str, Any], context: Context) -> OpenBlock:
-    closer = Grammar(*(Text(*each) for each in data["closer"]))
-    block = Block(data["name"], data["role"], closer=closer, left=data["left"], loose=True)
-    return OpenBlock(block, context.truncated(data["start"]))
+    name, role = (None if data[key] is None else valid_text(data[key]) for key in ("name", "role"))
+    closer = Grammar(*(_text_from_json(*typed(each, list)) for each in typed(data["closer"], list)))
+    block = Block(name, role, closer=closer, left=typed(data["left"], bool), loose=True)
+    # A chat template that rewrites earlier turns can leave a block's start past the end of the text.
+    return OpenBlock(block, context.truncated(below(data["start"], sys.maxsize)))
 
 
-def _entry_to_json(name: str, entry: Captured | tuple[Captured, ...]) -> Any:
-    if isinstance(entry, tuple):
-        return [_entry_to_json(name, each) for each in entry]
-    if not _is_json(entry.text):
-        raise StateError(
-            f"cannot save {name!r}: a {type(entry.text).__name__} here is not plain JSON; remove it"
-        )
-    data = {"text": entry.text, "log_prob": _log_prob(entry), "cut_short": entry.cut_short}
-    try:
-        value = entry.value
-    except Exception:  # A type's own validator may fail in any way, and the text is still worth saving.
-        return data | {"parsed": []}
-    return data if value is entry.text else data | {"parsed": [value] if _is_json(value) else []}
-
-
-def _log_prob(captured: Captured) -> float | None:
-    try:
-        return captured.log_prob
-    except ContextOverflowError:
-        # A block may be longer than the model's context. That must not keep the session from being saved.
-        if isinstance(captured, Stretch):
-            return None
-        raise
-
-
-def _entry_from_json(data: Any) -> Stored | tuple[Stored, ...]:
-    return tuple(map(_stored, data)) if isinstance(data, list) else _stored(data)
-
-
-def _stored(data: Mapping[str, Any]) -> Stored:
-    parsed = tuple(data["parsed"]) if "parsed" in data else None
-    return Stored(data["text"], data["log_prob"], data["cut_short"], parsed)
-
-
-def _is_json(value: object) -> bool:
-    """Whether JSON gives back the very same types."""
-    if type(value) is list:
-        return all(map(_is_json, value))
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
-    return value is None or type(value) in (str, int, float, bool)
+def _text_from_json(text: object, kind: Any) -> Text:
+    check_choice("the kind of a text", kind, ("data", "bare", "markup"))
+    return Text(valid_text(text), kind)

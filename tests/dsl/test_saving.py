@@ -2,14 +2,18 @@
 
 import subprocess
 import sys
-from itertools import product
+from collections import Counter
+from enum import Enum
+from itertools import islice, product
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from pydantic import BaseModel, model_validator
 
 import constrain as c
+from bench.fuzz_states import outcomes, rewrite
 from constrain import assistant, gen, models, select, user
 from tests.dsl.helpers import says
 from tests.tiny_models import tiny_backend, tiny_folder
@@ -70,6 +74,83 @@ def test_the_first_format_still_opens():
     assert go_on(lm)[1].islower()
 
 
+def test_an_exact_state_of_the_first_format_opens_with_its_cache():
+    lm = models.Mock(exact=True).load(FIXTURE.with_name("state-1-exact.safetensors"))
+    assert go_on(lm) == go_on(begin(models.Mock(exact=True)))
+
+
+def test_the_second_format_still_opens():
+    lm = models.Mock().load(FIXTURE.with_name("state-2.safetensors"))
+    assert str(lm).endswith("<|im_start|>assistant\n<1 dog[false, true]eao é")
+    assert (len(lm.token_ids), lm["note"], lm.value("pair")) == (49, {"a": [None]}, (False, True))
+    assert lm.probabilities("pet") == pytest.approx({"cat": 0.824144, "dog": 0.175856}, abs=1e-5)
+    assert (lm + "")["all"] == "<1 dog[false, true]eao é>"
+    assert go_on(lm)[1].islower()
+
+
+@pytest.mark.parametrize("origin", ["here", "another device", "the first release"])
+def test_an_exact_cache_is_used_only_under_the_arithmetic_that_made_it(tmp_path, origin):
+    def other_arithmetic(document, arrays):
+        for name in arrays.keys() - {"cache.label", "cache.moved"}:
+            arrays[name] = arrays[name] ^ (np.arange(arrays[name].shape[-1]) % 4 == 0).astype(np.uint8)
+        document["arithmetic"] = "0" * 64
+        if origin == "the first release":
+            del document["arithmetic"], document["choices"], document["captures"]["n"][0]["choice"]
+
+    lm, path = begin(models.from_backend(tiny_backend(exact=True))), tmp_path / "state"
+    lm.save(path, cache=True)
+    if origin != "here":
+        rewrite(path, path, other_arithmetic, version="1" if origin == "the first release" else "2")
+    fresh = models.from_backend(tiny_backend(exact=True))
+    loaded = fresh.load(path)
+    before = fresh.engine.counters.tokens
+    str(loaded + gen(max_tokens=1))
+    assert (fresh.engine.counters.tokens - before < len(lm.token_ids)) == (origin == "here")
+    assert go_on(loaded) == go_on(lm)
+
+
+@pytest.mark.parametrize("heal", [True, False])
+def test_probabilities_survive_and_cost_nothing_until_asked(tmp_path, heal):
+    class Size(Enum):
+        SMALL, LARGE = "small", "large"
+
+    def program():
+        lm = models.Mock(cut_noise=1.0, heal=heal) + "Pet: "
+        lm += select(["cat", "car", "c"], name="pet") + " and " + c.capture(select([1, 2.5, 10]), "size")
+        for _ in range(2):
+            lm += " or " + select(["a", "é"], name="list", list_append=True, method="likelihood")
+        return lm + select(list(Size), name="enum") + gen("free", max_tokens=2)
+
+    lm, path = program(), tmp_path / "state"
+    names = ["pet", "size", "list", "enum", "free"]
+    [lm.log_prob(name) for name in names]
+    passes = lm.engine.counters.passes
+    lm.save(path)
+    assert lm.engine.counters.passes == passes
+    models.Mock(cut_noise=1.0).load(path).save(path)
+    loaded = models.Mock(cut_noise=1.0).load(path)
+    for name in names[:3]:
+        assert repr(loaded.probabilities(name)) == repr(lm.probabilities(name))
+    assert loaded.probabilities("pet").outside == lm.probabilities("pet").outside
+    assert loaded.probabilities("enum") == {size.value: p for size, p in lm.probabilities("enum").items()}
+    with pytest.raises(c.UsageError, match="loaded"):
+        loaded.probabilities("free")
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "value"),
+    [
+        ('[1, "a"]', tuple[int, str], (1, "a")),
+        ('{"a": [[1.5]]}', dict[str, list[tuple[float]]], {"a": [(1.5,)]}),
+        ("[true]", set[bool], {True}),
+    ],
+)
+def test_plain_values_keep_their_types(tmp_path, text, schema, value):
+    lm = says(text)
+    (lm + c.json("x", schema=schema)).save(tmp_path / "state")
+    assert repr(lm.load(tmp_path / "state").value("x")) == repr(value)
+
+
 def test_open_blocks_go_on_with_or_without_their_statement(tmp_path):
     path = tmp_path / "state"
     with assistant(), c.block("all", opener="<", closer=">"):
@@ -128,6 +209,11 @@ def test_any_damage_is_refused(tmp_path):
     for source, message in ((path, "version 9"), (tmp_path, "folder"), (tmp_path / "none", "no such file")):
         with pytest.raises(c.StateError, match=message):
             models.Mock().load(source)
+
+
+def test_damage_behind_the_checksum_is_refused_or_harmless(tmp_path):
+    counts = Counter(result for _, result in islice(outcomes(models.Mock(), tmp_path, seed=0), 150))
+    assert counts.keys() == {"refused", "loaded"}
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

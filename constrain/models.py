@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from constrain.backends.base import Backend
 from constrain.decoding import Context, Sampling, Settings
-from constrain.decoding.settings import check_choice
+from constrain.decoding.settings import check_choice, check_switch
 from constrain.dsl.model import Model
 from constrain.errors import UsageError
 
@@ -15,7 +15,7 @@ __all__ = ["LlamaCpp", "LlamaCppChat", "Mock", "Model", "Transformers", "Transfo
 
 _WITHOUT_EFFECT = ("caching", "compute_log_probs", "enable_monitoring")
 _GUIDANCE_NAMES = {"enable_backtrack": "heal", "enable_ff_tokens": "jump_forward"}
-_SETTINGS = ("heal", "jump_forward", "on_overflow", "keep_head")
+_SETTINGS = ("heal", "jump_forward", "draft", "on_overflow", "keep_head")
 
 
 class Transformers(Model):
@@ -101,6 +101,8 @@ def from_backend(backend: Backend, **options: Any) -> Model:
         sampling_params: As for `with_sampling_params`.
         heal: Let the first token of a grammar begin inside the prompt's last one.
         jump_forward: Feed forced text several tokens to a pass.
+        draft: Where the output repeats earlier text, feed the rest of that text ahead and verify it. By
+            default only for an exact model, whose output cannot change.
         on_overflow: Past the context's size: `error`; `recompute` the first `keep_head` tokens and the
             latest; or `shift` them in the cache.
         passes: Where a prompt is cut into forward passes: `auto`, `whole`, `appends` or `blocks`.
@@ -136,6 +138,7 @@ def _start(lm: Model, load: Callable[..., Backend], options: dict[str, Any]) -> 
         sampling=sampling, **{name: options.pop(name) for name in _SETTINGS if name in options}
     )
     passes, echo = options.pop("passes", "auto"), options.pop("echo", False)
+    check_switch("echo", echo)
     check_choice("passes", passes, ("auto", "whole", "appends", "blocks"))
     Model.__init__(lm, Context(load(**options), passes), settings, echo=echo)
 

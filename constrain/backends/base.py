@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,25 @@ class Logits(Protocol):
 
     def numpy(self) -> NDArray[np.float32]:
         """All the logits, read-only, as wide as the vocabulary's `size`."""
+
+
+class RemoteLogits(Logits, Protocol):
+    """Logits on another device. The decode loop asks for all that a step needs of them at once."""
+
+    def bring_to_host(self, looks: "Sequence[Look[Self]]") -> list[Logits]:
+        """For each look, logits that can answer it at once. It waits for the device one time."""
+
+
+_Remote = TypeVar("_Remote")
+
+
+@dataclass(frozen=True, slots=True)
+class Look(Generic[_Remote]):
+    """What a pick will ask of its logits: `best(mask)` and `log_probs([token])`; with no mask, anything."""
+
+    logits: _Remote
+    mask: NDArray[np.int32] | None
+    token: int = 0
 
 
 class Stream(Protocol):

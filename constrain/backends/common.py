@@ -2,41 +2,51 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from hashlib import blake2b
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
+from constrain._arguments import shown
 from constrain.backends.base import Backend, Feed, Logits, Shift
+from constrain.backends.exact._kernels import total_weight
 from constrain.errors import ContextOverflowError, NumericsError, UsageError
 
 
 class ArrayLogits:
     """`Logits` on the host. It takes the array over."""
 
-    def __init__(self, values: NDArray[np.float32]) -> None:
-        self._values = values
-        values.flags.writeable = False
+    __slots__ = ("_known_total", "_top", "_values")
 
-    @cached_property
-    def _log_total(self) -> float:
-        top = float(self._values.max())
+    def __init__(self, values: NDArray[np.float32], log_total: float | None = None) -> None:
+        self._values, self._known_total = np.ascontiguousarray(values, np.float32), log_total
+        self._top: int | None = None
+        self._values.flags.writeable = False
+
+    def _summary(self) -> tuple[int, float]:
+        """The top token, and the log of the sum of all the exponentials."""
+        values = self._values
+        if self._top is None:
+            # That is the first NaN, if there is one.
+            self._top = int(values.argmax())
+        top = float(values[self._top])
         check_finite(top)
-        return top + math.log(np.exp(self._values - top).sum(dtype=np.float64))
+        if self._known_total is None:
+            self._known_total = top + math.log(total_weight(values, top))
+        return self._top, self._known_total
 
     def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
-        log_total, values = self._log_total, self._values
-        token = int(values.argmax())
+        (token, log_total), values = self._summary(), self._values
         if mask is not None and not int(mask[token >> 5]) >> (token & 31) & 1:
-            allowed = np.unpackbits(mask.view(np.uint8), count=len(values), bitorder="little")
-            values = np.where(allowed.view(np.bool_), values, np.float32(-np.inf))
-            token = int(values.argmax())
+            if not len(tokens := tokens_of(mask, len(values))):
+                return None
+            token = int(tokens[values[tokens].argmax()])
         value = float(values[token])
         return None if value == -math.inf else (token, value - log_total)
 
     def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
-        return self._values[np.asarray(tokens, np.intp)].astype(np.float64) - self._log_total
+        return self._values[np.asarray(tokens, np.intp)].astype(np.float64) - self._summary()[1]
 
     def numpy(self) -> NDArray[np.float32]:
         return self._values
@@ -58,10 +68,25 @@ class RowByRow:
         return [list(self._backend.branches(feed, tree)) for feed, tree in zip(feeds, paths, strict=True)]
 
 
+def tokens_of(mask: NDArray[np.int32], size: int) -> NDArray[np.intp]:
+    """The ids below `size` that a mask allows, ascending."""
+    words = mask.nonzero()[0]
+    if 4 * len(words) > len(mask):
+        return np.unpackbits(mask.view(np.uint8), count=size, bitorder="little").view(np.bool_).nonzero()[0]
+    bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(np.bool_).nonzero()[0]
+    tokens: NDArray[np.intp] = words[bits >> 5] << 5 | bits & 31
+    return tokens[tokens < size]
+
+
 def check_finite(top: float) -> None:
     """Raise unless the largest logit, which is NaN if any logit is, can be chosen from."""
     if not math.isfinite(top):
         raise NumericsError(f"the model's top logit is {top}; if it overflowed in fp16, use bf16 or fp32")
+
+
+def check_size(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
 
 
 def check_feed(feed: Feed, context_size: int | None) -> None:

@@ -80,7 +80,7 @@ class Feed:
         return feed
 
     def _child(self, step: Step, kind: bytes, length: int) -> "Feed":
-        child = Feed()
+        child = object.__new__(Feed)
         child.parent, child.last, child._length = self, step, length
         child.is_shifted = self.is_shifted or isinstance(step, Shift)
         child.key = blake2b(self.key + array("q", step).tobytes(), digest_size=16, person=kind).digest()

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from constrain._arguments import shown
 from constrain.backends.base import Counters, Feed, Identity, Logits, Shift
 from constrain.backends.chat import CHATML
-from constrain.backends.common import ArrayLogits, check_count, check_feed, hash_tokens
+from constrain.backends.common import ArrayLogits, check_count, check_feed, check_size, hash_tokens
 from constrain.backends.mock_tokenizer import MockTokenizer, default_tokens, to_bytes
 from constrain.errors import ModelError, StateError, UsageError
 from constrain.matching import Vocabulary
@@ -21,6 +23,7 @@ Text = str | bytes
 
 _PATTERN_BIAS = 100.0
 _LEAST_PROBABILITY = 1e-12
+_LOUDEST_NOISE = 1e30
 _REMEMBERED_PASSES = 100_000
 
 
@@ -86,22 +89,35 @@ class MockBackend:
         name: str = "mock",
         precision: str = "fp32",
     ) -> None:
+        for argument, value, kind, wanted in (
+            ("bos", bos, Text | None, "a string, bytes or None"),
+            ("script", script, Callable | None, "a function"),
+            ("chat_template", chat_template, str | None, "Jinja text or None"),
+            ("name", name, str, "a string"),
+            ("precision", precision, str, "a string"),
+        ):
+            if not isinstance(value, kind):  # type: ignore[arg-type]
+                raise UsageError(f"{argument} must be {wanted}, not {shown(value)}")
+        if not isinstance(cut_noise, Real) or not abs(cut_noise) <= _LOUDEST_NOISE:
+            raise UsageError(f"cut_noise must be a number up to {_LOUDEST_NOISE}, not {shown(cut_noise)}")
+        if context_size is not None:
+            check_size("context_size", context_size, 1)
         ends, special = _texts(eos, "eos"), _texts(special_tokens, "special_tokens")
         if chat_template == CHATML:
             special.append(b"<|im_start|>")
             ends.append(b"<|im_end|>")
-        start = None if bos is None else to_bytes(bos)
+        start = to_bytes(bos) if bos else None
         special = [*([start] if start else []), *ends, *special]
         table = default_tokens() if tokens is None else _texts(tokens, "tokens")
         known = set(table)
-        singles = [bytes([byte]) for byte in range(256 * add_bytes)]
+        singles = [bytes([byte]) for byte in range(256 if add_bytes else 0)]
         table += [token for token in dict.fromkeys(special + singles) if token not in known]
 
         self.tokenizer = MockTokenizer(table, special, start, chat_template)
         ids = self.tokenizer.ids
         self.vocabulary = Vocabulary(table, [ids[end] for end in ends], [ids[t] for t in special], size=size)
         self.context_size, self.exact, self.counters = context_size, exact, Counters()
-        self._patterns = _texts(byte_patterns or [], "byte_patterns")
+        self._patterns = [] if byte_patterns is None else _texts(byte_patterns, "byte_patterns")
         self._force, self._script, self._cut_noise = force, script, cut_noise
         self.identity = Identity(
             name, "", precision, hash_tokens(table), hash_tokens(self._patterns), "cpu", 0

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from constrain.backends.chat import render_template
-from constrain.errors import VocabularyError
+from constrain.errors import UsageError, VocabularyError
 
 
 def to_bytes(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else text
+    try:
+        return text.encode() if isinstance(text, str) else text
+    except UnicodeEncodeError as error:
+        raise UsageError(f"a mock's text has a lone surrogate at character {error.start}") from None
 
 
 def default_tokens() -> list[bytes]:
@@ -29,7 +32,7 @@ class MockTokenizer:
         spellings = b"|".join(map(re.escape, sorted(self.special, key=len, reverse=True)))
         self._special_pattern = re.compile(b"(%s)" % (spellings or b"(?!)"))
         self._chat_template = chat_template
-        self._bos = (bos or b"").decode()
+        self._bos = (bos or b"").decode(errors="replace")
 
     def tokens_at(self, data: bytes, start: int) -> Iterator[bytes]:
         """The ordinary tokens that `data` has at `start`, longest first."""

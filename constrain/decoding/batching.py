@@ -1,10 +1,11 @@
 """Many runs side by side: one pass a round for all rows, and a new row for each that finishes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
-from constrain.backends.base import Backend, Batch, Logits
+from constrain.backends.base import Backend, Batch, Logits, Look, RemoteLogits
 from constrain.decoding.context import Context
-from constrain.decoding.records import Request
+from constrain.decoding.records import Question, Request, answer
 from constrain.decoding.result import Result
 from constrain.decoding.running import Driver
 from constrain.decoding.settings import Settings, check_count
@@ -49,6 +50,7 @@ class _Rows:
         self._backend = backend
         self._batch = backend.batch()
         self._rows: dict[int, tuple[Driver, Request]] = {}
+        self._looking: dict[int, tuple[Driver, Look[RemoteLogits]]] = {}
 
     @property
     def live(self) -> int:
@@ -63,9 +65,11 @@ class _Rows:
             yield index, error
         else:
             yield from self._advance(index, driver, None)
+            yield from self._look()
 
     def round(self) -> Iterator[Outcome]:
-        rows, self._rows = self._rows, {}
+        # In the order of the jobs, however many picks each row has made since the last pass.
+        rows, self._rows = dict(sorted(self._rows.items())), {}
         requests = [request for _, request in rows.values()]
         answers: Sequence[Iterable[Logits] | Request] = requests
         try:
@@ -73,14 +77,29 @@ class _Rows:
         except Exception:
             # Each row asks alone, so that only those that are to blame fail. That also takes less memory.
             self._batch = self._backend.batch()
-        for (index, (driver, _)), answer in zip(rows.items(), answers, strict=True):
-            yield from self._advance(index, driver, answer)
+        for (index, (driver, _)), given in zip(rows.items(), answers, strict=True):
+            yield from self._advance(index, driver, given)
+        yield from self._look()
+
+    def _look(self) -> Iterator[Outcome]:
+        """The rows have filled their masks while the device ran the pass. Pick for all of them at once."""
+        while self._looking:
+            rows, self._looking = self._looking, {}
+            looks = [look for _, look in rows.values()]
+            answers: Sequence[Iterable[Logits] | Question] = looks
+            # As after a failed pass, each row then asks alone.
+            with suppress(Exception):
+                answers = [[logits] for logits in looks[0].logits.bring_to_host(looks)]
+            for (index, (driver, _)), given in zip(rows.items(), answers, strict=True):
+                yield from self._advance(index, driver, given)
 
     def _advance(
-        self, index: int, driver: Driver, answer: Iterable[Logits] | Request | None
+        self, index: int, driver: Driver, given: Iterable[Logits] | Question | None
     ) -> Iterator[Outcome]:
         try:
-            outcome = driver.advance(answer.ask(self._backend) if isinstance(answer, Request) else answer)
+            outcome = driver.advance(
+                answer(given, self._backend) if isinstance(given, Request | Look) else given
+            )
             while isinstance(outcome, Request) and len(outcome.paths) > _LARGEST_SHARED_TREE:
                 outcome = driver.advance(outcome.ask(self._backend))
         except Exception as error:  # torch raises its own errors, as when memory runs out.
@@ -88,6 +107,8 @@ class _Rows:
             return
         if isinstance(outcome, Request):
             self._rows[index] = driver, outcome
+        elif isinstance(outcome, Look):
+            self._looking[index] = driver, outcome
         else:
             yield index, outcome
 

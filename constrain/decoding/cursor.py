@@ -13,7 +13,7 @@ from itertools import starmap
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from constrain.decoding.labels import Gen, Select, steering_nodes
+from constrain.decoding.labels import Gen, Select
 from constrain.decoding.records import Move
 from constrain.grammar.nodes import Marked, Node
 from constrain.matching import Boundary, Matcher, Vocabulary
@@ -101,11 +101,12 @@ class _Frame(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, vocabulary: Vocabulary, grammar: Node) -> None:
+    def __init__(self, vocabulary: Vocabulary, grammar: Node, nodes: list[Marked]) -> None:
+        """`nodes` are those of the grammar whose spans are followed."""
         self._vocabulary = vocabulary
         self._whole = Track(Matcher(vocabulary, grammar), 0)
         self.matcher = self._whole.matcher
-        self.nodes = steering_nodes(grammar)
+        self.nodes = nodes
         self._ranks = {node: rank for rank, node in enumerate(self.nodes)}
         self._frames = [_Frame(b"", 0, (), (), (), -1)]
         self._frames[0] = self._frame(b"", 0, [])
@@ -174,6 +175,10 @@ class Cursor:
 
     def feed(self, data: bytes) -> int:
         """Take as many of these bytes as are allowed, and say how many."""
+        if not self.nodes:
+            # There is no edge to look out for.
+            taken = self.matcher.viable_length(data)
+            return taken if taken and self._move(data[:taken], taken) else 0
         for index in range(len(data)):
             if not self._move(data[index : index + 1], 1):
                 return index
@@ -193,10 +198,13 @@ class Cursor:
 
     def rewind(self, offset: int) -> None:
         """Take back the text after `offset`. What was closed at `offset` stays closed."""
+        move: Move = b""
         while self._frames[-1].offset > offset:
-            self._frames.pop()
+            move = self._frames.pop().move
         for track in (self._whole, *self._frames[-1].live):
             track.rewind(offset)
+        if isinstance(move, bytes) and (head := move[: offset - self.offset]):
+            self.feed(head)
 
     def _move(self, move: Move, length: int, only: frozenset[OpenSpan] | None = None) -> bool:
         offset = self.offset + length

@@ -4,18 +4,19 @@ One loop thus serves single runs, streams and batches. Each turn does one thing:
 likelihood, close a span that has used up its budget, or pick a token.
 """
 
-from dataclasses import replace
-from typing import Any, TypeGuard
+from functools import cached_property
+from typing import Any, TypeGuard, cast
 
+from constrain.backends.base import Logits, Look, RemoteLogits
 from constrain.decoding import budget
 from constrain.decoding.context import Context
 from constrain.decoding.cursor import Cursor, OpenSpan
 from constrain.decoding.healing import find_openings, heals_in_one_pass
-from constrain.decoding.labels import Gen, Heat, Limit, Select
-from constrain.decoding.masks import candidates, everything, holds
+from constrain.decoding.labels import Gen, Heat, Limit, Select, steering_nodes
+from constrain.decoding.masks import candidates, everything, holds, holds_several
 from constrain.decoding.output import Output
 from constrain.decoding.overflow import Window, started
-from constrain.decoding.passes import Forecast, Reader, forecast
+from constrain.decoding.passes import Forecast, Reader, copied, forecast
 from constrain.decoding.records import Kind, Machine, Mask, Step
 from constrain.decoding.sampling import Pick, Sampler
 from constrain.decoding.scoring import OptionScores, OptionTree
@@ -36,7 +37,13 @@ class Decoder:
         self.context, self.settings, self._inspect = context, settings, inspect
         self._backend = backend = context.backend
         self._vocabulary = vocabulary = backend.vocabulary
-        self.cursor = Cursor(vocabulary, grammar)
+        nodes = steering_nodes(grammar)
+        heats = [node.label for node in nodes if isinstance(node.label, Heat)]
+        self._heat_varies = bool(heats) and any(each.temperature for each in (settings.sampling, *heats))
+        # Spans that only repeat a temperature of 0 steer nothing.
+        self.cursor = Cursor(
+            vocabulary, grammar, nodes if self._heat_varies or len(heats) < len(nodes) else []
+        )
         budget.check_budgets(backend, self.cursor.nodes)
         self._start = state = context.state
         self.window = Window(backend, settings)
@@ -49,6 +56,7 @@ class Decoder:
         self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
         self._forecast = Forecast()
         self._token_start = 0
+        self._scores_options = any(_by_likelihood(node.label) for node in nodes)
         self.scores: dict[tuple[Marked, int], OptionScores] = {}
         """The selects whose options have been scored, by node and start."""
 
@@ -65,7 +73,7 @@ class Decoder:
             elif self.output.opening:
                 yield from self._heal()
             else:
-                yield from self._pick(self._candidates())
+                yield from self._pick()
         # An audit wants the steps of a faulty run, to name the cause.
         if self.writer.stuck and not self._inspect:
             raise MatchError("the mask allowed a token that the grammar rejects; please report this as a bug")
@@ -105,72 +113,101 @@ class Decoder:
         return tail if decided else None
 
     def _candidates(self) -> Mask:
-        return candidates(self.cursor, self.output.opening, self.writer.runway())
+        """The tokens that may be picked. At an opening, the prompt's own is one."""
+        opening = self.output.opening
+        mask = candidates(self.cursor, opening, self.writer.runway())
+        if opening:
+            mask.view("uint32")[opening.own[0] >> 5] |= 1 << (opening.own[0] & 31)
+        return mask
 
     def _heal(self) -> Machine[None]:
-        mask, opening = self._candidates(), self.output.opening
+        opening = self.output.opening
         assert opening is not None
-        has_rivals = mask.any()
-        mask.view("uint32")[opening.own[0] >> 5] |= 1 << (opening.own[0] & 31)
-        if has_rivals or self._heals_in_one_pass:
+        mask = None if self._heals_in_one_pass else self._candidates()
+        if mask is None or holds_several(mask):
             yield from self._pick(mask)
         else:
             # There is nothing to ask, but the cut is made all the same: a free run makes it too.
             self.output.tape = self.output.tape.cut()
-            yield self._step(Pick(opening.own[0], None), "kept", mask=mask)
+            yield Step(token=opening.own[0], kind="kept", data=b"", **self._circumstances(mask, None))
             self.output.keep_own(opening)
 
-    def _pick(self, mask: Mask) -> Machine[None]:
+    def _pick(self, mask: Mask | None = None) -> Machine[None]:
         output, opening, ending = self.output, self.output.opening, self.cursor.ending()
         if opening or ending:
             self._forecast = Forecast()
         elif not self._forecast.forced:
             self._forecast = forecast(self._backend, self.cursor.matcher)
         forced = self._forecast.forced
+        # A GPU is running the pass from here on, and nothing waits for it before the mask is filled.
         logits, ahead = yield from self._reader.read(self._draft)
+        if mask is None and (self._inspect or not forced):
+            mask = self._candidates()
         temperature, top_p = (0.0, 1.0) if forced else self._heat()
-        among = everything(self._vocabulary) if forced else mask
-        pick = self._sampler.pick(logits, among, output.tape, temperature, top_p)
+        among = everything(self._vocabulary) if forced or mask is None else mask
+        near = logits
+        if hasattr(logits, "bring_to_host"):
+            whole = self._sampler.needs_all_logits(temperature)
+            [near] = (yield Look(cast(RemoteLogits, logits), None if whole else among, *forced[:1])) or ()
+        pick = self._sampler.pick(near, among, output.tape, temperature, top_p)
         kind: Kind = "chosen"
-        if not holds(mask, pick.token):
-            kind, pick = "forced", Pick(forced[0], float(logits.log_probs(forced[:1])[0]))
-        step = self._step(pick, kind, ahead=ahead, temperature=temperature, mask=mask, logits=logits)
+        # The model mostly agrees with forced text, and then no mask is needed.
+        if forced and pick.token != forced[0] and not holds(self._candidates(), pick.token):
+            kind, pick = "forced", Pick(forced[0], float(near.log_probs(forced[:1])[0]))
+        fields, start = self._circumstances(mask, logits), len(output.data)
         if opening and pick.token == opening.own[0]:
             output.keep_own(opening)
-            yield replace(step, kind="kept")
-            return
-        start = self._token_start = len(output.data)
-        goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(forced))
-        self._forecast = self._forecast.after(pick.token) if goes_on else Forecast()
-        yield replace(step, kind=kind if goes_on else "end", data=bytes(output.data[start:]))
-
-    def _step(self, pick: Pick, kind: Kind, **fields: Any) -> Step:
-        """The record of a pick that is about to be written."""
-        if opening := self.output.opening:
-            fields |= {"prefix": opening.prefix, "own": opening.own[0]}
-        if self._inspect:
-            fields |= {"moves": self.cursor.moves, "runway": self.writer.runway()}
+            kind = "kept"
         else:
-            fields |= {"logits": None, "mask": None}
-        feed = self.window.fit(self.output.tape.feed)
-        may_end = self.cursor.takes_any_token()
-        return Step(feed, pick.token, kind, b"", pick.log_prob, may_end=may_end, trace=pick.trace, **fields)
+            self._token_start = start
+            goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(forced))
+            self._forecast = self._forecast.after(pick.token) if goes_on else Forecast()
+            kind = kind if goes_on else "end"
+        fields.update(log_prob=pick.log_prob, trace=pick.trace, ahead=ahead, temperature=temperature)
+        yield Step(token=pick.token, kind=kind, data=bytes(output.data[start:]), **fields)
+
+    def _circumstances(self, mask: Mask | None, logits: Logits | None) -> dict[str, Any]:
+        """The fields of a step that are read before its token is written."""
+        fields: dict[str, Any] = {
+            "feed": self.window.fit(self.output.tape.feed),
+            "may_end": self.cursor.takes_any_token(),
+        }
+        if opening := self.output.opening:
+            fields.update(prefix=opening.prefix, own=opening.own[0])
+        if self._inspect:
+            fields.update(moves=self.cursor.moves, runway=self.writer.runway(), mask=mask, logits=logits)
+        return fields
 
     def _draft(self) -> tuple[int, ...]:
         """The ids that are expected next, and may go into the pass that is about to be made."""
         if opening := self.output.opening:
             return opening.own if self._heals_in_one_pass else ()
         # The prompt is a pass of its own, and a select makes the passes of a free run.
-        in_select = not self._backend.exact and any(label.options for _, label in self.cursor.active(Select))
-        if self.settings.jump_forward and self.output.tokens and not in_select:
-            return self._forecast.forced + self._forecast.likely
+        in_select = any(label.options for _, label in self.cursor.active(Select)) and not self._backend.exact
+        if in_select or not self.output.tokens:
+            return ()
+        if decided := self._forecast.forced + self._forecast.likely:
+            return decided if self.settings.jump_forward else ()
+        # After a draft that failed, a plain pass takes in the ids that wait.
+        if self._copies and self.output.ends_in_a_pick and len(self.output.tape.pending) == 1:
+            return copied(self._backend, self.cursor.matcher, self._prompt, self.output.data)
         return ()
+
+    @cached_property
+    def _copies(self) -> bool:
+        if self.settings.draft is None:
+            return self._backend.exact and self.settings.jump_forward and self.settings.on_overflow == "error"
+        return self.settings.draft
+
+    @cached_property
+    def _prompt(self) -> bytes:
+        return self.context.text.encode()
 
     def _heat(self) -> tuple[float, float]:
         """The temperature and top-p of the next real choice, which lies after any forced bytes."""
         cursor = self.cursor
         temperature, top_p = self.settings.sampling.temperature, self.settings.sampling.top_p
-        if any(isinstance(node.label, Heat) for node in cursor.nodes):
+        if self._heat_varies:
             offset = cursor.offset
             if not cursor.ending():
                 cursor.feed(cursor.matcher.forced_bytes()[: self._vocabulary.longest])
@@ -182,6 +219,8 @@ class Decoder:
 
     def _due_for_scoring(self) -> tuple[OpenSpan, tuple[bytes, ...]] | None:
         """A select by likelihood that the last token has run into, or that must come next."""
+        if not self._scores_options:
+            return None
         for span in self.cursor.active_since(min(self._token_start, self.cursor.offset)):
             label = span.node.label
             if _by_likelihood(label) and label.options and self.cursor.is_bound_to(span):

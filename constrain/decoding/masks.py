@@ -62,5 +62,10 @@ def holds(mask: Mask, token: int) -> bool:
     return bool(int(mask[token >> 5]) >> (token & 31) & 1)
 
 
+def holds_several(mask: Mask) -> bool:
+    words = mask[mask != 0].view(np.uint32)
+    return len(words) > 1 or bool((words & (words - 1)).any())
+
+
 def unpack(mask: Mask, size: int) -> NDArray[np.bool_]:
     return np.unpackbits(mask.view(np.uint8), count=size, bitorder="little").view(np.bool_)

@@ -2,12 +2,16 @@
 
 Text that is decided is fed as a *draft*, in the same pass as the token before it. The logits at each of its
 places are still read, so the model's own top token wins wherever it is valid. If it departs from the draft,
-the pass is never closed, and its ids go in again with what follows.
+the pass is never closed, and its ids go in again with what follows. Text that the output seems to be copying
+can be a draft too.
 """
 
+import codecs
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from constrain.backends.base import Backend, Logits
 from constrain.decoding.output import Output
@@ -21,6 +25,9 @@ from constrain.matching import Matcher
 _LONGEST_DRAFT = 64
 _LONGEST_FORCED = 1024
 """How many bytes of forced text are split at a time."""
+
+_ECHOES = (48, 24, 12, 6)
+"""If this many bytes at the end have been seen before, twice as many after them are drafted."""
 
 
 class Forecast(NamedTuple):
@@ -36,23 +43,40 @@ class Forecast(NamedTuple):
 
 def forecast(backend: Backend, matcher: Matcher) -> Forecast:
     text = matcher.forced_bytes()[:_LONGEST_FORCED]
-    if not text:
+    if not text or not (ids := _split(backend, text)):
         return Forecast()
     vocabulary = backend.vocabulary
-    try:
-        ids = tuple(spell(backend, text))
-    except VocabularyError:
-        # Only a token that runs past the text can spell it.
-        return Forecast()
     after, mask = matcher.fork(), vocabulary.new_mask()
     after.accept_bytes(text)
     for index, token in enumerate(ids):
         if len(text) < vocabulary.longest:
             after.fill_mask_after(text, mask)
-            if mask.any():
+            if np.count_nonzero(mask):
                 return Forecast(ids[:index], ids[index:])
         text = text[len(vocabulary.tokens[token]) :]
     return Forecast(ids)
+
+
+def copied(backend: Backend, matcher: Matcher, prompt: bytes, output: bytearray) -> tuple[int, ...]:
+    """The ids of what followed the output's end the last time, as far as the grammar allows it."""
+    for length in _ECHOES:
+        if len(output) < length:
+            continue
+        for text, end in ((output, len(output) - 1), (prompt, len(prompt))):
+            if (at := text.rfind(output[-length:], 0, end)) >= 0:
+                rest = bytes(text[at + length : at + 3 * length])
+                rest = rest[: matcher.viable_length(rest)]
+                # The last token may be only the start of one.
+                return _split(backend, codecs.utf_8_decode(rest, "ignore", False)[0].encode())[:-1]
+    return ()
+
+
+def _split(backend: Backend, text: bytes) -> tuple[int, ...]:
+    try:
+        return tuple(spell(backend, text))
+    except VocabularyError:
+        # Only a token that runs past the text can spell it.
+        return ()
 
 
 class Reader:

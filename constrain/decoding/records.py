@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain.backends.base import Backend, Feed, Logits
+from constrain.backends.base import Backend, Feed, Logits, Look, RemoteLogits
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary
 
@@ -131,5 +131,13 @@ class Token(NamedTuple):
 
 
 _Value = TypeVar("_Value")
-Machine: TypeAlias = Generator[Request | Step, Iterable[Logits] | None, _Value]
-"""A part of the loop. It runs no model: it yields a `Request` and is sent the logits, or yields a `Step`."""
+Question: TypeAlias = Request | Look[RemoteLogits]
+Machine: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
+"""A part of the loop. It runs no model and waits for no device: it yields a `Question` and is sent the
+logits, or yields a `Step`."""
+
+
+def answer(question: Question, backend: Backend) -> Iterable[Logits]:
+    return (
+        question.ask(backend) if isinstance(question, Request) else question.logits.bring_to_host([question])
+    )

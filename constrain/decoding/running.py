@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from threading import Lock
 
-from constrain.backends.base import Logits
+from constrain.backends.base import Logits, Look
 from constrain.decoding.context import Context
 from constrain.decoding.loop import Decoder
-from constrain.decoding.records import Request, Step
+from constrain.decoding.records import Question, Step, answer
 from constrain.decoding.result import Finished, Result
 from constrain.decoding.settings import Settings
 from constrain.grammar.nodes import Node
@@ -38,7 +38,7 @@ class Driver:
         self.decoder.writer.begin_with(self._given)
         self._machine = self.decoder.run(batched=self._batched)
         self._steps: list[Step] = []
-        self._request: Request | None = None
+        self._request: Question | None = None
         self._broken = False
 
     def steps(self) -> Iterator[Step]:
@@ -47,15 +47,17 @@ class Driver:
             if self._broken:
                 # An exception has ended the generator. A new one makes the same picks.
                 self._restart()
-            answer = None if self._request is None else self._request.ask(self._job[0].backend)
-            if step := self._send(answer):
+            logits = None if self._request is None else answer(self._request, self._job[0].backend)
+            if step := self._send(logits):
                 yield step
 
-    def advance(self, answer: Iterable[Logits] | None = None) -> Request | Result:
+    def advance(self, logits: Iterable[Logits] | None = None) -> Question | Result:
         """Go on until the model is needed for the text, or the text is known."""
-        self._send(answer)
+        self._send(logits)
         while self._request is None and self._finished is None:
             self._send(None)
+        if isinstance(self._request, Look):
+            return self._request
         tail = b"" if self._request is None else self.decoder.decided_tail()
         if tail is None and self._request is not None:
             return self._request
@@ -68,16 +70,16 @@ class Driver:
         assert self._finished is not None
         return self._finished
 
-    def _send(self, answer: Iterable[Logits] | None) -> Step | None:
+    def _send(self, logits: Iterable[Logits] | None) -> Step | None:
         """Let the loop go on to its next step or request, or to its end."""
         self._request, self._broken = None, True
         try:
-            event = self._machine.send(answer)
+            event = self._machine.send(logits)
         except StopIteration:
             self._finished = Finished(self.decoder, tuple(self._steps))
             return None
         self._broken = False
-        if isinstance(event, Request):
+        if not isinstance(event, Step):
             self._request = event
             return None
         self._steps.append(replace(event, logits=None, mask=None, moves=()) if self._inspect else event)
@@ -124,6 +126,6 @@ def generate(context: Context, grammar: Node, settings: Settings) -> Result:
     """Run a grammar after a context."""
     driver = Driver(context, grammar, settings, b"", inspect=False, batched=False)
     outcome = driver.advance()
-    while isinstance(outcome, Request):
-        outcome = driver.advance(outcome.ask(context.backend))
+    while not isinstance(outcome, Result):
+        outcome = driver.advance(answer(outcome, context.backend))
     return outcome

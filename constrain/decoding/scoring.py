@@ -11,6 +11,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +26,24 @@ from constrain.decoding.records import Machine, Path, Request
 from constrain.decoding.settings import Settings
 from constrain.decoding.tape import State
 from constrain.errors import GrammarError, NumericsError
+from constrain.matching import Vocabulary
 
 _NOBODY = -1
+_REMEMBERED_TREES = 16
+_REMEMBERED_NODES = 64
+_REMEMBERED_ENDS = 4096
+
+
+class _Ends(NamedTuple):
+    """The tokens that end a path at one node and count for an option, and the index of that option."""
+
+    tokens: NDArray[np.intp]
+    owners: NDArray[np.int32]
+
+
+# The same small select tends to follow many prompts that end alike.
+_trees: WeakKeyDictionary[Vocabulary, dict[object, tuple[dict[Path, set[int]], dict[Path, _Ends]]]]
+_trees = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +94,23 @@ class OptionTree:
         for index, option in enumerate(options):
             self._indexes.setdefault(self._tail + option, index)
         self._texts = sorted(self._indexes)
-        self._children: dict[Path, set[int]] = {(): set()}
+        known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._openings, *options)
+        self._children, self._known_ends = found = known.get(key) or ({}, {})
+        if not self._children:
+            self._build()
+            if len(known) >= _REMEMBERED_TREES:
+                known.clear()
+            if max(len(self._children), len(options)) <= _REMEMBERED_NODES:
+                known[key] = found
+        self.paths = sorted(self._children)
+
+    def _build(self) -> None:
+        self._children[()] = set()
         self._grow(self._own)
         for text, following in zip(self._texts, [*self._texts[1:], None], strict=True):
             self._add(
                 text[len(self._tail) :], has_longer=following is not None and following.startswith(text)
             )
-        self.paths = sorted(self._children)
 
     def _add(self, option: bytes, *, has_longer: bool) -> None:
         spellings = [(*self._own, *spell(self._backend, option))]
@@ -126,13 +154,10 @@ class OptionTree:
         totals = np.full(self._count, -np.inf)
         past_prompt = -math.inf
         for path, logits in zip(self.paths, rows, strict=True):
-            owners = self._owners(path)
-            children = list(self._children[path])
-            owners[children] = _NOBODY
-            ends = np.flatnonzero(owners != _NOBODY)
-            values = logits.log_probs([*children, *ends.tolist()]) + reached[path]
+            children, ends = list(self._children[path]), self._ends(path)
+            values = logits.log_probs(children + ends.tokens.tolist()) + reached[path]
             reached |= {(*path, token): value for token, value in zip(children, values, strict=False)}
-            np.logaddexp.at(totals, owners[ends], values[len(children) :])
+            np.logaddexp.at(totals, ends.owners, values[len(children) :])
             if opening := self._openings.get(path):
                 swaps = logits.log_probs(running_past(self._vocabulary, opening.prefix))
                 past_prompt = np.logaddexp(past_prompt, reached[path] + _log_sum(swaps))
@@ -141,6 +166,16 @@ class OptionTree:
         # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
         given = np.logaddexp(past_prompt, reached[self._own])
         return OptionScores(tuple(np.minimum(totals - given, 0.0).tolist()))
+
+    def _ends(self, path: Path) -> _Ends:
+        if (ends := self._known_ends.get(path)) is None:
+            owners = self._owners(path)
+            owners[list(self._children[path])] = _NOBODY
+            tokens = np.flatnonzero(owners != _NOBODY)
+            ends = _Ends(tokens, owners[tokens])
+            if len(tokens) <= _REMEMBERED_ENDS and len(self.paths) <= _REMEMBERED_NODES:
+                self._known_ends[path] = ends
+        return ends
 
     def _owners(self, path: Path) -> NDArray[np.int32]:
         """For each token, the option that it counts for if it ends a path at this node."""

@@ -2,33 +2,46 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import numpy as np
+
+from constrain._arguments import shown
 from constrain.errors import UsageError
+
+_TOO_LARGE = 10**4300
+"""From here on Python refuses to write a number out, so it could be neither shown nor saved."""
 
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """`value` as a float, if it is a finite number from `low` to `high`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and low <= number <= high:
-            return number
+        with suppress(OverflowError):
+            if math.isfinite(number := float(value)) and low <= number <= high:
+                return number
     bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
-    raise UsageError(f"{name} must be a finite number{bounds}, not {value!r:.40}")
+    raise UsageError(f"{name} must be a finite number{bounds}, not {shown(value)}")
 
 
 def check_count(name: str, value: object, low: int = 0) -> int:
     """`value` as an int, if it is a whole number of at least `low`."""
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= low:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) < _TOO_LARGE:
         return int(value)
-    raise UsageError(f"{name} must be a whole number of at least {low}, not {value!r:.40}")
+    raise UsageError(f"{name} must be a whole number of at least {low}, not {shown(value)}")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r:.40}")
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
+
+
+def check_switch(name: str, value: object) -> None:
+    """Raise for a value such as "no", which would count as true."""
+    if value is not None and not (isinstance(value, Integral | np.bool_) and int(value) in (0, 1)):
+        raise UsageError(f"{name} must be True or False, not {shown(value)}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +97,7 @@ class Sampling:
         defaults: dict[str, Any] = {each.name: each.default for each in fields(self)}
         for name in changes:
             if name not in defaults:
-                raise UsageError(f"unknown sampling parameter {name!r:.40}; there are {', '.join(defaults)}")
+                raise UsageError(f"unknown sampling parameter {shown(name)}; there are {', '.join(defaults)}")
         return replace(
             self, **{name: defaults[name] if new is None else new for name, new in changes.items()}
         )
@@ -98,7 +111,7 @@ def _checked_bias(bias: Any) -> tuple[tuple[int, float], ...]:
     try:
         pairs = dict(bias).items()
     except (TypeError, ValueError):
-        raise UsageError(f"logit_bias must map token ids to numbers, not {bias!r:.40}") from None
+        raise UsageError(f"logit_bias must map token ids to numbers, not {shown(bias)}") from None
     checked = (
         (check_count("a key of logit_bias", token), check_number("a value of logit_bias", amount))
         for token, amount in pairs
@@ -119,9 +132,16 @@ class Settings:
     keep_head: int = 1
     """How many tokens at the start outlive an overflow."""
 
+    draft: bool | None = None
+    """Whether text that the output seems to copy is fed ahead and verified. None: if the model is exact."""
+
     def __post_init__(self) -> None:
         for name in ("heal", "jump_forward"):
             if not isinstance(getattr(self, name), bool):
-                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r:.40}")
+                raise UsageError(f"{name} must be True or False, not {shown(getattr(self, name))}")
+        if not isinstance(self.draft, bool | None):
+            raise UsageError(f"draft must be True, False or None, not {shown(self.draft)}")
         check_choice("on_overflow", self.on_overflow, ("error", "recompute", "shift"))
+        if self.draft and self.on_overflow != "error":
+            raise UsageError('draft=True needs on_overflow="error": a draft would move the window early')
         object.__setattr__(self, "keep_head", check_count("keep_head", self.keep_head))

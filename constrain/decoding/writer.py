@@ -30,6 +30,7 @@ class Writer:
     def __init__(self, backend: Backend, cursor: Cursor, output: Output) -> None:
         self._backend, self._vocabulary = backend, backend.vocabulary
         self._cursor, self._output = cursor, output
+        self._has_stops = any(isinstance(node.label, Gen) and node.label.stop for node in cursor.nodes)
         self._ended = False
         self.stuck = False
         """A pick neither went on with the text nor ended anything, which only a wrong mask can cause."""
@@ -128,6 +129,8 @@ class Writer:
         return False
 
     def _find_stop(self, token_start: int) -> Sighting | None:
+        if not self._has_stops:
+            return None
         since = self._begun_stop.start if self._begun_stop else token_start
         for span in self._cursor.active_since(token_start):
             label = span.node.label

@@ -3,11 +3,13 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import TypeVar
 
 from constrain.decoding.batching import generate_many, row_error
-from constrain.decoding.settings import check_count
+from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl import running
+from constrain.dsl.blocks import entered_blocks
 from constrain.dsl.captures import Output
 from constrain.dsl.model import Messages, Model
 from constrain.dsl.values import Addable, Grammar, Program, as_grammar, read_string
@@ -26,6 +28,7 @@ def map_prompts(
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise UsageError(f"map takes a list of prompts, not one {type(prompts).__name__}")
     check_count("batch_size", batch_size, 1)
+    check_switch("progress", progress)
     value = read_string(grammar) if isinstance(grammar, str) else grammar
     if not isinstance(value, Program):
         value = as_grammar(value, "the grammar of map")
@@ -54,9 +57,10 @@ def _rows(
 ) -> Iterator[tuple[int, _Model | ConstrainError]]:
     """Each row with its index, as it finishes. Programs and step callbacks are Python, so run row by row."""
     waiting = []
+    between_turns = cache(lambda: lm._with(running.end_turn(lm._state, entered_blocks.get(), None)))
     for index, prompt in enumerate(prompts):
         try:
-            row = lm.chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt  # type: ignore[operator]
+            row = between_turns().chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt  # type: ignore[operator]
             if isinstance(value, Program) or row._state.steps is not None:
                 yield index, row + value
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
+from constrain._arguments import check_path, shown
 from constrain.backends.base import Backend
 from constrain.decoding import Context, Run, Settings, Trace
 from constrain.decoding.settings import check_count
@@ -13,6 +14,7 @@ from constrain.dsl.blocks import Block, OpenBlock, entered_blocks
 from constrain.dsl.captures import Captured, Generated, Output, Stored, check_name
 from constrain.dsl.markers import has_markers
 from constrain.dsl.running import State, Watcher
+from constrain.dsl.saved_captures import Chosen
 from constrain.dsl.steps import read_step_config
 from constrain.dsl.streams import ModelStream, listener
 from constrain.dsl.values import Addable, Grammar, Program, describe_type, read_string
@@ -113,7 +115,9 @@ class Model:
     def __bool__(self) -> bool:
         return True
 
-    def endswith(self, suffix: str) -> bool:
+    def endswith(self, suffix: str | tuple[str, ...]) -> bool:
+        if not all(isinstance(each, str) for each in (suffix if isinstance(suffix, tuple) else [suffix])):
+            raise UsageError(f"endswith takes a string, not {shown(suffix)}")
         return str(self).endswith(suffix)
 
     @property
@@ -127,7 +131,7 @@ class Model:
         return self._state.context.backend
 
     def __contains__(self, key: object) -> bool:
-        return key in self._state.captures
+        return isinstance(key, str) and key in self._state.captures
 
     def __getitem__(self, key: str) -> Any:
         return self._each(key, lambda captured: captured.text)
@@ -136,11 +140,11 @@ class Model:
     __iter__ = None
 
     def __setitem__(self, key: str, value: object) -> NoReturn:
-        raise UsageError(f"an lm cannot be changed: write lm = lm.set({key!r}, ...)")
+        raise UsageError(f"an lm cannot be changed: write lm = lm.set({shown(key)}, ...)")
 
     def get(self, key: str, default: Any = None) -> Any:
         """The text of a capture, or `default`."""
-        return self[key] if key in self._state.captures else default
+        return self._each(key, lambda captured: captured.text) if key in self else default
 
     def value(self, key: str) -> Any:
         """The Python value of a capture: the option itself, parsed JSON, a typed object or a parse tree."""
@@ -152,7 +156,12 @@ class Model:
 
     def probabilities(self, key: str) -> Any:
         """`{option: probability}` for a `select`. Its `outside` is the probability of none of them."""
-        return self._each(key, lambda captured: _generated(key, captured).probabilities())
+
+        def read(captured: Captured) -> Any:
+            choice = captured.choice if isinstance(captured, Chosen) else _generated(key, captured)
+            return choice.probabilities()
+
+        return self._each(key, read)
 
     def cut_short(self, key: str | None = None) -> Any:
         """Whether `max_tokens` ended this capture or, by default, any part of the latest grammar."""
@@ -186,7 +195,7 @@ class Model:
     def _entry(self, key: str) -> Captured | tuple[Captured, ...]:
         if key not in self:
             names = ", ".join(map(repr, self._state.captures)) or "none"
-            raise CaptureError(f"no capture is named {key!r:.40}; the lm has {names:.200}")
+            raise CaptureError(f"no capture is named {shown(key)}; the lm has {names:.200}")
         return self._state.captures[key]
 
     def _each(self, key: str, read: Callable[[Captured], Any]) -> Any:
@@ -249,13 +258,13 @@ class Model:
         """Write the text, token ids, captures, open blocks and settings, and with `cache` the KV cache."""
         from constrain.dsl.saving import save_state
 
-        save_state(self._state, path, cache)
+        save_state(self._state, check_path("path", path), cache)
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """The `lm` that was saved at `path`, on this model. It goes on bit for bit as that one would."""
         from constrain.dsl.saving import load_state
 
-        return self._with(load_state(self.engine, path)._replace(steps=self._state.steps))
+        return self._with(load_state(self.engine, check_path("path", path))._replace(steps=self._state.steps))
 
 
 def _generated(key: str, captured: Captured | None) -> Generated:

@@ -1,6 +1,5 @@
 """What the adapters share: following tokens that another engine picks, and masking its logits."""
 
-import math
 from collections.abc import Sequence
 from copy import copy
 from typing import Self
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from constrain.backends import device
 from constrain.decoding.labels import Gen, Heat, Limit, Select, steering_nodes
 from constrain.dsl.values import Grammar
 from constrain.errors import UsageError
@@ -80,9 +80,4 @@ def allow_only(tokens: Sequence[int], out: NDArray[np.int32]) -> None:
 
 def masked(logits: torch.Tensor, masks: NDArray[np.int32]) -> torch.Tensor:
     """A copy of `logits` with -inf where a row's mask has no bit. The masks are unpacked on the device."""
-    width = logits.shape[1]
-    octets = torch.from_numpy(masks.view(np.uint8)).to(logits.device)
-    octets = torch.nn.functional.pad(octets, (0, -(-width // 8) - octets.shape[1]))
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-    hidden = (octets[:, :, None] & bits).flatten(1)[:, :width] == 0
-    return logits.masked_fill(hidden, -math.inf)
+    return device.masked(logits, device.upload(masks, logits.device))

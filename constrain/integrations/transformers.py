@@ -120,7 +120,8 @@ class _Run:
                 "a setting of generate, such as min_new_tokens, forbids every token that the grammar allows"
             )
         # Sampling needs a finite score in every row, even in one that has ended.
-        result[torch.from_numpy(blocked & ~is_open), self._vocabulary.eos_ids[0]] = 0.0
+        for row in np.flatnonzero(blocked & ~is_open).tolist():
+            result[row, self._vocabulary.eos_ids[0]] = 0.0
         return result
 
 

@@ -16,15 +16,18 @@ from tests.tiny_models import FAMILIES, tiny_backend
 PATHS = [[], [5], [5, 6], [5, 6, 7, 8, 9, 10], [5, 7], [8, 6], [8], [5, 6]]
 
 
-def busy_calls(seed, steps=8):
+def busy_calls(seed, steps=8, head=()):
     """Rows that share a prefix, grow unevenly, take tokens back, split, finish and are replaced."""
     generator = random.Random(seed)
     shared = random_ids(11, seed)
 
     def newcomer():
         return Feed(
-            shared[: generator.choice([0, 6, 11, 11])]
-            + random_ids(generator.randint(1, 12), generator.random())
+            [
+                *head,
+                *shared[: generator.choice([0, 6, 11, 11])],
+                *random_ids(generator.randint(1, 12), generator.random()),
+            ]
         )
 
     feeds = [newcomer() for _ in range(4)]
@@ -51,6 +54,24 @@ def test_rows_match_plain_transformers(family):
         for feed, count, each in zip(feeds, counts, batch.logits_each(feeds, counts), strict=True):
             for end, logits in zip(range(len(feed) - count + 1, len(feed) + 1), each, strict=True):
                 assert_close(logits, uncached(backend.model, feed.ids[:end]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_rows_on_a_shared_base_match_plain_transformers(family):
+    backend, head = cold(family), random_ids(40, 9)
+    batch, calls = backend.batch(), list(busy_calls(seed=len(family), steps=5, head=head))
+    # Newcomers share less and less of the base.
+    for shared in (39, 33, 5, 0):
+        grown = [feed.then([7]) for feed in calls[-1]]
+        calls.append([Feed([*head[: shared + 3], 4]), *grown[:4], Feed([*head[:shared], 4, 5])])
+    for number, feeds in enumerate(calls):
+        for feed, tree in zip(feeds, batch.branches(feeds, [PATHS[:3]] * len(feeds)), strict=True):
+            for path, logits in zip(PATHS, tree, strict=False):
+                assert_close(logits, uncached(backend.model, [*feed.ids, *path]))
+        assert number or batch._slots.offset >= len(head)
+    assert batch._slots.offset == 0
+    assert backend.counters.passes == 1 + len(calls)
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ SCHEMA = {
 
 @pytest.fixture
 def lm(precision, monkeypatch):
-    monkeypatch.setattr(logits, "ArrayLogits", lambda row: logits.DeviceLogits(torch.from_numpy(row)))
+    monkeypatch.setattr(logits, "_HOST", None)
     yield constrain.models.from_backend(cold("llama", precision), heal=False, passes="whole")
     cold("llama", precision)
 

@@ -40,6 +40,14 @@ def test_best_is_the_lowest_of_the_top_allowed_ids(make, size):
         assert found == (token, pytest.approx(values[token] - math.log(sum(map(math.exp, values))), abs=1e-5))
 
 
+@pytest.mark.parametrize("size", [1, 15, 255, 256, 257, 50_257])
+def test_log_probabilities_are_those_of_float64(make, size):
+    values = np.random.default_rng(size).normal(0, 30 if size % 2 else 3, size).astype(np.float32)
+    values[1::7] = -math.inf
+    expected = values.astype(np.float64) - np.logaddexp.reduce(values.astype(np.float64))
+    np.testing.assert_allclose(make(values).log_probs(range(size)), expected, atol=1e-5, rtol=0)
+
+
 def test_a_very_unlikely_valid_token_beats_a_likely_invalid_one(make):
     logits = make([50.0, -2000.0, -math.inf])
     assert logits.best(mask_of([1, 2], 3)) == (1, -2050.0)

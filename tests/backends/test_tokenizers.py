@@ -51,6 +51,26 @@ def assert_text_stays_text(tokenizer):
         assert [*ours.start_ids, *ours.encode(text, special=True, at_start=True)] == tokenizer.encode(text)
 
 
+@pytest.mark.parametrize("style", ["Prepend", "Metaspace"])
+@pytest.mark.parametrize(
+    "added",
+    [
+        AddedToken("</s>", special=True, normalized=False),
+        AddedToken("</s>", special=True, normalized=False, lstrip=True, rstrip=True),
+        AddedToken("x</", normalized=False),
+        AddedToken("</s>x", normalized=False),
+    ],
+)
+def test_turns_that_are_remembered_keep_the_tokenizers_own_split(style, added):
+    tokenizer = toy_sentencepiece(style)
+    tokenizer.backend_tokenizer.add_tokens([added])
+    ours, _ = wrapped(tokenizer)
+    for text in ["fox</s>sun </s> fox", "</s></s>flower", "sun fox</s>x</s>", "</s> fox <s>"] * 2:
+        assert ours.encode(text, special=True, at_start=True) == tokenizer.encode(
+            text, add_special_tokens=False
+        )
+
+
 def toy_sentencepiece(style):
     pieces = [
         "<unk>",

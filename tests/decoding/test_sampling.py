@@ -74,6 +74,39 @@ def test_top_p_on_a_flat_distribution(top_p):
     )
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_truncation_keeps_what_a_full_sort_keeps(seed):
+    generator = np.random.default_rng(seed)
+    values = generator.normal(0, generator.choice([0.1, 2, 9]), 600).round(1).astype(np.float32)
+    top_k, top_p = int(generator.choice([0, 0, 7, 5000])), float(generator.choice([0, 0.3, 0.95, 0.9999, 1]))
+    vocabulary = Vocabulary([b"%d" % number for number in range(600)])
+    sampler = Sampler(vocabulary, Sampling(top_k=top_k, trace=600), (-1, 0))
+    trace = sampler.pick(ArrayLogits(values), everything(vocabulary), Tape(), 1.0, top_p).trace
+    ranked = sorted(range(600), key=lambda token: -values[token])[: top_k or None]
+    totals = np.cumsum([math.exp(values[token]) for token in ranked])
+    count = len(ranked) if top_p == 1 else 1 + sum(totals < top_p * totals[-1])
+    assert {each.token for each in trace.stages["final"] if each.probability} == set(ranked[:count])
+
+
+@pytest.mark.parametrize("name", [each for each in Sampling().to_json() if each != "logit_bias"])
+@pytest.mark.parametrize(
+    "value", [math.nan, True, "1", [1], 10**5000], ids=lambda value: type(value).__name__
+)
+def test_an_odd_parameter_is_refused_by_name(name, value):
+    with pytest.raises(UsageError, match=name):
+        Sampling().updated({name: value})
+
+
+def test_huge_parameters_work_or_raise_a_typed_error():
+    model = MockBackend()
+    huge = dict.fromkeys(["top_k", "repetition_window", "seed", "trace"], 10**400)
+    assert run(model, gen(regex="[a-z]{3}"), temperature=1, presence_penalty=1, **huge).text.isalpha()
+    with pytest.raises(UsageError, match="temperature"):
+        Sampling(temperature=10**400)
+    with pytest.raises(NumericsError, match="overflow"):
+        run(model, gen(regex="[ab]{3}"), "a a a ", frequency_penalty=-1e308, temperature=1)
+
+
 def fixed(logits, **options):
     tokens = ["a", "b", "c", "<s>"]
     return MockBackend(tokens=tokens, add_bytes=False, chat_template=None, script=lambda _: logits, **options)

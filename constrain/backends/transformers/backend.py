@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from constrain._arguments import shown
 from constrain.backends.base import Batch, Counters, Feed, Identity, Logits, Stream
 from constrain.backends.common import (
     RowByRow,
@@ -16,6 +17,7 @@ from constrain.backends.common import (
     check_feed,
     check_length,
     check_paths,
+    check_size,
     hash_tokens,
 )
 from constrain.backends.precisions import check_precision
@@ -65,12 +67,12 @@ class TransformersBackend:
         if precision is not None:
             check_precision(precision)
         if not isinstance(exact, bool):
-            raise UsageError(f"exact must be True or False, not {exact!r}")
+            raise UsageError(f"exact must be True or False, not {shown(exact)}")
         if not isinstance(chat_template, str | None):
             raise UsageError(f"chat_template must be Jinja text, not {type(chat_template).__name__}")
         loading.check_threshold(int8_threshold, precision)
-        _check_size("cache_bytes", cache_bytes, 0)
-        _check_size("context_size", 2 if context_size is None else context_size, 2)
+        check_size("cache_bytes", cache_bytes, 0)
+        check_size("context_size", 2 if context_size is None else context_size, 2)
         model, self.hf_tokenizer = loading.load(model, tokenizer, precision, int8_threshold, options)
         self.context_size = describing.context_size_of(model, context_size)
         if describing.precision_of(model) == "int8":
@@ -218,11 +220,6 @@ class TransformersBackend:
         self._runner.close()
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _check_size(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
 def _token_by_token(feed: Feed, path: Path) -> Feed:

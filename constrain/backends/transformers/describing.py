@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from constrain._arguments import shown
 from constrain.backends.base import Identity
 from constrain.errors import ModelError, UsageError
 from constrain.matching import Vocabulary
@@ -99,5 +100,5 @@ def context_size_of(model: Any, wanted: int | None) -> int | None:
         # Past this length the frequencies change, and every cached key with them.
         longest = original
     if wanted and longest and wanted > longest:
-        raise UsageError(f"context_size is {wanted:,}, but the model holds {longest:,} tokens")
+        raise UsageError(f"context_size is {shown(wanted)}, but the model holds {longest:,} tokens")
     return wanted or longest

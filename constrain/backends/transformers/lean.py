@@ -5,6 +5,8 @@ the very same bits. It steps aside whenever someone has put a hook on the model,
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ Attend = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 """From an attention module and its queries, keys and values to the result, [1, token, head, feature]."""
 
 _CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_HOOKS, _PRE_HOOKS = itemgetter("_forward_hooks"), itemgetter("_forward_pre_hooks")
 _FEW_ROWS = range(5, 65)
 """For this many rows, MKL is a tenth to a fifth faster with the weight on the left of the product."""
 
@@ -35,7 +38,11 @@ class LeanPass:
 
     @property
     def usable(self) -> bool:
-        return self._model.config._attn_implementation == "sdpa" and not any(map(_is_hooked, self._skipped))
+        return self._model.config._attn_implementation == "sdpa" and not (
+            any(map(_HOOKS, self._skipped))
+            or any(map(_PRE_HOOKS, self._skipped))
+            or any(map(contains, self._skipped, repeat("forward")))
+        )
 
     def __call__(
         self, ids: Sequence[int], positions: Tensor, rows: Sequence[int], attend: Attend, packed: bool = False
@@ -59,7 +66,7 @@ class LeanPass:
 
 
 def _is_hooked(attributes: dict[str, Any]) -> bool:
-    return bool(attributes["_forward_hooks"] or attributes["_forward_pre_hooks"] or "forward" in attributes)
+    return bool(_HOOKS(attributes) or _PRE_HOOKS(attributes) or "forward" in attributes)
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A pass over the tokens of several rows, or of a tree, packed into one sequence with no padding.
 
 Everything but attention treats each token alone. Attention is swapped for a function that puts each token's
-key into its row of the slots and lets each query see its own past.
+key into its row of the slots and lets each query see its own past, and the base that all rows share.
 """
 
 import sys
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from constrain.backends.device import upload, upload_indices
 from constrain.backends.exact.attention import attend as attend_exactly
 from constrain.backends.exact.patches import PACKED, in_exact_pass
 from constrain.backends.transformers.runner import Runner
@@ -75,7 +77,8 @@ class _Group:
             first = 0 if window is None else max(query.position - window + 1, 0)
             cells = visible[place]
             cells[0], cells[first : query.trunk] = False, True
-            cells[list(query.branch[max(first - query.trunk, 0) :])] = True
+            if query.branch:
+                cells[list(query.branch[max(first - query.trunk, 0) :])] = True
         return visible
 
 
@@ -93,26 +96,26 @@ class _Pass:
         for group in self._groups:
             self._order[group.tokens.ravel()[group.real]] = offset + group.real
             offset += group.tokens.size
-        self._writes = np.array(writes, np.int64).T
+        self._writes = np.fromiter(chain.from_iterable(writes), np.int64).reshape(-1, 3).T
         self._tensors: dict[tuple[Any, ...], Any] = {}
         self.layers_seen: list[int] = []
 
     def _indices(self, device: torch.device) -> list[torch.Tensor]:
         if (device,) not in self._tensors:
             arrays = [*self._writes, self._order, *(group.tokens for group in self._groups)]
-            self._tensors[device,] = [torch.tensor(array, device=device) for array in arrays]
+            parts = upload(np.concatenate(arrays, axis=None), device).split([array.size for array in arrays])
+            self._tensors[device,] = [part.view(each.shape) for part, each in zip(parts, arrays, strict=True)]
         return list(self._tensors[device,])
 
     def _masks(self, window: int | None, like: torch.Tensor, repeats: int) -> list[torch.Tensor]:
         key = (window, like.device, like.dtype, repeats)
         if key not in self._tensors:
-            lowest = torch.tensor(torch.finfo(like.dtype).min, dtype=like.dtype, device=like.device)
-            self._tensors[key] = [
-                torch.where(torch.tensor(group.visible(window), device=like.device), 0, lowest)
-                .repeat(1, repeats, 1)
-                .unsqueeze(1)
-                for group in self._groups
-            ]
+            self._tensors[key] = []
+            for group in self._groups:
+                hidden = upload(np.tile(~group.visible(window), (1, repeats, 1)), like.device).unsqueeze(1)
+                mask = like.new_zeros(*hidden.shape[:3], self._slots.offset + group.width)
+                mask[..., self._slots.offset :].masked_fill_(hidden, torch.finfo(like.dtype).min)
+                self._tensors[key].append(mask)
         return list(self._tensors[key])
 
     def attend(
@@ -136,13 +139,15 @@ class _Pass:
         if self._exact or stock == "eager" or (has_extras and stock != "sdpa"):
             function, repeats = attend_exactly if self._exact else _stock_attention("eager", module), 1
         masks = self._masks(self._slots.layout.windows[layer], query, repeats)
-        by_token, results = query[0].transpose(0, 1), []
+        by_token, results, base = query[0].transpose(0, 1), [], self._slots.base_of(layer)
         for group, pick, mask in zip(self._groups, picks, masks, strict=True):
             seen = (group.rows, slice(None), slice(group.width))
-            mixed = function(
-                module, by_token[pick].transpose(1, 2), keys[seen], values[seen], mask, **options
-            )
-            results.append(mixed[0].flatten(0, 1))
+            queries, own = by_token[pick].transpose(1, 2), [keys[seen], values[seen]]
+            if base and function is _attend_folded and len(queries) > 1:
+                mixed = _attend_in_two_parts(queries, base, own, mask, options.get("scaling"))
+            else:
+                mixed = function(module, queries, *_joined(base, own), mask, **options)[0]
+            results.append(mixed.flatten(0, 1))
         return torch.cat(results)[order].unsqueeze(0)
 
 
@@ -159,6 +164,30 @@ def _attend_folded(
     folded = query.reshape(rows, key.shape[1], -1, features)
     mixed = scaled_dot_product_attention(folded, key, value, mask, scale=options.get("scaling"))
     return mixed.reshape(rows, heads, count, -1).transpose(1, 2), None
+
+
+def _joined(base: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if not base:
+        return own
+    return [
+        torch.cat((head.expand(len(tail), -1, -1, -1), tail), 2) for head, tail in zip(base, own, strict=True)
+    ]
+
+
+def _attend_in_two_parts(
+    query: torch.Tensor,
+    base: Sequence[torch.Tensor],
+    own: Sequence[torch.Tensor],
+    mask: torch.Tensor,
+    scale: float | None,
+) -> torch.Tensor:
+    """Attention over the base and each row's own keys. The base is read once for all rows."""
+    rows, heads, count, features = query.shape
+    folded = query.reshape(rows, len(base[0]), -1, features) * (features**-0.5 if scale is None else scale)
+    scores = torch.cat((torch.einsum("rhqf,hkf->rhqk", folded, base[0]), folded @ own[0].mT), 3)
+    shared, private = scores.add_(mask).softmax(3).tensor_split((base[0].shape[1],), 3)
+    mixed = torch.einsum("rhqk,hkf->rhqf", shared, base[1]) + private @ own[1]
+    return mixed.reshape(rows, heads, count, -1).transpose(1, 2)
 
 
 class _ThreadState(threading.local):
@@ -211,7 +240,7 @@ def run_packed(
 ) -> torch.Tensor:
     """One pass. Returns the logits of the `wanted` tokens, which ascend."""
     current, model = _Pass(slots, queries, writes, runner.exact), runner.model
-    positions = torch.tensor([[query.position for query in queries]], device=runner.device)
+    positions = upload_indices([[slots.offset + query.position for query in queries]], runner.device)
     ids = [query.id for query in queries]
     if runner.lean and runner.lean.usable:
         with runner.counting(ids):

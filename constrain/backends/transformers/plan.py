@@ -54,14 +54,18 @@ class Plan:
     def run(self, runner: Runner, slots: Slots, wanted: Sequence[int]) -> dict[int, Logits]:
         """The logits after each wanted token. Negative numbers are left out."""
         numbers, writes = sorted(set(wanted)), sorted(self._writes)
-        if writes:
-            slots.reserve(max(write.row for write in writes) + 1, max(write.cell for write in writes) + 1)
+        # A row's cells are added in ascending order.
+        if ends := {row: cell + 1 for _, row, cell in self._writes}:
+            slots.reserve(max(ends) + 1, max(ends.values()))
+        for row, end in ends.items():
+            slots.note_filled(row, end)
         results: dict[int, Logits] = {}
         for start in range(0, len(self._queries), _TOKENS_PER_PASS):
             stop = start + _TOKENS_PER_PASS
             here = numbers[bisect_left(numbers, start) : bisect_left(numbers, stop)]
             due = writes[bisect_left(writes, (start,)) : bisect_left(writes, (stop,))]
-            due = [Write(token - start, row, cell) for token, row, cell in due]
+            if start:
+                due = [Write(token - start, row, cell) for token, row, cell in due]
             logits = run_packed(runner, slots, self._queries[start:stop], due, [n - start for n in here])
             results.update(zip(here, split_logits(logits), strict=True))
         return results

@@ -2,9 +2,9 @@
 
 import inspect
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends.base import Counters
+from constrain.backends.device import upload_indices
 from constrain.backends.exact import exact, is_exact
 from constrain.backends.transformers.lean import LeanPass
 from constrain.backends.transformers.loading import model_errors
@@ -42,6 +43,7 @@ class Runner:
         if not self._cache_keyword:
             raise ModelError(f"{type(model).__name__} keeps no cache between passes, which decoding needs")
         self._picks_rows = "logits_to_keep" in keywords
+        self._is_spread = len({parameter.device for parameter in model.parameters()}) > 1
         self._id_count = len(model.get_input_embeddings().weight)
         # The first and last ids tend to be padding, whose embedding may be zero.
         self.probe_token = self._id_count // 3
@@ -62,6 +64,12 @@ class Runner:
     def exact(self) -> bool:
         return self._always_exact or (self._model is not None and is_exact(self._model))
 
+    @property
+    def has_plain_attention(self) -> bool:
+        return (
+            not self.exact and self.model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
+        )
+
     @contextmanager
     def working(self) -> Iterator[None]:
         """Every use of the model and of its caches happens inside this."""
@@ -74,13 +82,20 @@ class Runner:
         """One pass. Returns the logits at `rows`, ascending offsets into `ids`, and the model's cache."""
         model = self.model
         arguments = {"use_cache": True, "return_dict": True, self._cache_keyword: cache, **arguments}
+        at_end = bool(rows) and rows[0] == len(ids) - len(rows)
         if self._picks_rows:
-            at_end = bool(rows) and rows[0] == len(ids) - len(rows)
-            arguments["logits_to_keep"] = len(rows) if at_end else torch.tensor(rows, dtype=torch.long)
+            arguments["logits_to_keep"] = len(rows) if at_end else self._row_index(rows)
         with self.counting(ids):
-            output = model(input_ids=torch.tensor([ids], device=self.device), **arguments)
-        logits = output.logits[0] if self._picks_rows else output.logits[0, list(rows)]
+            output = model(input_ids=upload_indices([ids], self.device), **arguments)
+        logits = output.logits[0]
+        if not self._picks_rows:
+            logits = logits[upload_indices(rows, logits.device)]
         return logits, getattr(output, self._cache_keyword, None)
+
+    def _row_index(self, rows: Sequence[int]) -> torch.Tensor | list[int]:
+        """A list makes the host wait for the pass. But accelerate moves a tensor to the first layer's device,
+        where it cannot index the last layer's result."""
+        return list(rows) if self._is_spread else upload_indices(rows, self.device)
 
     def forward_in_slots(self, ids: Sequence[int], cache: SlotCache, start: int, count: int) -> torch.Tensor:
         """One pass that writes its keys from `start` on. Returns the logits after the last `count` ids."""
@@ -107,9 +122,9 @@ class Runner:
     def counting(self, ids: Sequence[int]) -> Iterator[None]:
         if not ids or min(ids) < 0 or max(ids) >= self._id_count:
             raise UsageError(f"a pass needs one or more token ids from 0 to {self._id_count - 1}")
-        started = time.perf_counter()
+        started = perf_counter()
         yield
-        self.counters.seconds += time.perf_counter() - started
+        self.counters.seconds += perf_counter() - started
         self.counters.passes += 1
         self.counters.tokens += len(ids)
 

@@ -1,5 +1,7 @@
 """Keys and values in buffers that are written in place, so that a new token copies nothing."""
 
+import math
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,8 +56,15 @@ class Layout:
 class Slots:
     """Rows of positions for every layer. `keys[layer]` is [row, head, position, feature]."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, base: Block | None = None) -> None:
         self.layout = layout
+        self.base = base or []
+        """The positions before the first of every row, which all rows share."""
+
+        self.offset = base[0].shape[2] if base else 0
+        self.filled: dict[int, int] = {}
+        """For each row, the position from which it holds only zeros, as far as `Plan` and `write` know."""
+
         self._tensors: list[torch.Tensor] = []
         self.keys: list[torch.Tensor] = []
         self.values: list[torch.Tensor] = []
@@ -65,12 +74,12 @@ class Slots:
         if rows <= self.rows and length <= self.capacity:
             return
         rows = max(rows, self.rows)
-        capacity = self.capacity if length <= self.capacity else -(-(length + length // 4) // _GRAIN) * _GRAIN
+        capacity = self.capacity or _GRAIN
+        if length > self.capacity:
+            capacity = -(-(length + max(length // 4, _GRAIN)) // _GRAIN) * _GRAIN
         # Zeros, because attention over several rows reads past the end of the shorter ones.
         tensors = [
-            torch.zeros(
-                count, rows, kind.heads, capacity, kind.features, dtype=kind.dtype, device=kind.device
-            )
+            _zeros((count, rows, kind.heads, capacity, kind.features), kind)
             for kind, count in self.layout.members.items()
         ]
         for new, old in zip(tensors, self._tensors, strict=False):
@@ -78,6 +87,11 @@ class Slots:
         self._tensors, self.rows, self.capacity = tensors, rows, capacity
         self.keys = [tensors[kind][member] for kind, member in self.layout.keys]
         self.values = [tensors[kind][member] for kind, member in self.layout.values]
+
+    def base_of(self, layer: int) -> list[torch.Tensor]:
+        """The base's keys and values, [head, position, feature], or nothing."""
+        places = (self.layout.keys[layer], self.layout.values[layer]) if self.offset else ()
+        return [self.base[kind][member] for kind, member in places]
 
     def view(self, start: int, end: int, row: int = 0) -> Block:
         return [tensor[:, row, :, start:end] for tensor in self._tensors]
@@ -87,14 +101,28 @@ class Slots:
 
     def clear_row(self, row: int, start: int = 0) -> None:
         """Masked attention still multiplies by these, so a NaN left by another text would spread."""
-        for part in self.view(start, self.capacity, row):
-            part.zero_()
+        if self.filled.get(row, 0) > start:
+            for part in self.view(start, self.filled[row], row):
+                part.zero_()
+            self.filled[row] = start
+
+    def note_filled(self, row: int, end: int) -> None:
+        self.filled[row] = max(self.filled.get(row, 0), end)
 
     def write(self, block: Block, start: int, row: int = 0) -> None:
         end = start + block[0].shape[2]
         self.reserve(row + 1, end)
+        self.note_filled(row, end)
         for target, part in zip(self.view(start, end, row), block, strict=True):
             target.copy_(part)
+
+
+def _zeros(shape: tuple[int, ...], kind: Kind) -> torch.Tensor:
+    if kind.device.type != "cpu":
+        return torch.zeros(shape, dtype=kind.dtype, device=kind.device)
+    # New pages are zero already, and those that no key is written to take neither time nor memory.
+    pages = mmap.mmap(-1, math.prod(shape) * kind.dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=kind.dtype).view(shape)
 
 
 def block_bytes(block: Sequence[torch.Tensor]) -> int:

@@ -94,7 +94,11 @@ Arena::State Arena::describe(const Shape& shape) const {
       state.only_byte = static_cast<int16_t>(word_lists_[shape.a].only_byte({shape.b, shape.c, shape.d}));
       break;
     case Kind::Multiple:
-      state.shortest = shape.b != 0;
+      // The fewest digits that can bring the remainder to zero.
+      for (uint64_t scale = 1, rest = shape.b; (shape.a - rest) % shape.a >= scale; scale *= 10) {
+        rest = rest * 10 % shape.a;
+        ++state.shortest;
+      }
       state.plain = false;
       break;
   }

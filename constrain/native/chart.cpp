@@ -2,12 +2,21 @@
 
 namespace constrain {
 
-Item Chart::with_key_taken(Item item, Id text) {
+std::string Chart::spelled(Id text) const {
   std::string key;
   for (; text != 0; text = texts[text - 1].first) key += static_cast<char>(texts[text - 1].second);
   std::ranges::reverse(key);
+  return key;
+}
+
+Item Chart::with_key_taken(Item item, Id text) {
   Frame frame = frames[item.frame];
-  frame.state = progresses.intern(members_of(frame).with_key_taken(arena, progresses[frame.state], key));
+  const Members& list = members_of(frame);
+  if (frame.member == kNone) {
+    frame.member = list.tree().index_of(spelled(text));
+  } else {
+    frame.state = progresses.intern(list.with_key_taken(arena, progresses[frame.state], spelled(text)));
+  }
   item.frame = frames.intern(frame);
   return item;
 }

@@ -25,7 +25,7 @@ struct Frame {
   Id part;          // For Return, the rule, or kNone at the end of the grammar. For Bundle, its list.
   Id next = kNone;  // The frame to resume afterwards.
   Id state = 0;     // The next child, the count so far, or the members' progress.
-  Id member = 0;
+  Id member = 0;    // kNone until a NamedKey has ended.
 };
 
 struct Item {
@@ -34,8 +34,8 @@ struct Item {
   auto operator<=>(const Item&) const = default;
 };
 
-// How a terminal's text is kept. Only the keys that must not repeat are.
-enum class Recording : uint32_t { No, OpenEndedKey, BoundedKey };
+// Why a terminal's text is kept: it is a key that must not repeat, or it says which named member this is.
+enum class Recording : uint32_t { No, OpenEndedKey, BoundedKey, NamedKey };
 
 // An item waits for a terminal, an event or a rule.
 struct Scan {
@@ -79,7 +79,8 @@ struct Chart {
   }
   // The text of a key is kept as a chain of (text so far, byte); 0 is the empty text.
   Id extend_text(Id text, uint8_t byte) { return texts.intern({text, byte}) + 1; }
-  // The item after a key that must not repeat, now that its text is known.
+  std::string spelled(Id text) const;
+  // The item after a recorded key, now that its text is known.
   Item with_key_taken(Item item, Id text);
 
   // A row holds these waiters and those of a prediction, which may be kNone.

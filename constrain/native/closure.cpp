@@ -278,12 +278,33 @@ void Closure::continue_repeat(Id part_id, uint32_t count, Item after) {
   push(body, after, {Step::InRepeat, part_id, after.frame, next_count});
 }
 
+void Closure::scan_keys(Frame after_key, Item after) {
+  const Members& list = chart_.members_of(after_key);
+  const auto scan_key = [&](Id member, Id key, Recording recording) {
+    after_key.member = member;
+    scan(key, recording, {chart_.frames.intern(after_key), after.origin, after.history});
+  };
+  words_.clear();
+  std::vector<IdPair> others;
+  list.for_each_next(chart_.arena, chart_.progresses[after_key.state], [&](Id member, Id key) {
+    list.is_named(member) ? words_.push_back(member) : others.push_back({member, key});
+    return true;
+  });
+  if (KeyTree* tree = list.tree_for(chart_.arena, words_)) {
+    scan_key(kNone, tree->union_of(chart_.arena, words_), Recording::NamedKey);
+  } else {
+    for (Id member : words_) scan_key(member, list.members[member].key, Recording::No);
+  }
+  for (const auto [member, key] : others) {
+    const bool is_open_ended = chart_.arena.is_open_ended(list.members[member].key);
+    scan_key(member, key, is_open_ended ? Recording::OpenEndedKey : Recording::BoundedKey);
+  }
+}
+
 void Closure::continue_members(Frame frame, Item after) {
   const Members& list = chart_.members_of(frame);
   const Ids progress = chart_.progresses[frame.state];
-  const auto at = [&](Step step, Id state, Id member = 0) {
-    return Frame{step, frame.part, frame.next, state, member};
-  };
+  const auto at = [&](Step step, Id state) { return Frame{step, frame.part, frame.next, state}; };
   if (frame.step == Step::BetweenMembers) {
     if (list.can_close(progress)) push(kNone, after);
     list.for_each_next(chart_.arena, progress, [&](Id, Id) {
@@ -293,15 +314,7 @@ void Closure::continue_members(Frame frame, Item after) {
   } else if (frame.step == Step::BeforeOpener) {
     push(list.opener, after, at(Step::BeforeKey, frame.state));
   } else if (frame.step == Step::BeforeKey) {
-    list.for_each_next(chart_.arena, progress, [&](Id member, Id key) {
-      const Recording recording = list.is_named(member) ? Recording::No
-                                  : chart_.arena.is_open_ended(list.members[member].key)
-                                      ? Recording::OpenEndedKey
-                                      : Recording::BoundedKey;
-      scan(key, recording,
-           {chart_.frames.intern(at(Step::AfterKey, frame.state, member)), after.origin, after.history});
-      return true;
-    });
+    scan_keys(at(Step::AfterKey, frame.state), after);
   } else {
     const Id next = chart_.progresses.intern(list.after(progress, frame.member));
     push(list.members[frame.member].value, after, at(Step::BetweenMembers, next));

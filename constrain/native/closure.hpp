@@ -79,6 +79,7 @@ class Closure {
   void continue_sequence(Id part, uint32_t index, Item after);
   void continue_repeat(Id part, uint32_t count, Item after);
   void continue_members(Frame frame, Item after);
+  void scan_keys(Frame after_key, Item after);
   void scan(Id pattern, Recording recording, Item item);
 
   Chart& chart_;

@@ -20,6 +20,24 @@ class Distances {
     return best;
   }
 
+  // Calls `visit` with each pattern that the thread may go on with, and the distance from its end.
+  template <class Visit>
+  void for_each_way(const Thread& thread, Visit visit) {
+    if (thread.recording != Recording::NamedKey) return visit(thread.state, after(thread.kernel));
+    const std::string begun = chart_.spelled(thread.text);
+    parser_.for_each_item(thread.kernel, [&](Item item) {
+      Frame frame = chart_.frames[item.frame];
+      const Members& list = chart_.members_of(frame);
+      list.for_each_next(chart_.arena, chart_.progresses[frame.state], [&](Id member, Id) {
+        if (!list.is_named(member) || !list.tree().key(member).starts_with(begun)) return true;
+        frame.member = member;
+        visit(chart_.arena.literal(list.tree().key(member).substr(begun.size())),
+              of_item({chart_.frames.intern(frame), item.origin}));
+        return true;
+      });
+    });
+  }
+
  private:
   // The bytes up to the end of the frame's rule, and that rule.
   IdPair of_frames(Id first) {
@@ -122,12 +140,14 @@ Id next_move(Arena& arena, Distances& distances, const Position& position) {
   uint32_t best = kUnbounded;
   std::vector<Id> nearest;
   for (const Thread& thread : position.threads) {
-    // A terminal that can finish has its successors beside it, and they are nearer.
-    if (arena.nullable(thread.state)) continue;
-    const uint32_t distance = add_lengths(arena.distance(thread.state), distances.after(thread.kernel));
-    if (distance < best) nearest.clear();
-    best = std::min(best, distance);
-    if (distance == best) nearest.push_back(thread.state);
+    distances.for_each_way(thread, [&](Id state, uint32_t after) {
+      // A terminal that can finish has its successors beside it, and they are nearer.
+      if (arena.nullable(state)) return;
+      const uint32_t distance = add_lengths(arena.distance(state), after);
+      if (distance < best) nearest.clear();
+      best = std::min(best, distance);
+      if (distance == best) nearest.push_back(state);
+    });
   }
   IdPair special{best, kNone};
   for (const auto [event, kernel] : position.events) {

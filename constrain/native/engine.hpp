@@ -66,6 +66,7 @@ struct ParseCache {
 class CompiledGrammar {
  public:
   explicit CompiledGrammar(std::shared_ptr<Engine> shared) : engine(std::move(shared)) {}
+  CompiledGrammar(const CompiledGrammar&) = delete;
 
   std::shared_ptr<ParseCache> parse_cache() {
     constexpr size_t kMostParserBytes = 32 << 20;

@@ -62,6 +62,14 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
     const auto [state, taken_keys] = parser_.chart.arena.relax(thread.state);
     const Split split = splits_->get(subtree, state);
     allow(split);
+    if (thread.recording == Recording::NamedKey) {
+      // What follows depends on which key it was, so the few tokens that run past its end are stepped.
+      for (Id rest : split.exits) {
+        for (const Suffix& suffix : splits_->past(rest)) walked_.push_back(suffix.token);
+        suspect_all(rest);
+      }
+      continue;
+    }
     const bool is_key = thread.recording != Recording::No;
     if (is_key && after_key) {
       suspect_all(subtree);

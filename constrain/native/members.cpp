@@ -102,6 +102,19 @@ void Members::for_each_next(Arena& arena, Ids progress, const std::function<bool
   }
 }
 
+KeyTree* Members::tree_for(Arena& arena, Ids named) const {
+  // Fewer are quicker as literals, whose splits are known from other objects.
+  constexpr size_t kManyKeys = 64;
+  if (named.size() < kManyKeys) return nullptr;
+  if (!tree_) {
+    std::vector<Id> keys;
+    for (Id member = 0; member < named_count_; ++member) keys.push_back(members[member].key);
+    tree_ = std::make_unique<KeyTree>(arena, keys);
+    tree_is_usable_ = tree_->is_unambiguous() && !std::ranges::count(keys, Arena::kEpsilon);
+  }
+  return tree_is_usable_ ? tree_.get() : nullptr;
+}
+
 Progress Members::after(Ids progress, Id member) const {
   Progress next(progress.begin(), progress.end());
   uint32_t *open_bits = next.data() + kBitsets, *owed_bits = open_bits + words_;

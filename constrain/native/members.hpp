@@ -7,7 +7,7 @@
 #include <functional>
 #include <vector>
 
-#include "arena.hpp"
+#include "key_tree.hpp"
 
 namespace constrain {
 
@@ -35,6 +35,9 @@ class Members {
   bool can_close(Ids progress) const;
   // Calls `found` with each member that may come next and its key, until that returns false.
   void for_each_next(Arena& arena, Ids progress, const std::function<bool(Id member, Id key)>& found) const;
+  // The tree of the named keys, if these are so many that they are better scanned as one; else null.
+  KeyTree* tree_for(Arena& arena, Ids named) const;
+  const KeyTree& tree() const { return *tree_; }
   Progress after(Ids progress, Id member) const;
   Progress with_key_taken(Arena& arena, Ids progress, std::string_view key) const;
   // A lower bound on the bytes that are still needed.
@@ -58,6 +61,8 @@ class Members {
   uint32_t low_, high_;
   size_t words_;
   bool has_needs_ = false;
+  mutable std::unique_ptr<KeyTree> tree_;
+  mutable bool tree_is_usable_ = false;
 };
 
 }  // namespace constrain

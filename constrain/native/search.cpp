@@ -50,6 +50,14 @@ Arena::Liveness Arena::settle(Id state) {
 
 // Best first by the lower bound, so that a long count is not run down before a short way out is tried.
 bool Arena::search_for_match(Id start) {
+  // The parts of an intersection are summed, so that progress in any of them counts.
+  const auto work_left = [&](Id state) {
+    while (shapes_[state].kind == Kind::Minus) state = shapes_[state].a;
+    if (shapes_[state].kind != Kind::All) return states_[state].shortest;
+    uint32_t sum = 0;
+    for (Id part : lists_[shapes_[state].a]) sum = add_lengths(sum, states_[part].shortest);
+    return sum;
+  };
   Interner<Id> visited;
   std::vector<Id> parents{kNone};
   MinQueue<IdPair> queue;
@@ -69,7 +77,7 @@ bool Arena::search_for_match(Id start) {
       }
       if (const auto [index, is_new] = visited.insert(next); is_new) {
         parents.push_back(at);
-        queue.push({states_[next].shortest, index});
+        queue.push({work_left(next), index});
       }
     }
     check_budget(visited.size());

@@ -34,6 +34,8 @@ std::vector<std::string> without_special(std::vector<std::string> tokens, const 
   return tokens;
 }
 
+}  // namespace
+
 std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens) {
   std::vector<Suffix> whole;
   for (Id token = 0; token < tokens.size(); ++token) {
@@ -41,8 +43,6 @@ std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens) {
   }
   return whole;
 }
-
-}  // namespace
 
 Trie::Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members)
     : nodes{{kNone, 0, 0, 0, size32(members)}}, labels{0}, suffixes(std::move(members)), tokens_(tokens) {

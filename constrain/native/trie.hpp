@@ -20,6 +20,9 @@ struct Suffix {
   auto operator<=>(const Suffix&) const = default;
 };
 
+// All but the empty ones.
+std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens);
+
 class Trie {
  public:
   // The children of a node are adjacent. Its subtree holds the suffixes [begin, end); those before `own_end`

@@ -1,6 +1,7 @@
 """Seeded random grammar trees over the letters a, b and c."""
 
 from constrain.grammar import nodes
+from tests.matching.oracle import all_strings
 
 
 def word(rng, shortest=0, longest=3):
@@ -66,6 +67,20 @@ def recursive_grammar(rng):
     for rule in rules:
         rule.body = nodes.Choice(tuple(grammar(rng, rng.randint(0, 2), False, rules) for _ in range(2)))
     return rules[0]
+
+
+def many_members(rng):
+    """Enough keys for the parser to scan them as one terminal, and few at a time. Some begin others."""
+    names = rng.sample([name + end for name in all_strings(b"ab", 5) for end in (b"", b"c")], 80)
+    values = [nodes.EMPTY, nodes.Literal(b"ca"), nodes.Literal(b"cbb"), nodes.Literal(b"c")]
+    required = rng.choice([None, 70, 79])
+    named = tuple(
+        nodes.NamedMember(name, rng.choice(values), required=index == required, needs=())
+        for index, name in enumerate(names)
+    )
+    other = nodes.OtherMember(nodes.Options((b"cbc", b"cac", names[0])), nodes.EMPTY, required=False)
+    opener, others = rng.choice([nodes.EMPTY, nodes.Literal(b"b")]), rng.choice([(), (other,)])
+    return nodes.Members(named, others, opener, nodes.Literal(b","), rng.random() < 0.5, rng.randint(0, 2), 2)
 
 
 def members(rng):

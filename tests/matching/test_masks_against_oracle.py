@@ -108,6 +108,15 @@ def test_members(seed):
         check_finite_grammar(*case, shortest=False)
 
 
+def test_many_members():
+    def build(rng):
+        return nodes.Sequence((random_grammars.many_members(rng), nodes.Literal(b"cc")))
+
+    for grammar, texts, rng in finite_cases(build, 0, 5):
+        for _ in range(3):
+            check_finite_grammar(grammar, texts, rng)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_recursive_grammars(seed):
     """An endless language is written out to a length. A mask must hold what that shows to be viable, and

@@ -296,12 +296,25 @@ def test_deep_nesting_and_long_right_recursion_stay_within_the_ambiguity_limit(m
 
 
 def test_terminals_that_overlap_keep_few_parses_alive(monkeypatch):
-    """`a` is either terminal, so the ways to read the text double with each byte; the places in the rule do not."""
+    """`a` is either terminal, so the readings double with each byte; the places in the rule do not."""
     monkeypatch.setattr(limits, "ambiguity", 1000)
     first, second = pattern("[ab]"), pattern("[ac]")
     either = [Choice((Sequence((first,)), Sequence((second,)))) for _ in range(31)]
     tail = Rule("tail", Sequence((Repeat(either[0]), first, *either[1:])))
     assert accepts(Sequence((tail, Literal(b"."), tail, Literal(b"."))), b"a" * 60 + b"." + b"a" * 31 + b".")
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_many_optional_members_take_little_memory(monkeypatch, ordered):
+    monkeypatch.setattr(limits, "grammar_bytes", 16 << 20)
+    keys = [b"%d:" % (number * 7919) for number in range(1000)]
+    named = tuple(nodes.NamedMember(key, nodes.Marked(Literal(b"x"), key), False, ()) for key in keys)
+    matcher = Matcher(Vocabulary(BYTES), nodes.Members(named, (), nodes.EMPTY, Literal(b","), ordered))
+    assert matcher.accept_bytes(b"x,".join(keys[:-1]) + b"x")
+    assert matcher.viable_length(b"," + keys[1]) <= len(keys[1])
+    assert matcher.accept_bytes(b"," + keys[-1] + b"x")
+    assert matcher.must_end
+    assert [span.node.label for span in matcher.spans()] == keys
 
 
 def test_a_runaway_grammar_harms_no_other(monkeypatch):

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-NATIVE := $(wildcard constrain/native/*.cpp constrain/native/*.hpp)
+NATIVE := $(wildcard constrain/native/*.[ch]pp constrain/backends/exact/native/*.[ch]pp)
 TORCH ?= torch==2.13.0
 
 .PHONY: install demo test lint format sanitize sanitize-threads bench clean
@@ -65,7 +65,8 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m bench.masks $(MASKBENCH) --plot out/mask-times.png
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --cold
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --vocabulary llama4
-	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 150 --engines constrain llguidance xgrammar xgrammar-dynamic
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 500 --largest 10000 --engines constrain llguidance xgrammar-dynamic
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 100 --largest 10000 --engines constrain llguidance xgrammar
 	$(BIN)/python -m bench.grammar_masks
 	PYTHONPATH=$(VENV)/guidance $(BIN)/python -m bench.end_to_end
 

@@ -5,7 +5,7 @@ either raises `Refused`. Every engine gets free whitespace and one thread.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,6 +86,10 @@ class LLGuidance:
         if matcher.is_error():
             raise Refused(matcher.get_error())
         return Cursor(partial(matcher.unsafe_compute_mask_ptr, *self._buffer), matcher.consume_token)
+
+    def accepted(self, grammar: str, texts: Iterable[list[int]]) -> list[list[int]]:
+        matcher = self._matcher_type(self._tokenizer, grammar, log_level=0)
+        return [tokens for tokens in texts if matcher.deep_copy().consume_tokens(tokens)]
 
 
 class XGrammar:

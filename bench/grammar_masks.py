@@ -9,13 +9,17 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import constrain
 from bench.engines import Constrain, LLGuidance
+from bench.plain_lark import plain_lark
 from bench.timing import print_table, time_grammar
 from bench.vocabularies import NAMES, Tokenizer, load_tokenizer
 from constrain import grammars
+
+_READ_BY_PEER = ("arithmetic", "json")
 
 
 class Workload(NamedTuple):
@@ -78,18 +82,25 @@ def shipped_grammars(rng: random.Random, tokenizer: Tokenizer) -> Iterator[Workl
         source = grammars.source(name, **samples.parameters)
         grammar = constrain.lark(source)
         texts = samples.accept + [wander(common, grammar, rng) for _ in range(40)]
-        yield Workload(f"Lark: {name}", lambda source=source: constrain.lark(source), source, texts)
+        for_peer = source if name in _READ_BY_PEER else plain_lark(source)
+        yield Workload(f"Lark: {name}", lambda source=source: constrain.lark(source), for_peer, texts)
 
 
 def compare(workload: Workload, tokenizer: Tokenizer, peer: LLGuidance) -> list[str | float]:
-    texts = [tokenizer.encode(text) for text in workload.texts]
+    build_for_peer = partial(peer.compile_lark, workload.lark_for_peer)
+    # llguidance never backs up to end a terminal earlier, and so rejects a few valid texts.
+    texts = peer.accepted(build_for_peer(), map(tokenizer.encode, workload.texts))
     ours = time_grammar(Constrain(tokenizer), workload.build, texts)
-    if ours is None:
-        raise AssertionError(f"constrain rejects a text of {workload.title}")
-    theirs = time_grammar(peer, lambda: peer.compile_lark(workload.lark_for_peer), texts)
-    row: list[str | float] = [workload.title, f"{len(ours.masks):,}"]
+    theirs = time_grammar(peer, build_for_peer, texts)
+    if ours is None or theirs is None or not texts:
+        raise AssertionError(f"an engine rejects the texts of {workload.title}")
+    row: list[str | float] = [
+        workload.title,
+        f"{len(texts)} of {len(workload.texts)}",
+        f"{len(ours.masks):,}",
+    ]
     for column in (0, 1, 3):
-        row += [ours.figures()[column], theirs.figures()[column] if theirs else "fails"]
+        row += [ours.figures()[column], theirs.figures()[column]]
     return row
 
 
@@ -105,7 +116,17 @@ def main() -> None:
         *substrings(rng, words),
         *shipped_grammars(rng, tokenizer),
     ]
-    headings = ["Grammar", "Masks", "Mean", "llguidance", "p50", "llguidance", "First mask", "llguidance"]
+    headings = [
+        "Grammar",
+        "Texts",
+        "Masks",
+        "Mean",
+        "llguidance",
+        "p50",
+        "llguidance",
+        "First mask",
+        "llguidance",
+    ]
     print_table("Microseconds", headings, [compare(workload, tokenizer, peer) for workload in workloads])
 
 

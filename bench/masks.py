@@ -87,11 +87,18 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=["constrain", "llguidance"])
     parser.add_argument("--vocabulary", choices=NAMES, default="llama3")
     parser.add_argument("--sample", type=int, help="use this many schemas, drawn with a fixed seed")
+    parser.add_argument(
+        "--largest",
+        type=int,
+        help="leave out schemas of more characters; xgrammar takes minutes to compile some",
+    )
     parser.add_argument("--cold", action="store_true", help="set the vocabulary up again every 100 schemas")
     parser.add_argument("--plot", type=Path, help="write the distribution of mask times to this PNG file")
     arguments = parser.parse_args()
 
     cases = read_cases(arguments.maskbench)
+    if arguments.largest:
+        cases = [case for case in cases if len(json.dumps(case["schema"])) <= arguments.largest]
     cases = random.Random(0).sample(cases, min(arguments.sample or len(cases), len(cases)))
     tokenizer = load_tokenizer(arguments.vocabulary)
     warnings.simplefilter("ignore")

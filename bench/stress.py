@@ -1,7 +1,8 @@
 """Extreme grammars and texts with the Llama 3 vocabulary, each in a process of its own under a cap.
 
 A case compiles its grammar, then fills a mask and accepts a token all the way through a valid text. It runs
-at a tenth of its size too, to show how time and memory grow. The exit status is 1 if any case fails.
+at a tenth of its size and at ten times too, to show how time and memory grow. The exit status is 1 if any case
+fails; at ten times, a refusal that names a limit is no failure.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import psutil
 import constrain
 from bench.timing import print_table
 from bench.vocabularies import Tokenizer, load_tokenizer
-from constrain import Grammar, Matcher, Vocabulary
+from constrain import Grammar, LimitError, Matcher, Vocabulary
 
 MEMORY_CAP = 4 << 30
 SECONDS_CAP = 60
@@ -119,12 +120,16 @@ def measure(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary, results: Con
     build, text = job
     tokens = tokenizer.encode(text)
     before, started = megabytes(), time.process_time()
-    matcher = follow(vocabulary, build(), tokens)
-    results.send([f"{time.process_time() - started:.2f}", f"{megabytes() - before:.0f}"])
+    try:
+        matcher = follow(vocabulary, build(), tokens)
+    except LimitError:
+        results.send("refused")
+        return
+    results.send(f"{time.process_time() - started:.2f} s, {megabytes() - before:.0f} MB")
     del matcher
 
 
-def capped(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
+def capped(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary) -> str:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(
         target=measure, args=(job, tokenizer, vocabulary, sender)
@@ -132,7 +137,7 @@ def capped(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
     process.start()
     process.join(SECONDS_CAP)
     process.kill()
-    return list(receiver.recv()) if receiver.poll() else ["failed", "failed"]
+    return str(receiver.recv()) if receiver.poll() else "failed"
 
 
 def soak(tokenizer: Tokenizer, count: int) -> None:
@@ -159,22 +164,16 @@ def main() -> int:
     arguments = parser.parse_args()
     tokenizer = load_tokenizer()
     vocabulary = Vocabulary(tokenizer.tokens, [tokenizer.eos_id], tokenizer.special_ids)
-    rows = [
-        [
-            title.format(size),
-            *capped(job(size), tokenizer, vocabulary),
-            *capped(job(size // 10), tokenizer, vocabulary),
-        ]
-        for title, (job, size) in CASES.items()
-    ]
-    print_table(
-        "CPU seconds, and growth in MB",
-        ["Case", "Seconds", "MB", "Seconds at a tenth", "MB at a tenth"],
-        rows,
-    )
+    rows = []
+    for title, (job, size) in CASES.items():
+        # Imports and Unicode tables are paid once, and would hide how the rest grows.
+        job(10)[0]()
+        scaled = [capped(job(each), tokenizer, vocabulary) for each in (size // 10, size, size * 10)]
+        rows.append([title.format(size), *scaled])
+    print_table("CPU time, and growth of the process", ["Case", "A tenth", "This size", "Ten times"], rows)
     if arguments.soak:
         soak(tokenizer, arguments.soak)
-    return any("failed" in row for row in rows)
+    return any("failed" in row or "refused" in row[:-1] for row in rows)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def _attached(ray: Any, address: str) -> Iterator[None]:
             ray.init(address=address, logging_level="warning")
     except Exception as error:  # Ray has no one kind of error for a cluster that does not come up.
         action = "start a local Ray" if address == LOCAL else f"reach Ray at {address}"
-        raise UsageError(f"cannot {action}: {_first_line(error)}") from None
+        raise UsageError(f"cannot {action}: {_gist(error)}") from None
     try:
         yield
     finally:
@@ -102,7 +102,10 @@ def _spread(
     waiting = deque((task, 0) for task in islice(tasks, 1))
 
     def hire(deaths: int) -> None:
-        member = actor.remote(worker)
+        try:
+            member = actor.remote(worker)
+        except TypeError:
+            raise UsageError("with ray, model must be a name or a function that can be pickled") from None
         calls[member.ready.remote()] = member, None, deaths
 
     try:
@@ -116,7 +119,7 @@ def _spread(
             except ray.exceptions.RayError as error:
                 ray.kill(member)
                 if deaths == _RETRIES:
-                    raise ModelError(f"its Ray workers failed: {_first_line(error)}") from None
+                    raise ModelError(f"its Ray workers failed: {_gist(error)}") from None
                 hire(0 if task else deaths + 1)
                 waiting += [(task, deaths + 1)] if task else []
                 answer = None
@@ -135,5 +138,7 @@ def _spread(
             ray.kill(member)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _gist(error: Exception) -> str:
+    """Ray says what happened on the first line, and why on the last."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(line[:200] for line in dict.fromkeys([lines[0], lines[-1]]))

@@ -11,6 +11,8 @@ from constrain.audit.records import (
     Cause,
     Figures,
     NoiseFloor,
+    Observation,
+    Observations,
     Rate,
     Result,
     Run,
@@ -26,6 +28,8 @@ def add_up(results: Iterable[Result], reference: str) -> dict[str, Figures]:
         base = result.runs.get(reference)
         for name, run in result.runs.items():
             tallies[name].add(run)
+            if run.observed:
+                tallies[name].observe(result.case.id, run.observed)
             if name != reference and base and not base.error and not run.error:
                 tallies[name].compare(run, base)
     return {name: tally.figures() for name, tally in tallies.items()}
@@ -37,6 +41,7 @@ class _Tally:
         self._totals: Counter[str] = Counter()
         self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._first_error: str | None = None
+        self._observed = Observations()
 
     def _count(self, name: str, happened: bool | None) -> None:
         if happened is not None:
@@ -62,6 +67,7 @@ class _Tally:
         self._count("free right", run.free_right)
         self._count("agrees", None if run.free_answer is None else run.free_answer == run.answer)
         self._counts.update(run.causes)
+        self._count("untimed", bool(run.generation_seconds) and not run.constrained_seconds)
         self._keep(
             generation=run.generation_seconds,
             constrained=run.constrained_seconds,
@@ -74,6 +80,15 @@ class _Tally:
             if step.noise and not step.forced:
                 self._keep(shift=step.noise.shift, noise_kl=step.noise.kl)
                 self._count("noise flip", step.noise.flipped)
+
+    def observe(self, case: str, observation: Observation) -> None:
+        seen = self._observed
+        seen.total += 1
+        if not observation.agrees:
+            seen.differing += 1
+            seen.example = seen.example or f"{case}: {observation.detail}"
+        if observation.cause:
+            seen.causes[observation.cause] = seen.causes.get(observation.cause, 0) + 1
 
     def compare(self, run: Run, base: Run) -> None:
         self._count("changed", run.answer != base.answer)
@@ -105,8 +120,10 @@ class _Tally:
             margin=self._spread("margin"),
             noise=NoiseFloor(shift=shift, kl=kl, flips=self._rate("noise flip")) if shift and kl else None,
             against=self._against() if self._totals["changed"] else None,
+            observed=self._observed if self._observed.total else None,
             generation_seconds=sum(self._values["generation"]),
-            constrained_seconds=sum(self._values["constrained"]),
+            # A resumed audit may hold runs that were saved without this time.
+            constrained_seconds=0 if self._counts["untimed"] else sum(self._values["constrained"]),
             audit_seconds=sum(self._values["audit"]),
             probe_seconds=sum(self._values["probes"]),
         )

@@ -16,7 +16,7 @@ def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
         return None
     if (normal := _normalised(backend, wanted)) not in _spellings(wanted, b""):
         # This tokenizer itself rewrites the text: it composes accents, or moves spaces round special tokens.
-        wanted, read = (b"".join(each.split()) for each in (normal, _normalised(backend, read)))
+        wanted, read = _squeezed(normal), _squeezed(_normalised(backend, read))
         if read in (wanted, start + wanted):
             return None
     left = min(_left_over(each, read) for each in _spellings(wanted, start))
@@ -29,6 +29,11 @@ def _left_over(wanted: bytes, read: bytes) -> int:
     """How many bytes of `wanted` lie after the start that it shares with `read`."""
     shared = takewhile(bool, map(operator.eq, wanted, read))
     return len(wanted) - sum(shared)
+
+
+def _squeezed(text: bytes) -> bytes:
+    """With no whitespace but that at its end."""
+    return b"".join(text.split()) + text[len(text.rstrip()) :]
 
 
 def _spellings(text: bytes, start: bytes) -> list[bytes]:

@@ -233,6 +233,16 @@ class Against(Record):
 MARGIN_EDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
 
 
+class Observations(Record):
+    """The cases with another engine's output."""
+
+    total: Count = 0
+    differing: Count = 0
+    causes: dict[Cause, Count] = {}
+    example: str = ""
+    """The first that differs: its id and its explanation."""
+
+
 class Figures(Record):
     """What one precision did over all cases."""
 
@@ -254,6 +264,7 @@ class Figures(Record):
     margin: Spread | None
     noise: NoiseFloor | None
     against: Against | None
+    observed: Observations | None = None
     generation_seconds: Number
     constrained_seconds: Number = 0
     audit_seconds: Number

@@ -1,11 +1,13 @@
 """Each cause is planted and must be named, and clean runs must raise nothing."""
 
+import itertools
 import math
 
 import pytest
 
 from constrain.audit import Case, suite
 from constrain.audit.examination import examine
+from constrain.audit.prompts import check_prompt
 from constrain.audit.records import Settings
 from constrain.audit.trails import Trail
 from constrain.backends.mock import MockBackend
@@ -15,6 +17,7 @@ from constrain.decoding.output import Output
 from constrain.decoding.sampling import Sampler
 from constrain.matching import Matcher
 from tests.audit.helpers import PET, PETS, found, run, scripted
+from tests.backends.test_tokenizers import toy_sentencepiece, wrapped
 
 
 def plant_mask(monkeypatch, token):
@@ -293,3 +296,28 @@ def test_a_context_that_loses_a_message(monkeypatch):
     assert "boundary" not in run(MockBackend(), case).causes
     monkeypatch.setattr(Context, "chat", lambda self, messages: chat(self, messages[1:]))
     assert found(run(MockBackend(), case))[0] == ("boundary", "fault")
+
+
+@pytest.mark.parametrize("style", ["Prepend", "Metaspace"])
+@pytest.mark.parametrize("text", ["sun fox ", " fox", "<s>sun</s>fox \n", "ﬁ e\u0301 fox"])
+def test_a_tokenizer_that_respells_the_prompt_raises_no_alarm_and_hides_no_loss(style, text):
+    tokenizer, vocabulary = wrapped(toy_sentencepiece(style))
+    model = MockBackend(tokens=vocabulary.tokens, special_tokens=["<unk>"], eos="</s>", chat_template=None)
+    model.tokenizer = tokenizer
+    for context in (Context(model).append(text, special=True), Context(model).append(text)):
+        assert check_prompt(model, context.ids, text) is None
+        assert check_prompt(model, context.ids, text + " ")
+        assert check_prompt(model, context.ids, "x" + text)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"lark": "start: /[ab]+/"}, {"regex": "[ab]*"}, {"select": ["a", "ab", "abb", "b", "ba"]}],
+)
+def test_any_valid_observed_output_is_explained(constraint):
+    for prompt, observed in itertools.product(["x", "Go: ", "a"], ["a", "ab", "abb", "b", "ba"]):
+        result = run(
+            MockBackend(), Case(prompt=prompt, observed=observed, **constraint), max_tokens=4, probes=0
+        )
+        assert result.observed.agrees == (result.answer == observed)
+        assert result.observed.cause != "mask"

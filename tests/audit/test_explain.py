@@ -2,7 +2,7 @@
 
 import pytest
 
-from constrain import gen, json, models, select
+from constrain import gen, json, models, select, user
 from tests.audit.helpers import PETS
 from tests.audit.test_causes import plant_mask
 
@@ -70,6 +70,9 @@ def test_it_names_a_planted_fault(monkeypatch):
     ],
 )
 def test_no_feature_of_the_loop_raises_a_false_alarm(grammar):
-    for prompt in ["a", "Say: ", "Then b"]:
-        explanation = (models.Mock() + prompt + grammar).explain("x")
+    lm = models.Mock()
+    with user():
+        turn = lm + "<|im_end|> " + grammar
+    for before in [lm + "a", lm + "Say: ", lm + "Then b", turn + "b" + grammar]:
+        explanation = (before + grammar).explain("x")
         assert {flag.kind for flag in explanation.flags} <= {"note"}, explanation

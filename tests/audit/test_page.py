@@ -63,6 +63,7 @@ def test_filters_and_the_step_view(browser, folder):
     tokens = [token for step in first_steps for token in (step.free_top, step.top_valid, step.pick)]
     shown = browser.evaluate(f"[...{cells}].map(cell => cell.parentNode.title)")
     assert shown == [f"token {token.id}" for token in tokens]
+    assert browser.choose("show", "disputed") == "1 of 21 cases"
     assert browser.choose("show", "fault") == "0 of 21 cases"
 
 

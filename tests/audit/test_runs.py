@@ -351,6 +351,12 @@ def test_with_no_labels_the_verdict_still_says_when_cases_are_too_few(tmp_path):
     assert "too few cases" in findings(overview)[1]
 
 
+def test_the_verdict_explains_observed_outputs(tmp_path):
+    cases = [{"prompt": "Pet:", "select": list(PETS), "observed": seen} for seen in ("cat", "dog", "fox")]
+    [finding] = findings(audit(cases, leaning(0.6, 0.3), "p", out=tmp_path))
+    assert "differs in 2 of 3 cases (1 mask, 1 unexplained). case-002: At step 0" in finding
+
+
 def test_resuming_does_not_mix_two_models(tmp_path):
     weights = ["old"]
 

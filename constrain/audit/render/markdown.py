@@ -3,7 +3,7 @@
 import re
 
 from constrain.audit.records import Overview
-from constrain.audit.render.table import MOST_CHANGES, describe, sections
+from constrain.audit.render.table import listed_changes, sections
 from constrain.audit.render.verdict import findings, headline
 from constrain.audit.wording import printable
 
@@ -23,13 +23,8 @@ def markdown(overview: Overview) -> str:
     for heading, rows in sections(overview).items():
         lines.append(_row(f"**{_plain(heading)}**", [""] * len(overview.precisions)))
         lines += [_row(label, cells) for label, cells in rows]
-    if overview.baseline:
-        changes = overview.baseline.changes
-        listed = [*map(describe, changes[:MOST_CHANGES]), *overview.baseline.notes]
-        if len(changes) > MOST_CHANGES:
-            listed.append(f"{len(changes) - MOST_CHANGES:,} more changes are in report.html")
-        if listed:
-            lines += ["", "**Changes from the baseline**", "", *(f"- {_plain(item)}" for item in listed)]
+    if overview.baseline and (listed := listed_changes(overview.baseline)):
+        lines += ["", "**Changes from the baseline**", "", *(f"- {_plain(item)}" for item in listed)]
     return "\n".join(lines) + "\n"
 
 

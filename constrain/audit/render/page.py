@@ -64,7 +64,8 @@ def _line(result: Result, names: list[str], *, moved: bool) -> Markup:
     margins = [
         step.margin for run in runs for step in run.steps if step.margin is not None and not step.forced
     ]
-    row = [case.id, prompt, case.expected, answers, _rounded(min(margins, default=None)), moved]
+    disputed = any(run.observed and not run.observed.agrees for run in runs)
+    row = [case.id, prompt, case.expected, answers, _rounded(min(margins, default=None)), moved, disputed]
     constraint = case.model_dump()[case.kind]
     detail = {
         "kind": case.kind,

@@ -17,7 +17,7 @@ let opened = null;
 
 function readCase(line, index) {
   const tab = line.indexOf("\t");
-  const [id, prompt, expected, rawRuns, margin, moved] = JSON.parse(line.slice(0, tab));
+  const [id, prompt, expected, rawRuns, margin, moved, disputed] = JSON.parse(line.slice(0, tab));
   const runs = rawRuns.map(([answer, right, causes, error]) => ({ answer, right, causes, error }));
   const kinds = runs.flatMap((run) => (run.error ? ["fault"] : Object.values(run.causes)));
   const wrong = runs.some((run) => run.right === false);
@@ -28,9 +28,10 @@ function readCase(line, index) {
     fault: kinds.includes("fault"),
     wrong,
     moved,
+    disputed,
     ...Object.assign({}, ...runs.map((run) => run.causes)),
   };
-  const gravity = kinds.reduce((sum, kind) => sum + WEIGHTS[kind], 20 * moved + 10 * marks.changed + 5 * !!marks.lost);
+  const gravity = kinds.reduce((sum, kind) => sum + WEIGHTS[kind], 20 * (moved + disputed) + 10 * marks.changed + 5 * !!marks.lost);
   const words = [id, prompt, expected, ...runs.map((run) => run.answer)].join("\n").toLowerCase();
   return { index, id, prompt, expected, runs, margin, marks, gravity, words, rest: line.slice(tab + 1) };
 }

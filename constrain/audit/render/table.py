@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from constrain.audit.records import Against, Change, Figures, Overview, Precision, Rate, Spread
+from constrain.audit.records import Against, Baseline, Change, Figures, Overview, Precision, Rate, Spread
 from constrain.audit.wording import interval, nats, percent
 
 MOST_CHANGES = 20
@@ -25,6 +25,14 @@ def sections(overview: Overview) -> dict[str, Rows]:
 def describe(change: Change) -> str:
     place = change.precision if change.case is None else f"{change.case} at {change.precision}"
     return f"{change.kind}: {place}: {change.detail}"
+
+
+def listed_changes(baseline: Baseline) -> list[str]:
+    """The first changes, how many are left out, and the notes."""
+    listed = [describe(change) for change in baseline.changes[:MOST_CHANGES]]
+    if more := len(baseline.changes) - len(listed):
+        listed.append(f"{more:,} more in report.html")
+    return listed + baseline.notes
 
 
 def _headings(reference: str) -> list[str]:

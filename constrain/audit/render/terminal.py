@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from constrain.audit.records import Flag, Overview, Step, Token
-from constrain.audit.render.table import MOST_CHANGES, describe, sections
+from constrain.audit.render.table import listed_changes, sections
 from constrain.audit.render.verdict import findings, headline
 from constrain.audit.wording import nats, percent, printable, quoted
 
@@ -23,8 +23,7 @@ def summary(overview: Overview) -> RenderableType:
             table.add_row(*map(Text, [f"  {label}", *cells]))
     lines = findings(overview)
     if overview.baseline:
-        listed = [*map(describe, overview.baseline.changes[:MOST_CHANGES]), *overview.baseline.notes]
-        lines += [f"  {item}" for item in listed]
+        lines += [f"  {item}" for item in listed_changes(overview.baseline)]
     verdict = Text(headline(overview), "bold green" if overview.passed else "bold red")
     return Group(table, Text(), verdict, *(Text(printable(line)) for line in lines))
 

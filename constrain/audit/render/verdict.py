@@ -1,7 +1,16 @@
 """The findings of a report in plain words."""
 
 from constrain.audit.precisions import is_gguf
-from constrain.audit.records import Against, Baseline, Cause, Difference, Figures, Overview, Precision
+from constrain.audit.records import (
+    Against,
+    Baseline,
+    Cause,
+    Difference,
+    Figures,
+    Observations,
+    Overview,
+    Precision,
+)
 from constrain.audit.statistics import SIGNIFICANT
 from constrain.audit.wording import counted, interval, nats, percent
 
@@ -46,7 +55,20 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
         sentences.append(
             f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
         )
-    return sentences + _engine(name, figures, exact=bool(precision.model and precision.model.exact))
+    sentences += _engine(name, figures, exact=bool(precision.model and precision.model.exact))
+    return [*sentences, _observed(figures.observed)] if figures.observed else sentences
+
+
+def _observed(seen: Observations) -> str:
+    if not seen.differing:
+        return f"It gives the observed output in {'all ' * (seen.total > 1)}{counted(seen.total, 'case')}."
+    named = [f"{count:,} {cause}" for cause, count in seen.causes.items()]
+    if unexplained := seen.differing - sum(seen.causes.values()):
+        named.append(f"{unexplained:,} unexplained")
+    return (
+        f"The observed output differs in {seen.differing:,} of {counted(seen.total, 'case')} "
+        f"({', '.join(named)}). {seen.example}"
+    )
 
 
 def _against(name: str, against: Against, reference: str) -> list[str]:

@@ -1,8 +1,8 @@
 """Extreme grammars and texts with the Llama 3 vocabulary, each in a process of its own under a cap.
 
 A case compiles its grammar, then fills a mask and accepts a token all the way through a valid text. It runs
-at a tenth of its size and at ten times too, to show how time and memory grow. The exit status is 1 if any case
-fails; at ten times, a refusal that names a limit is no failure.
+at a tenth of its size and at ten times too, to show how time and memory grow. The exit status is 1 if any
+case fails; at ten times, a refusal that names a limit is no failure.
 """
 
 import argparse

@@ -53,7 +53,7 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 sanitize: $(VENV)/.dev
-	tests/sanitize.sh $(BIN) address,undefined tests/matching
+	tests/sanitize.sh $(BIN) address,undefined tests/matching tests/exact/test_native.py
 
 sanitize-threads: $(VENV)/.dev
 	tests/sanitize.sh $(BIN) thread tests/matching -k threads

@@ -1,10 +1,13 @@
 """The matcher's interface: special tokens, EOS, odd vocabularies, bad arguments and limits."""
 
 import os
+import random
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -368,6 +371,29 @@ def test_caches_stay_within_their_budget():
         assert allowed(matcher)
         sizes.append(vocabulary.cache_info().size_in_bytes)
     assert budget / 2 < max(sizes) < 1.5 * budget
+
+
+def test_threads_share_a_grammar():
+    """Its parser, predictions and tree of keys are all built on demand, by whichever thread is first."""
+    keys = [key + b":" for key in all_strings(b"abc", 4)]
+    value = Rule("value")
+    named = tuple(nodes.NamedMember(key, value, False, ()) for key in keys)
+    members = nodes.Members(named, (), nodes.EMPTY, Literal(b","), False)
+    value.body = Choice((pattern("[ab]+"), Sequence((Literal(b"("), members, Literal(b")")))))
+    tokens = all_strings(b"abc:,()", 2)
+
+    def walk(vocabulary, seed):
+        matcher, rng, masks = Matcher(vocabulary, value), random.Random(seed), []
+        matcher.accept_bytes(b"(a:(")
+        while len(masks) < 40 and (mask := allowed(matcher)):
+            masks.append((mask, matcher.completion()))
+            Matcher.fill_masks([matcher, matcher.fork()], np.stack([vocabulary.new_mask()] * 2))
+            matcher.accept(rng.choice(sorted(mask)))
+        return masks
+
+    with ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(partial(walk, Vocabulary(tokens)), range(8)))
+    assert together == [walk(Vocabulary(tokens), seed) for seed in range(8)]
 
 
 def test_threads_share_a_vocabulary():

@@ -17,7 +17,7 @@ from constrain.schema.objects import ANY_OBJECT, KeyRule, ObjectShape
 from constrain.schema.overlap import (
     MOST_EXCEPTIONS,
     MOST_RIVALS_IN_DEPTH,
-    Omitted,
+    UnsureKeys,
     is_tangled,
     plainest,
     untangled,
@@ -55,7 +55,7 @@ class Algebra:
         self._known: dict[tuple[Shape, Term], Shapes] = {}
         self._empty: dict[Term, bool] = {TRUE: False, FALSE: True}
         self._complements: dict[Shape, Shapes] = {}
-        self._name_rules: dict[Names, Leaf] = {}
+        self._known_names: dict[Names, tuple[Leaf, Leaf]] = {}
         self._open: set[Source] = set()
         self._probes = 0
 
@@ -68,6 +68,10 @@ class Algebra:
         if type(body) is All and body.parts and type(body.parts[0]) is Leaf:
             kinds = body.parts[0].shapes
         return [shape for kind in kinds for shape in self.within(WHOLE_KINDS[kind], term)]
+
+    def sure_shapes(self, term: Term) -> list[Shape]:
+        """The values of `term` that may be written."""
+        return [shape for shape in self.shapes(term) if not shape.unsure]
 
     def is_empty(self, term: Term) -> bool:
         """True only if `term` surely allows nothing. What lies deep, the engine prunes."""
@@ -85,7 +89,7 @@ class Algebra:
 
     def within(self, shape: Shape, term: Term) -> Shapes:
         """The values of `shape` that `term` allows."""
-        if term is TRUE or term is IGNORED or type(shape) is Omitted:
+        if term is TRUE or term is IGNORED or shape.kind == "omitted":
             return (shape,)
         if type(term) is Leaf and (shape.kind not in term.shapes or shape is WHOLE_KINDS[shape.kind]):
             return term.shapes.get(shape.kind, ())
@@ -106,7 +110,7 @@ class Algebra:
         if type(term) is One:
             return self._one(shape, term)
         if type(term) is Names:
-            return self.within(shape, self._name_rule(term)) if shape.kind == "object" else (shape,)
+            return self._between(shape, *self._name_rules(term)) if shape.kind == "object" else (shape,)
         return self._outside(shape, negate(term))
 
     def _read(self, shape: Shape, source: Source) -> Shapes:
@@ -132,12 +136,15 @@ class Algebra:
             self.effort.spend(len(possible) ** 2 // 2)
             return self._some(shape, [All(map(negate, possible)), *map(All, combinations(possible, 2))])
         if type(term) is Names:
-            return self.within(shape, negate(self._name_rule(term))) if shape.kind == "object" else ()
+            if shape.kind != "object":
+                return ()
+            strict, generous = self._name_rules(term)
+            return self._between(shape, negate(generous), negate(strict))
         assert type(term) is Leaf
-        rest: Shapes = (shape,)
-        for excluded in term.shapes[shape.kind]:
-            rest = _union([found for kept in rest for found in self._without(kept, excluded)])
-        return rest
+        return self.effort.multiply([shape], term.shapes[shape.kind], self._each_without)
+
+    def _each_without(self, shapes: Shapes, excluded: Shape) -> Shapes:
+        return _union([found for shape in shapes for found in self._without(shape, excluded)])
 
     def _without(self, shape: Shape, excluded: Shape) -> Shapes:
         if not self._meet(shape, [excluded]):
@@ -155,18 +162,18 @@ class Algebra:
         found: list[Shape] = []
         for other in others:
             met = shape.meet(other, self.is_empty)
-            self.effort.spend(len(met))
+            self.effort.spend(sum(each.weight() for each in met))
             found += met
         return _union(found)
 
     def _all(self, shapes: Shapes, terms: Iterable[Term]) -> Shapes:
-        for term in terms:
-            if len(shapes) == 1:
-                shapes = self.within(shapes[0], term)
-            else:
-                self.effort.spend(len(shapes))
-                shapes = _union([found for shape in shapes for found in self.within(shape, term)])
-        return shapes
+        return self.effort.multiply(shapes, list(terms), self._each_within)
+
+    def _each_within(self, shapes: Shapes, term: Term) -> Shapes:
+        if len(shapes) == 1:
+            return self.within(shapes[0], term)
+        self.effort.spend(len(shapes))
+        return _union([found for shape in shapes for found in self.within(shape, term)])
 
     def _some(self, shape: Shape, terms: Iterable[Term]) -> Shapes:
         found: list[Shape] = []
@@ -183,6 +190,13 @@ class Algebra:
             return listed
         found: list[Shape] = []
         self.effort.spend(sum(len(allowed) for _, allowed in branches) ** 2 // 2 // _PAIRS_PER_ALTERNATIVE)
+
+        def alone(branch: tuple[Term, Shapes]) -> Shapes:
+            others = (each for each in branches if each is not branch)
+            near = [part for part, allowed in others if not self._are_apart(branch[1], allowed)]
+            return self._failing(branch[1], near, one.source)
+
+        self.effort.foresee(branches, alone)
         rivals: list[list[Term]] = [[] for _ in branches]
         for first, second in combinations(range(len(branches)), 2):
             if not self._are_apart(branches[first][1], branches[second][1]):
@@ -213,29 +227,35 @@ class Algebra:
             for second in seconds
         )
 
-    def _name_rule(self, term: Names) -> Leaf:
-        if term not in self._name_rules:
+    def _between(self, shape: Shape, sure: Term, possible: Term) -> Shapes:
+        found = self.within(shape, sure)
+        return [*found, UnsureKeys()] if possible is not sure and self.within(shape, possible) else found
+
+    def _name_rules(self, term: Names) -> tuple[Leaf, Leaf]:
+        """The objects whose keys surely obey `term`, and those whose keys may."""
+        if term not in self._known_names:
             outer, self._open = self._open, set()
             names = [name for name in self.within(ANY_STRING, term.names) if isinstance(name, StringShape)]
             self._open = outer
-            pattern = (
-                names[0].language() if len(names) == 1 else Choice(tuple(name.language() for name in names))
-            )
-            shape = (
-                ANY_OBJECT
-                if ANY_STRING in names
-                else ObjectShape({}, rules=(KeyRule((pattern,), False, FALSE),))
-            )
-            self._name_rules[term] = where_applicable(shape)
-        return self._name_rules[term]
+            sure = [name for name in names if not name.unsure]
+            strict = _with_keys(sure)
+            self._known_names[term] = strict, strict if sure == names else _with_keys(names)
+        return self._known_names[term]
+
+
+def _with_keys(names: list[StringShape]) -> Leaf:
+    if ANY_STRING in names:
+        return where_applicable(ANY_OBJECT)
+    pattern = names[0].language() if len(names) == 1 else Choice(tuple(name.language() for name in names))
+    return where_applicable(ObjectShape({}, rules=(KeyRule((pattern,), False, FALSE),)))
 
 
 def _union(shapes: list[Shape]) -> Shapes:
     if len(shapes) < 2:
         return shapes
-    omitted = [shape for shape in shapes if type(shape) is Omitted]
-    kept = [shape for shape in dict.fromkeys(shapes) if type(shape) is not Omitted]
-    return (type(kept[0]).merge(kept) if len(kept) > 1 else kept) + omitted[:1]
+    omitted = {type(shape): shape for shape in reversed(shapes) if shape.kind == "omitted"}
+    kept = [shape for shape in dict.fromkeys(shapes) if shape.kind != "omitted"]
+    return [*(type(kept[0]).merge(kept) if len(kept) > 1 else kept), *omitted.values()]
 
 
 def _listed_once(branches: list[Shapes]) -> Shapes | None:
@@ -243,7 +263,9 @@ def _listed_once(branches: list[Shapes]) -> Shapes | None:
     lists = [shape for shapes in branches for shape in shapes if isinstance(shape, StringShape | NumberShape)]
     if len(lists) != len(branches) or any(len(shapes) > 1 for shapes in branches):
         return None
-    if any(shape.options is None for shape in lists):
+    if any(shape.options is None or shape.unsure for shape in lists):
+        return None
+    if len({shape.bare for shape in lists if isinstance(shape, NumberShape)}) > 1:
         return None
     seen = Counter(option for shape in lists for option in shape.options or ())
     once: list[Any] = [

@@ -1,7 +1,7 @@
 """The standard formats, as ECMAScript patterns over whole strings.
 
-Where a format is not regular, or validators disagree about it, the pattern takes the texts that all of them
-take.
+Where a format is not regular, or validators disagree about it, one pattern takes the texts that all of them
+take, and a generous one those that any might. The second is what `not` and `oneOf` must keep clear of.
 """
 
 from functools import cache
@@ -124,10 +124,40 @@ def _patterns() -> dict[str, str]:
     }
 
 
-def format_pattern(name: str) -> Node | None:
-    """The texts of a format, or None if it is unknown and so only an annotation."""
-    pattern = _patterns().get(name)
-    return None if pattern is None else _tree(pattern)
+@cache
+def _generous_patterns() -> dict[str, str]:
+    date = f"({_DATE}|0000-({_DAY}|02-29))"
+    time = rf"{_MINUTE}:([0-5][0-9]|60)(\.[0-9]+)?([zZ]|[+-][0-9]{{2}}(:?[0-9]{{2}})?)"
+    letter = r"[a-zA-Z0-9\u0080-\u{10ffff}]"
+    label = f"{letter}+(-+{letter}+)*"
+    scheme, in_uri = "[a-zA-Z][a-zA-Z0-9+.-]*:", r"!#-;=?-\[\]_a-z~"
+    in_iri = in_uri + r"\u00a0-\u{10ffff}"
+    return {
+        "date": date,
+        "time": time,
+        "date-time": f"{date}[tT ]{time}",
+        "duration": "[+-]?[pP][0-9YMWDTHSymwdths.,:+-]+",
+        **dict.fromkeys(["email", "idn-email"], "[^@]*@[^]*"),
+        **dict.fromkeys(["hostname", "idn-hostname"], rf"{label}(\.{label})*\.?"),
+        "uri": f"{scheme}[{in_uri}]*",
+        "uri-reference": f"[{in_uri}]*",
+        "iri": f"{scheme}[{in_iri}]*",
+        "iri-reference": f"[{in_iri}]*",
+        "uri-template": r"([^{]|\{[^}]*\})*",
+        "relative-json-pointer": f"[0-9]+([+-][0-9]+)?(#|{_POINTER})",
+        "regex": "([^*+?)][^]*)?",
+        "uuid": f"(urn:uuid:)?{_uuid()}",
+    }
+
+
+def format_patterns(name: str) -> list[Node]:
+    """The texts that surely have a format and then, if they are more, those that may have it.
+
+    An unknown format has neither, and is only an annotation.
+    """
+    sure, generous = _patterns().get(name), _generous_patterns().get(name)
+    # Validators that are written in Python take a final line break.
+    return [_tree(pattern) for pattern in (sure, generous and rf"({generous})\n?") if pattern]
 
 
 @cache

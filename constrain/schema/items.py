@@ -1,12 +1,13 @@
 """Writes the inside of an array."""
 
 from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Many
 from dataclasses import replace
 
 from constrain.grammar.build import choice, repeat, sequence
 from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, Sequence
 from constrain.schema.algebra import Algebra
-from constrain.schema.arrays import ArrayShape
+from constrain.schema.arrays import ArrayShape, Count
 from constrain.schema.layout import Layout
 from constrain.schema.reader import Reader
 from constrain.schema.terms import FALSE, Term, both, lower_of, negate
@@ -14,6 +15,9 @@ from constrain.schema.unique import listed_arrays, unique_scalars
 
 _State = tuple[int, tuple[int, ...]]
 """The items so far, and how many of them each count has seen. Both stop where nothing changes."""
+
+_Step = tuple[Term, tuple[int, ...]]
+"""An item, and what the counts have seen after it."""
 
 
 def _horizon(shape: ArrayShape) -> int:
@@ -93,18 +97,23 @@ class Items:
         index, seen = state
         if index == shape.high:
             return
-        steps: list[tuple[Term, tuple[int, ...]]] = [(shape.item(index), ())]
-        for number, count in zip(seen, shape.counts, strict=True):
+
+        def split(steps: Many[_Step], tally: tuple[int, Count]) -> list[_Step]:
+            number, count = tally
             if index < count.start or (count.high is None and number == count.low):
-                steps = [(term, (*numbers, number)) for term, numbers in steps]
-                continue
+                return [(term, (*numbers, number)) for term, numbers in steps]
             # Without a maximum, an item that matches may go uncounted, which spares the negation.
             missed = [
                 (term if count.high is None else both(term, negate(count.term)), (*numbers, number))
                 for term, numbers in steps
             ]
             counted = [(both(term, count.term), (*numbers, number + 1)) for term, numbers in steps]
-            steps = missed if number == count.high else missed + counted
-            steps = [step for step in steps if not self._algebra.is_empty(step[0])]
-            self._algebra.effort.spend(len(steps))
-        yield from ((term, (min(index + 1, _horizon(shape)), numbers)) for term, numbers in steps)
+            found = missed if number == count.high else missed + counted
+            found = [step for step in found if not self._algebra.is_empty(step[0])]
+            self._algebra.effort.spend(len(found))
+            return found
+
+        first: _Step = shape.item(index), ()
+        steps = self._algebra.effort.multiply([first], list(zip(seen, shape.counts, strict=True)), split)
+        following = min(index + 1, _horizon(shape))
+        yield from ((term, (following, numbers)) for term, numbers in steps)

@@ -8,7 +8,7 @@ from constrain.errors import GrammarError
 from constrain.grammar.build import LARGEST_COUNT
 from constrain.grammar.nodes import Node
 from constrain.grammar.regex import read_ecmascript
-from constrain.schema.formats import format_pattern
+from constrain.schema.formats import format_patterns
 from constrain.schema.numbers import ANY_NUMBER, Bound, NumberShape, common_step
 from constrain.schema.numerals import TOO_FINE, is_enforceable
 from constrain.schema.strings import ANY_STRING, StringShape
@@ -90,11 +90,16 @@ def read_pattern(keyword: str, pattern: object) -> Node:
 def read_string(raw: Raw) -> tuple[Shape, ...]:
     low, high = read_counts(raw, "minLength", "maxLength")
     patterns = [read_pattern("pattern", raw["pattern"])] if "pattern" in raw else []
-    if isinstance(raw.get("format"), str) and (known := format_pattern(raw["format"])):
-        patterns.append(known)
-    if not low and high is None and not patterns:
-        return (ANY_STRING,)
-    return (StringShape(None, low, high, tuple(patterns)),) if high is None or low <= high else ()
+    if high is not None and low > high:
+        return ()
+    if isinstance(raw.get("format"), str) and (known := format_patterns(raw["format"])):
+        return tuple(
+            StringShape(None, low, high, (*patterns, pattern), unsure=index > 0)
+            for index, pattern in enumerate(known)
+        )
+    return (
+        StringShape(None, low, high, tuple(patterns)) if low or high is not None or patterns else ANY_STRING,
+    )
 
 
 def read_number(raw: Raw, widest: NumberShape) -> tuple[Shape, ...]:

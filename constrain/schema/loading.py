@@ -59,7 +59,7 @@ def value_reader(schema: object) -> Callable[[str], object]:
 
     from constrain.schema.python_types import adapter_of
 
-    adapter = adapter_of(schema)
+    adapter = deeply(lambda: adapter_of(schema), "the type")
 
     def read_instance(text: str) -> object:
         try:

@@ -1,6 +1,6 @@
 """Writes the inside of an object."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from constrain.grammar import automata
@@ -15,6 +15,7 @@ from constrain.schema.terms import FALSE, TRUE, Term, both
 _ANY_KEY = one_spelling(ANY_STRING)
 # A split searches two automata, which costs this many alternatives, and double for each pattern in them.
 _ALTERNATIVES_PER_SPLIT = 4
+_FEW_REGIONS = 50
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,9 @@ class _Region:
 
     def obeys(self, rule: KeyRule) -> bool:
         return rule.inside != self.matched.isdisjoint(rule.patterns)
+
+
+_Way = list[tuple[_Region, Term]]
 
 
 def write_members(
@@ -79,11 +83,13 @@ def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMemb
 
 def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
     """Split the undeclared keys by the patterns that they match, and keep those that can have a value."""
-    regions = [_Region(ANY_STRING, frozenset())]
-    patterns = (pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
-    for pattern in dict.fromkeys(patterns):
+
+    def split(regions: Sequence[_Region], pattern: Node) -> list[_Region]:
         algebra.effort.spend(sum(_ALTERNATIVES_PER_SPLIT << len(region.matched) for region in regions))
-        regions = [part for region in regions for part in _split(region, pattern, algebra)]
+        return [part for region in regions for part in _split(region, pattern, algebra)]
+
+    patterns = dict.fromkeys(pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
+    regions = algebra.effort.multiply([_Region(ANY_STRING, frozenset())], list(patterns), split, _FEW_REGIONS)
     for region in regions:
         for rule in filter(region.obeys, shape.rules):
             region.value = both(region.value, rule.value)
@@ -92,12 +98,12 @@ def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
 
 def _split(region: _Region, pattern: Node, algebra: Algebra) -> list[_Region]:
     inside = region.keys.meet(StringShape(patterns=(pattern,)), algebra.is_empty)
-    if not inside:
+    if not inside or inside[0].matches_nothing():
         return [region]
     outside = region.keys.meet(StringShape(avoided=(pattern,)), algebra.is_empty)
     return [
         _Region(inside[0], region.matched | {pattern}),
-        *(_Region(keys, region.matched) for keys in outside),
+        *(_Region(keys, region.matched) for keys in outside if not keys.matches_nothing()),
     ]
 
 
@@ -120,9 +126,9 @@ def _witness_members(
     rules: tuple[KeyRule, ...], regions: list[_Region], algebra: Algebra
 ) -> Iterator[list[tuple[StringShape, Term]]]:
     """Each way to give every witness rule a member in some region. One member may serve several rules."""
-    ways: list[list[tuple[_Region, Term]]] = [[]]
-    for rule in rules:
-        extended = []
+
+    def extend(ways: Sequence[_Way], rule: KeyRule) -> list[_Way]:
+        extended: list[_Way] = []
         for way in ways:
             extended += [
                 [*way, (region, both(region.value, rule.value))] for region in regions if region.obeys(rule)
@@ -133,24 +139,23 @@ def _witness_members(
                 if region.obeys(rule)
             ]
         algebra.effort.spend(len(extended))
-        ways = [way for way in extended if not algebra.is_empty(way[-1][1])]
-        ways = list({frozenset(way): way for way in ways}.values())
-    for way in ways:
+        return list({frozenset(way): way for way in extended if not algebra.is_empty(way[-1][1])}.values())
+
+    for way in algebra.effort.multiply([_Way()], rules, extend):
         yield [(region.keys, term) for region, term in way]
 
 
-def _without_needs(shape: ObjectShape, algebra: Algebra) -> list[ObjectShape]:
+def _without_needs(shape: ObjectShape, algebra: Algebra) -> Sequence[ObjectShape]:
     """The engine cannot plan for both needs and a minimum, so each needy name is present or absent."""
     if shape.low < 2 or not shape.needs:
         return [shape]
-    cases = [replace(shape, needs=(), facts=None)]
-    for name, needed in shape.needs:
-        options = [
-            ObjectShape({name: FALSE}),
-            ObjectShape({name: TRUE, needed: TRUE}, frozenset([name, needed])),
-        ]
-        cases = ObjectShape.merge(
+
+    def decide(cases: Sequence[ObjectShape], need: tuple[str, str]) -> list[ObjectShape]:
+        options = [ObjectShape({need[0]: FALSE}), ObjectShape(dict.fromkeys(need, TRUE), frozenset(need))]
+        decided = ObjectShape.merge(
             [met for case in cases for option in options for met in case.meet(option, algebra.is_empty)]
         )
-        algebra.effort.spend(len(cases))
-    return cases
+        algebra.effort.spend(sum(case.weight() for case in decided))
+        return decided
+
+    return algebra.effort.multiply([replace(shape, needs=(), facts=None)], shape.needs, decide)

@@ -27,7 +27,8 @@ class Bound(NamedTuple):
 class NumberShape(Shape):
     """Either exactly the `options`, or the multiples of `step` in a range that none of `avoided` divides.
 
-    With `bare`, integers are written without a fraction, as draft 4 and Python types want them.
+    With `bare`, integers are written without a fraction, as draft 4 and Python types want them. The `unsure`
+    numbers are the integers that have one, such as 1.0.
     """
 
     kind = "number"
@@ -38,6 +39,7 @@ class NumberShape(Shape):
     step: Number | None = None
     avoided: frozenset[Number] = frozenset()
     bare: bool = False
+    unsure: bool = False
 
     def allows(self, value: Number) -> bool:
         if self.options is not None:
@@ -51,14 +53,16 @@ class NumberShape(Shape):
         )
 
     def meet(self, other: "NumberShape", is_empty: IsEmpty) -> Sequence["NumberShape"]:
-        bare = self.bare or other.bare
+        bare, unsure = self.bare or other.bare, self.unsure or other.unsure
+        if bare and unsure:
+            return ()
         for finite, rest in ((self, other), (other, self)):
             if finite.options is not None:
-                return _finite(frozenset(filter(rest.allows, finite.options)), bare)
+                return _finite(frozenset(filter(rest.allows, finite.options)), bare, unsure)
         low = max(filter(None, (self.low, other.low)), default=None)
         high = min(filter(None, (self.high, other.high)), key=Bound.as_upper, default=None)
         step = common_step(self.step, other.step)
-        return NumberShape(None, low, high, step, self.avoided | other.avoided, bare).tightened()
+        return NumberShape(None, low, high, step, self.avoided | other.avoided, bare, unsure).tightened()
 
     def tightened(self) -> tuple["NumberShape", ...]:
         """The same values, with bounds that are multiples of the step, and as options if they are few."""
@@ -70,17 +74,19 @@ class NumberShape(Shape):
             high = high and Bound((high.value // step - (high.exclusive and high.value % step == 0)) * step)
         if low and high:
             if low.value >= high.value:
-                return _finite(frozenset(filter(self.allows, [low.value])), self.bare)
+                return _finite(frozenset(filter(self.allows, [low.value])), self.bare, self.unsure)
             if step is not None and (count := (high.value - low.value) // step + 1) <= _MOST_LISTED:
                 values = (low.value + index * step for index in range(count))
-                return _finite(frozenset(filter(self.allows, values)), self.bare)
+                return _finite(frozenset(filter(self.allows, values)), self.bare, self.unsure)
         return (replace(self, low=low, high=high),)
 
     def complement(self) -> Sequence["NumberShape"]:
+        shapes = [NumberShape(step=1, unsure=True)] if self.bare else []
         if self.options is not None:
             points = [None, *(Bound(value, True) for value in sorted(self.options)), None]
-            return [NumberShape(low=low, high=high) for low, high in pairwise(points)]
-        shapes = [NumberShape(avoided=frozenset([self.step]))] if self.step else []
+            return shapes + [NumberShape(low=low, high=high) for low, high in pairwise(points)]
+        if self.step:
+            shapes.append(NumberShape(avoided=frozenset([self.step])))
         if self.low:
             shapes.append(NumberShape(high=Bound(self.low.value, not self.low.exclusive)))
         if self.high:
@@ -90,19 +96,23 @@ class NumberShape(Shape):
     @classmethod
     def merge(cls, shapes: list["NumberShape"]) -> list["NumberShape"]:
         merged = list(
-            {(s.low, s.high, s.step, s.avoided, s.bare): s for s in shapes if not s.options}.values()
+            {
+                (s.low, s.high, s.step, s.avoided, s.bare, s.unsure): s for s in shapes if not s.options
+            }.values()
         )
-        for bare in (False, True):
-            options = [shape.options for shape in shapes if shape.options and shape.bare == bare]
-            merged += _finite(frozenset().union(*options), bare)
+        for flags in ((False, False), (True, False), (False, True)):
+            options = [
+                shape.options for shape in shapes if shape.options and (shape.bare, shape.unsure) == flags
+            ]
+            merged += _finite(frozenset().union(*options), *flags)
         return merged
 
 
 ANY_NUMBER = NumberShape()
 
 
-def _finite(options: frozenset[Number], bare: bool) -> tuple[NumberShape, ...]:
-    return (NumberShape(options, bare=bare),) if options else ()
+def _finite(options: frozenset[Number], bare: bool, unsure: bool) -> tuple[NumberShape, ...]:
+    return (NumberShape(options, bare=bare, unsure=unsure),) if options else ()
 
 
 def common_step(first: Number | None, second: Number | None) -> Number | None:

@@ -9,6 +9,7 @@ from constrain.grammar.nodes import Node
 from constrain.schema.terms import (
     FALSE,
     TRUE,
+    All,
     IsEmpty,
     Leaf,
     Shape,
@@ -19,6 +20,8 @@ from constrain.schema.terms import (
     negate,
     weakest,
 )
+
+_PROPERTIES_PER_ALTERNATIVE = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +63,9 @@ class ObjectShape(Shape):
     def value(self, name: str) -> Term:
         term = self.properties.get(name)
         return ruled_value(self.rules, name) if term is None else term
+
+    def weight(self) -> int:
+        return 1 + len(self.properties) // _PROPERTIES_PER_ALTERNATIVE
 
     def meet(self, other: "ObjectShape", is_empty: IsEmpty) -> Sequence["ObjectShape"]:
         if self.clashes(other, is_empty):
@@ -177,9 +183,9 @@ class ObjectShape(Shape):
 
     def _facts(self) -> frozenset[Hashable]:
         if self.facts is None:
-            facts: list[Hashable] = [
-                (name, part) for name, term in self.properties.items() for part in conjuncts(term)
-            ]
+            members = self.properties.items()
+            facts: list[Hashable] = [member for member in members if type(member[1]) is not All]
+            facts += [(name, part) for name, term in members if type(term) is All for part in conjuncts(term)]
             facts += [
                 *self.required,
                 *self.rules,

@@ -25,6 +25,13 @@ class Omitted(Shape):
     source: Source
 
 
+class UnsureKeys(Shape):
+    """Stands likewise for objects with a key that may or may not have the format of `propertyNames`."""
+
+    kind = "omitted"
+    unsure = True
+
+
 def is_tangled(term: Term) -> bool:
     """Whether `term` negates several schemas that have subschemas, so that it could multiply out in turn."""
     negated = [part.inverse for part in conjuncts(term) if type(part) is Not]

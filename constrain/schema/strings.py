@@ -1,7 +1,7 @@
 """Sets of strings, as automata over their decoded characters."""
 
 from collections.abc import Sequence as Many
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from constrain.grammar import automata
@@ -21,6 +21,8 @@ from constrain.grammar.nodes import (
 from constrain.schema.terms import IsEmpty, Shape, lower_of
 
 _MOST_KEPT_APART = 3
+# To find an intersection empty takes time exponential in its patterns, and the engine prunes it anyway.
+_MOST_SEARCHED = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +36,7 @@ class StringShape(Shape):
     high: int | None = None
     patterns: tuple[Node, ...] = ()
     avoided: tuple[Node, ...] = ()
+    unsure: bool = False
 
     def allows(self, text: str) -> bool:
         if self.options is not None:
@@ -46,23 +49,28 @@ class StringShape(Shape):
         )
 
     def meet(self, other: "StringShape", is_empty: IsEmpty) -> Many["StringShape"]:
+        unsure = self.unsure or other.unsure
         if self.options is not None and other.options is not None:
-            return _finite(self.options & other.options)
+            return _finite(self.options & other.options, unsure)
         for finite, rest in ((self, other), (other, self)):
             if finite.options is not None:
-                return _finite(frozenset(filter(rest.allows, finite.options)))
+                return _finite(frozenset(filter(rest.allows, finite.options)), unsure)
         met = StringShape(
             None,
             max(self.low, other.low),
             lower_of(self.high, other.high),
             tuple(dict.fromkeys(self.patterns + other.patterns)),
             tuple(dict.fromkeys(self.avoided + other.avoided)),
+            unsure,
         )
         if met.high is not None and met.low > met.high:
             return ()
-        if (met.patterns or met.avoided) and automata.is_empty(met.language()):
+        if not set(met.patterns).isdisjoint(met.avoided):
             return ()
-        return (met,)
+        return () if len(met.patterns) <= _MOST_SEARCHED and met.matches_nothing() else (met,)
+
+    def matches_nothing(self) -> bool:
+        return bool(self.patterns or self.avoided) and automata.is_empty(self.language())
 
     def complement(self) -> Many["StringShape"]:
         if self.options is not None:
@@ -72,15 +80,17 @@ class StringShape(Shape):
             shapes.append(StringShape(high=self.low - 1))
         if self.high is not None:
             shapes.append(StringShape(low=self.high + 1))
-        return shapes
+        return [*shapes, self] if self.unsure else shapes
 
     @classmethod
     def merge(cls, shapes: list["StringShape"]) -> list["StringShape"]:
-        options = frozenset().union(*(shape.options for shape in shapes if shape.options))
-        others = [shape for shape in shapes if shape.options is None]
-        if len(others) > _MOST_KEPT_APART:
-            others = [StringShape(patterns=(Choice(tuple(shape.language() for shape in others)),))]
-        return [*_finite(options), *others]
+        merged: list[StringShape] = []
+        for unsure in (False, True):
+            alike = [shape for shape in shapes if shape.unsure == unsure]
+            others = [shape for shape in alike if shape.options is None]
+            merged += _finite(frozenset().union(*(shape.options for shape in alike if shape.options)), unsure)
+            merged += [_as_one(others)] if len(others) > _MOST_KEPT_APART else others
+        return merged
 
     def language(self) -> Node:
         """The decoded texts, as a regular tree."""
@@ -92,8 +102,18 @@ class StringShape(Shape):
 ANY_STRING = StringShape()
 
 
-def _finite(options: frozenset[str]) -> tuple[StringShape, ...]:
-    return (StringShape(options),) if options else ()
+def _finite(options: frozenset[str], unsure: bool) -> tuple[StringShape, ...]:
+    return (StringShape(options, unsure=unsure),) if options else ()
+
+
+def _as_one(shapes: list[StringShape]) -> StringShape:
+    """The union. Shared patterns stay outside it, or each further merge would hold copies of the last."""
+    shared = tuple(each for each in shapes[0].patterns if all(each in shape.patterns for shape in shapes))
+    rests = (
+        replace(shape, patterns=tuple(each for each in shape.patterns if each not in shared)).language()
+        for shape in shapes
+    )
+    return StringShape(patterns=(*shared, Choice(tuple(rests))), unsure=shapes[0].unsure)
 
 
 @lru_cache(maxsize=1024)

@@ -23,15 +23,24 @@ IsEmpty = Callable[[Term], bool]
 
 
 class Shape:
-    """Values of one kind that meet several constraints. Shapes are never changed, and compare by identity."""
+    """Values of one kind that meet several constraints. Shapes are never changed, and compare by identity.
+
+    The values of an `unsure` shape may or may not be valid. They are never written, but they keep a term from
+    looking empty, so neither a schema nor its negation lets them through.
+    """
 
     __slots__ = ()
 
     kind: ClassVar[str]
+    unsure: bool = False
 
     def meet(self, other: Self, is_empty: IsEmpty) -> Sequence[Self]:
         """Shapes for the values that are in both."""
         raise NotImplementedError
+
+    def weight(self) -> int:
+        """How many alternatives it counts as, for the time and memory that it takes."""
+        return 1
 
     def complement(self) -> Sequence[Self]:
         """Shapes for the other values of this kind. Only the shapes of leaves are asked."""
@@ -196,7 +205,7 @@ def lower_of(first: int | None, second: int | None) -> int | None:
     return second if first is None else first if second is None else min(first, second)
 
 
-_MOST_COMPARED = 400
+MOST_COMPARED = 400
 
 
 def weakest(facts: Sequence[frozenset[Hashable]]) -> list[int]:
@@ -204,6 +213,6 @@ def weakest(facts: Sequence[frozenset[Hashable]]) -> list[int]:
     firsts: dict[frozenset[Hashable], int] = {}
     for index, conjunction in enumerate(facts):
         firsts.setdefault(conjunction, index)
-    if len(firsts) > _MOST_COMPARED:
+    if len(firsts) > MOST_COMPARED:
         return list(firsts.values())
     return [index for conjunction, index in firsts.items() if not any(map(conjunction.__gt__, firsts))]

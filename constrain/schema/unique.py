@@ -33,7 +33,7 @@ def unique_scalars(shape: ArrayShape, algebra: Algebra, layout: Layout) -> Node 
     """The inside of a plain list of distinct scalars, or None if `shape` is something else."""
     if shape.prefix or shape.counts or shape.repeating:
         return None
-    items = algebra.shapes(shape.rest)
+    items = algebra.sure_shapes(shape.rest)
     spellings: list[Node] = []
     only_strings = all(isinstance(item, StringShape) for item in items)
     for item in items:
@@ -83,7 +83,7 @@ class _Lister:
         if depth > _DEEPEST_LISTED:
             return None
         found: list[Any] = []
-        for shape in self._algebra.shapes(term):
+        for shape in self._algebra.sure_shapes(term):
             values = self._of_shape(shape, depth + 1)
             if values is None or len(found) + len(values) > _MOST_LISTED:
                 return None

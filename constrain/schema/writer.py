@@ -71,7 +71,7 @@ class Writer:
         return node
 
     def _union(self, term: Term, openers: Openers) -> Node:
-        nodes = [self._shape(shape, openers) for shape in self._algebra.shapes(term)]
+        nodes = [self._shape(shape, openers) for shape in self._algebra.sure_shapes(term)]
         return nodes[0] if len(nodes) == 1 else Choice(tuple(nodes)) if nodes else NOTHING
 
     def _shape(self, shape: Shape, openers: Openers) -> Node:

@@ -1,13 +1,17 @@
 """Errors, `lenient`, and the limits."""
 
 import re
+from functools import reduce
+from itertools import combinations
 
 import pytest
 
+from constrain import json
 from constrain._limits import limits
 from constrain.errors import ConstrainWarning, LimitError, SchemaError, UnsatisfiableError, UsageError
 from constrain.schema import compile_schema
-from tests.schema.support import check
+from constrain.schema.effort import Effort
+from tests.schema.support import check, dumps
 
 INTEGER = {"type": "integer"}
 
@@ -123,6 +127,15 @@ def test_deep_text_and_deep_constants_are_refused():
         compile_schema({"const": endless})
 
 
+def test_a_deep_python_type_works_and_a_deeper_one_is_refused():
+    def lists(depth):
+        return reduce(lambda inner, _: list[inner], range(depth), int)
+
+    assert json(schema=lists(300)).match("[[[]]]")
+    with pytest.raises(LimitError, match=r"limits\.nesting"):
+        json(schema=lists(20_000))
+
+
 def test_a_long_chain_of_references_is_not_nesting():
     definitions = {
         str(index): {"type": "array", "items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(3000)
@@ -151,3 +164,51 @@ def test_alternatives_past_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "schema_expansion", 100)
     with pytest.raises(LimitError, match=r"#/allOf/.*limits\.schema_expansion"):
         compile_schema(schema)
+
+
+def either(make):
+    return {"allOf": [{"anyOf": [make(2 * n), make(2 * n + 1)]} for n in range(40)]}
+
+
+EXPLOSIONS = {
+    "anyOf": either(lambda n: {"required": [f"k{n}"]}),
+    "tuples": either(lambda n: {"prefixItems": [True] * n + [{"const": n}]}),
+    "if": {"allOf": [{"if": {"required": [f"k{n}"]}, "then": {"required": [f"v{n}"]}} for n in range(40)]},
+    "not": {"not": {"anyOf": [{"required": [f"k{n}", f"v{n}"]} for n in range(40)]}},
+    "oneOf": {"oneOf": [{"required": [f"k{n}"]} for n in range(300)]},
+    "patternProperties": {"patternProperties": {f"x{n}y": {"minimum": n} for n in range(40)}},
+    "contains": {"allOf": [{"contains": {"minimum": n}} for n in range(40)]},
+    "witnesses": {"allOf": [{"not": {"additionalProperties": {"maximum": n}}} for n in range(30)]},
+    "needs": {"minProperties": 2, "dependentRequired": {f"k{n}": [f"v{n}"] for n in range(40)}},
+}
+
+
+@pytest.fixture
+def spent(monkeypatch):
+    """The alternatives that were really worked through."""
+    amounts, spend = [], Effort.spend
+    monkeypatch.setattr(Effort, "spend", lambda self, amount: amounts.append(amount) or spend(self, amount))
+    return amounts
+
+
+@pytest.mark.parametrize("name", EXPLOSIONS)
+def test_an_explosion_is_refused_long_before_its_work_reaches_the_limit(name, spent):
+    with pytest.raises(LimitError, match=r"raise constrain\.limits\.schema_expansion"):
+        compile_schema(EXPLOSIONS[name])
+    assert sum(spent) < limits.schema_expansion / 5
+
+
+@pytest.mark.parametrize(
+    ("later", "letter"),
+    [
+        ([{"properties": {f"a{n}": False}} for n in range(9)], "b"),
+        ([{"anyOf": [{"required": [f"a{n}"]} for n in two]} for two in combinations(range(4), 2)], "a"),
+    ],
+    ids=["pruned", "overlapping"],
+)
+def test_alternatives_that_stop_multiplying_are_not_taken_for_an_explosion(later, letter, spent, monkeypatch):
+    pairs = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(9)]
+    schema = {"allOf": pairs + later}
+    compile_schema(schema)
+    monkeypatch.setattr(limits, "schema_expansion", sum(spent) * 3 // 2)
+    check(schema, [dumps({f"{letter}{n}": 0 for n in range(9)})], ["{}"])

@@ -117,3 +117,10 @@ def test_formats(name, valid, invalid):
 
 def test_an_unknown_format_is_an_annotation():
     check({"type": "string", "format": "colour"}, ['"?"'], ["5"])
+
+
+def test_many_patterns_at_once_are_all_enforced():
+    words = [f"{letter}{digit}" for letter in "abc" for digit in "123"]
+    schema = {"type": "string", "allOf": [{"not": {"not": {"pattern": word}}} for word in words]}
+    check(schema, [f'"{"".join(words)}"'], [f'"{"".join(words[1:])}"', f'"{"".join(words[:-1])}"'])
+    check(schema | {"not": {"pattern": "[abc]"}}, [], [f'"{"".join(words)}"', '""'])

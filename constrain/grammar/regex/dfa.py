@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Generic, TypeVar
 
 from constrain.grammar.budget import Budget
@@ -25,10 +26,16 @@ class Dfa(Generic[Label]):
 
     def edges(self, state: int) -> dict[int, Ranges]:
         """The characters that lead from `state` to each other state, in the order of their lowest."""
-        by_target: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for ranges, target in zip(self.classes, self.rows[state], strict=True):
-            by_target[target] += ranges
-        return {target: merged(ranges) for target, ranges in by_target.items()}
+        by_target: dict[int, tuple[int, ...]] = defaultdict(tuple)
+        for index, target in enumerate(self.rows[state]):
+            by_target[target] += (index,)
+        return {target: self._union(indexes) for target, indexes in by_target.items()}
+
+    @cached_property
+    def _union(self) -> Callable[[tuple[int, ...]], Ranges]:
+        """The characters of some classes. A class such as `\\w` has hundreds of ranges, in every state."""
+        classes = self.classes
+        return cache(lambda indexes: merged([span for index in indexes for span in classes[index]]))
 
     def minimal(self) -> "Dfa[Label]":
         block_of = _equivalent_states(self.rows, self.labels)

@@ -67,7 +67,8 @@ def damaged(schema, rng):
     if not isinstance(schema, dict):
         return rng.choice(ODDITIES) if rng.random() < 0.03 else schema
     added = {rng.choice(KEYWORDS.split()): rng.choice(ODDITIES)} if rng.random() < 0.25 else {}
-    return {keyword: damaged(value, rng) for keyword, value in schema.items()} | added
+    # The judge would take a `pattern` inside an enum's value for a keyword.
+    return {key: value if key == "enum" else damaged(value, rng) for key, value in schema.items()} | added
 
 
 def mutant(rng):

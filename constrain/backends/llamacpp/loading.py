@@ -27,7 +27,7 @@ def library() -> Any:
         import llama_cpp
     except (ImportError, OSError, RuntimeError) as error:
         raise MissingDependencyError(
-            f"GGUF files need llama-cpp-python, which the extra [llamacpp] installs: {error}"
+            f"GGUF files need the llamacpp extra: pip install llama-cpp-python ({error})"
         ) from error
     return llama_cpp
 

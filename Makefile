@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 NATIVE := $(wildcard constrain/native/*.[ch]pp constrain/backends/exact/native/*.[ch]pp)
 TORCH ?= torch==2.13.0
 
-.PHONY: install demo test lint format sanitize sanitize-threads bench clean
+.PHONY: install demo test lint format sanitize sanitize-threads install-check bench clean
 
 install: $(VENV)/.installed
 
@@ -57,6 +57,9 @@ sanitize: $(VENV)/.dev
 
 sanitize-threads: $(VENV)/.dev
 	tests/sanitize.sh $(BIN) thread tests/matching -k threads
+
+install-check:
+	tests/install.sh $(PYTHON) $(TORCH)
 
 # MASKBENCH is the path of the schemas; docs/performance.md says where to get them.
 bench: $(VENV)/.peers

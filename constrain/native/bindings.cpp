@@ -7,9 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <chrono>
-#include <csignal>
-
+#include "interpreter.hpp"
 #include "matcher.hpp"
 
 namespace nb = nanobind;
@@ -29,7 +27,9 @@ std::string_view view(nb::handle text) {
 }
 
 nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
-Limits to_limits(const LimitValues& values) { return std::make_from_tuple<Limits>(values); }
+Limits to_limits(const LimitValues& values) {
+  return std::apply([](auto... each) { return Limits{each...}; }, values);
+}
 
 std::vector<std::string_view> views(const std::vector<nb::bytes>& texts) {
   std::vector<std::string_view> all;
@@ -86,55 +86,6 @@ class LockedArena {
   std::lock_guard<Mutex> guard_;
   Arena& arena_;
 };
-
-void set_error(const char* error_type, const char* message) {
-  PyErr_SetString(nb::module_::import_("constrain.errors").attr(error_type).ptr(), message);
-}
-
-void set_error(const LimitExceeded& error) {
-  if (!error.name) return set_error("LimitError", error.what());
-  const nb::object limits = nb::module_::import_("constrain._limits").attr("limits");
-  const nb::object raised = limits.attr("exceeded")(error.name, error.what());
-  PyErr_SetObject(raised.type().ptr(), raised.ptr());
-}
-
-void translate_errors(const std::exception_ptr& thrown, void*) try {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const LimitExceeded& error) {
-    set_error(error);
-  } catch (const Interrupted&) {
-    PyErr_SetNone(PyExc_KeyboardInterrupt);
-  } catch (const std::invalid_argument& error) {
-    set_error("UsageError", error.what());
-  }
-} catch (nb::python_error& error) {
-  // Making an error runs Python, where a pending Ctrl-C can strike.
-  error.restore();
-}
-
-void cooperate_with_python() {
-  Mutex::wait_for = [](std::mutex& busy) {
-    std::optional<nb::gil_scoped_release> unlocked;
-    if (PyGILState_Check()) unlocked.emplace();
-    busy.lock();
-  };
-  // No handler runs while the engine is locked: a program's own gets its signal once the call is over.
-  static const nb::handle signal = nb::module_::import_("_signal").release();
-  static const auto main_thread =
-      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  interrupt_is_pending = [] {
-    // Only the main thread gets signals. It asks seldom, since the GIL may have to be waited for.
-    static std::chrono::steady_clock::time_point last_asked;
-    if (PyThread_get_thread_ident() != main_thread) return false;
-    const auto now = std::chrono::steady_clock::now();
-    if (now - last_asked < std::chrono::milliseconds(50)) return false;
-    last_asked = now;
-    const nb::gil_scoped_acquire locked;
-    return signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler")) &&
-           PyOS_InterruptOccurred();
-  };
-}
 
 void bind_vocabulary(nb::module_& module) {
   nb::class_<Vocabulary>(module, "Vocabulary")
@@ -291,8 +242,10 @@ void bind_grammar(nb::module_& module) {
              Id separator, bool ordered, uint32_t low, Count high) {
             std::vector<Member> members;
             std::vector<Id> keys;
-            for (const MemberValues& each : values)
-              keys.push_back(members.emplace_back(std::make_from_tuple<Member>(each)).key);
+            for (const auto& [key, value, required, needs] : values) {
+              members.push_back({key, value, required, needs});
+              keys.push_back(key);
+            }
             if (named_count > members.size()) throw std::invalid_argument("too few members");
             const LockedArena arena(*self.engine, keys);
             unfinished(self).add(Members(std::move(members), named_count, opener, separator, ordered, low,
@@ -313,7 +266,7 @@ void bind_matcher(nb::module_& module) {
           "fill_mask",
           [](Matcher& self, nb::handle out) {
             const MaskBuffer mask(out, self.vocabulary().mask_words);
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             self.fill_mask(mask.words());
           },
           "out"_a.none())
@@ -322,7 +275,7 @@ void bind_matcher(nb::module_& module) {
           [](Matcher& self, nb::handle prefix, nb::handle out) {
             const MaskBuffer mask(out, self.vocabulary().mask_words);
             const std::string_view bytes = view(prefix);
-            const nb::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             self.fill_mask_after(bytes, mask.words());
           },
           "prefix"_a.none(), "out"_a.none())
@@ -357,7 +310,7 @@ void bind_matcher(nb::module_& module) {
             for (const auto [mark, offset] : self.marks_and_offsets()) marks.emplace_back(mark, offset);
             return marks;
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<WithoutGil>());
 
   module.def(
       "fill_masks",
@@ -368,7 +321,7 @@ void bind_matcher(nb::module_& module) {
             throw std::invalid_argument("the matchers' masks differ in size");
         }
         const MaskBuffer masks(out, words * matchers.size());
-        const nb::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         for (size_t row = 0; row < matchers.size(); ++row)
           matchers[row]->fill_mask(masks.words() + row * words);
       },
@@ -380,7 +333,6 @@ void bind_matcher(nb::module_& module) {
 NB_MODULE(_engine, module) {
   // Caches at module level live until the interpreter exits, which is no leak.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate_errors);
   cooperate_with_python();
   module.attr("SPECIAL_TOKEN") = kSpecialToken;
   bind_vocabulary(module);

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -416,3 +417,23 @@ def test_threads_share_a_vocabulary():
     for thread in threads:
         thread.join()
     assert results == [masks(Vocabulary(tokens))] * 8
+
+
+def test_the_process_can_exit_while_a_daemon_thread_fills_masks():
+    program = """
+import threading
+from constrain import Matcher, Vocabulary, regex
+
+vocabulary = Vocabulary([b"a"])
+matcher, mask, started = Matcher(vocabulary, regex("a+")), vocabulary.new_mask(), threading.Event()
+
+def fill():
+    started.set()
+    while True:
+        matcher.fill_mask(mask)
+
+threading.Thread(target=fill, daemon=True).start()
+started.wait()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, b"")

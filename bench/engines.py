@@ -73,18 +73,29 @@ class LLGuidance:
         self._matcher_type = LLMatcher
         self._tokenizer = lltokenizer_from_encoding(tokenizer.encoding, eos_token=tokenizer.eos_id)
         self.mask = _new_mask(tokenizer)
+        self._latest: tuple[str, Any] | None = None
         self._buffer = (self.mask.ctypes.data, self.mask.nbytes)
         self.compile_regex = LLMatcher.grammar_from_regex
         self.compile_lark = LLMatcher.grammar_from_lark
+
+    def forget(self) -> None:
+        """Free the latest matcher now, and not while the next grammar is being timed."""
+        self._latest = None
 
     def compile_schema(self, schema: Any) -> str:
         with _refusing(ValueError):
             return self._matcher_type.grammar_from_json_schema(json.dumps({} if schema is True else schema))
 
     def start(self, grammar: str) -> Cursor:
-        matcher = self._matcher_type(self._tokenizer, grammar, log_level=0)
+        if self._latest and self._latest[0] is grammar and not self._latest[1].is_error():
+            # It keeps the lexer that it has built, as ours keeps its parser.
+            matcher = self._latest[1]
+            matcher.reset()
+        else:
+            matcher = self._matcher_type(self._tokenizer, grammar, log_level=0)
         if matcher.is_error():
             raise Refused(matcher.get_error())
+        self._latest = grammar, matcher
         return Cursor(partial(matcher.unsafe_compute_mask_ptr, *self._buffer), matcher.consume_token)
 
     def accepted(self, grammar: str, texts: Iterable[list[int]]) -> list[list[int]]:

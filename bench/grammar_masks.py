@@ -1,7 +1,7 @@
 """Mask speed on regexes, `select`, `substring` and Lark grammars, beside llguidance.
 
 Each grammar is compiled once, in a vocabulary that has seen none of the others, and then followed through its
-texts, so the mean includes every cold walk of the token trie.
+texts, so the first mask and the mean between them include every cold walk of the token trie.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -75,13 +76,20 @@ def wander(vocabulary: constrain.Vocabulary, grammar: constrain.Grammar, rng: ra
     return (matcher.text + b"".join(matcher.completion())).decode()
 
 
-def shipped_grammars(rng: random.Random, tokenizer: Tokenizer) -> Iterator[Workload]:
-    common = constrain.Vocabulary([token for token in tokenizer.tokens[:1000] if token.isascii()])
+def wanderings(source: str, tokens: list[bytes]) -> list[str]:
+    vocabulary, grammar, rng = constrain.Vocabulary(tokens), constrain.lark(source), random.Random(0)
+    return [wander(vocabulary, grammar, rng) for _ in range(40)]
+
+
+def shipped_grammars(tokenizer: Tokenizer) -> Iterator[Workload]:
+    common = [token for token in tokenizer.tokens[:1000] if token.isascii()]
+    constrain.lark('start: "imports are not timed"')
     for name in grammars.NAMES:
         samples = grammars.samples(name)
         source = grammars.source(name, **samples.parameters)
-        grammar = constrain.lark(source)
-        texts = samples.accept + [wander(common, grammar, rng) for _ in range(40)]
+        # In another process, so that this one has not read the grammar's terminals when it is timed.
+        with ProcessPoolExecutor(1) as elsewhere:
+            texts = samples.accept + elsewhere.submit(wanderings, source, common).result()
         for_peer = source if name in _READ_BY_PEER else plain_lark(source)
         yield Workload(f"Lark: {name}", lambda source=source: constrain.lark(source), for_peer, texts)
 
@@ -114,7 +122,7 @@ def main() -> None:
         *regexes(rng, words),
         *selections(rng, words),
         *substrings(rng, words),
-        *shipped_grammars(rng, tokenizer),
+        *shipped_grammars(tokenizer),
     ]
     headings = [
         "Grammar",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.engines import Engine, Refused
+from bench.engines import Engine, LLGuidance, Refused
 
 
 @dataclass
@@ -38,6 +38,8 @@ HEADINGS = ["Mask mean", "p50", "p99", "First mask p50", "p99"]
 
 def time_grammar(engine: Engine, build: Callable[[], Any], texts: Sequence[list[int]]) -> Timings | None:
     """Compile once and follow each valid text. None if the engine refuses the grammar or a text."""
+    if isinstance(engine, LLGuidance):
+        engine.forget()
     timings, words = Timings(), engine.mask.data
     started = perf_counter_ns()
     try:

@@ -36,8 +36,11 @@ def read_tokenizer(tokenizer: Any) -> TokenTable:
 
 
 def _read_transformers(tokenizer: Any) -> TokenTable:
+    with_roles = set(tokenizer.all_special_ids)
     if hasattr(tokenizer, "backend_tokenizer"):
         table = _read_tokenizers(tokenizer.backend_tokenizer)
+        # Its decoder keeps a plain token that was given a role later, as "!" is by `pad_token_id = 0`.
+        with_roles &= tokenizer.added_tokens_decoder.keys()
     else:
         # Tokenizers written in Python keep the one that does the work under one of these names.
         inner = (getattr(tokenizer, name, None) for name in ("sp_model", "tokenizer", "model"))
@@ -46,8 +49,7 @@ def _read_transformers(tokenizer: Any) -> TokenTable:
             raise VocabularyError(f"cannot tell the bytes of the tokens of a {type(tokenizer).__name__}")
         table = _renumber(read_tokenizer(core), core, tokenizer)
     eos = tokenizer.eos_token_id
-    special = {*table.special_ids, *tokenizer.all_special_ids}
-    return TokenTable(table.tokens, [] if eos is None else [eos], sorted(special))
+    return TokenTable(table.tokens, [] if eos is None else [eos], sorted({*table.special_ids, *with_roles}))
 
 
 def _renumber(table: TokenTable, core: Any, tokenizer: Any) -> TokenTable:
@@ -66,8 +68,7 @@ def _renumber(table: TokenTable, core: Any, tokenizer: Any) -> TokenTable:
 
 
 def _read_tokenizers(tokenizer: Any) -> TokenTable:
-    decoder = tokenizer.decoder
-    spell = _speller(list(_stages(json.loads(decoder.__getstate__()) if decoder else None)))
+    spell = _speller(list(_stages(_settings(tokenizer.decoder))))
     pieces = tokenizer.get_vocab(with_added_tokens=False)
     tokens = {id_: spell(piece) for piece, id_ in pieces.items()}
     special = []
@@ -83,6 +84,13 @@ def _read_tokenizers(tokenizer: Any) -> TokenTable:
     if (unknown := pieces.get(getattr(tokenizer.model, "unk_token", None))) is not None:
         special.append(unknown)
     return TokenTable(_by_id(tokens), [], sorted(set(special)))
+
+
+def _settings(decoder: Any) -> Any:
+    try:
+        return None if decoder is None else json.loads(decoder.__getstate__())
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise VocabularyError(f"cannot tell the bytes of tokens from this decoder: {error}") from None
 
 
 def _stages(decoder: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
@@ -122,7 +130,8 @@ def _spell_piece(piece: str, swaps: Iterable[tuple[str, str]], byte_fallback: bo
 def _byte_alphabet() -> dict[int, int]:
     """Byte-level BPE writes a printable byte as itself, and the others in turn from U+0100 on."""
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + rank: byte for rank, byte in enumerate(hidden)}
+    # Written as itself, a hidden byte is outside the alphabet, so it is sent outside Latin-1.
+    return {0x100 + rank: byte for rank, byte in enumerate(hidden)} | dict.fromkeys(hidden, 0x100)
 
 
 _BYTE_ALPHABET = _byte_alphabet()

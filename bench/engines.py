@@ -5,7 +5,7 @@ either raises `Refused`. Every engine gets free whitespace and one thread.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -98,9 +98,14 @@ class LLGuidance:
         self._latest = grammar, matcher
         return Cursor(partial(matcher.unsafe_compute_mask_ptr, *self._buffer), matcher.consume_token)
 
-    def accepted(self, grammar: str, texts: Iterable[list[int]]) -> list[list[int]]:
-        matcher = self._matcher_type(self._tokenizer, grammar, log_level=0)
-        return [tokens for tokens in texts if matcher.deep_copy().consume_tokens(tokens)]
+    def allows(self, grammar: str, tokens: list[int]) -> bool:
+        """Whether each token is in its mask."""
+        fill_mask, accept = self.start(grammar)
+        for token in tokens:
+            fill_mask()
+            if not (self.mask[token >> 5] >> (token & 31) & 1 and accept(token)):
+                return False
+        return True
 
 
 class XGrammar:

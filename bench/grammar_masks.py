@@ -96,8 +96,8 @@ def shipped_grammars(tokenizer: Tokenizer) -> Iterator[Workload]:
 
 def compare(workload: Workload, tokenizer: Tokenizer, peer: LLGuidance) -> list[str | float]:
     build_for_peer = partial(peer.compile_lark, workload.lark_for_peer)
-    # llguidance never backs up to end a terminal earlier, and so rejects a few valid texts.
-    texts = peer.accepted(build_for_peer(), map(tokenizer.encode, workload.texts))
+    # llguidance's masks leave out a token of a few valid texts.
+    texts = list(filter(partial(peer.allows, build_for_peer()), map(tokenizer.encode, workload.texts)))
     ours = time_grammar(Constrain(tokenizer), workload.build, texts)
     theirs = time_grammar(peer, build_for_peer, texts)
     if ours is None or theirs is None or not texts:

@@ -34,7 +34,7 @@ def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
     try:
         import ray
     except ImportError:
-        raise MissingDependencyError("--ray needs Ray: install constrain-lm[ray]") from None
+        raise MissingDependencyError("--ray needs Ray: pip install ray") from None
     with _attached(ray, address):
         resources = ray.cluster_resources()
         gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))

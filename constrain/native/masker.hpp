@@ -1,9 +1,9 @@
 // Puts a position's mask together from cached splits.
 //
 // Each thread allows the tokens inside its split. The tokens that run past its terminal are subtrees, which
-// the threads of the next position split in the same way. Keys that must not repeat are the one thing that
-// splits cannot see: they are first taken as any key, and the few tokens that this could wrongly allow are
-// then stepped.
+// the threads of the next position split in the same way. Splits cannot see which key was written. One that
+// must not repeat is first taken as any key, and the few tokens that this could wrongly allow are then
+// stepped, as are those that run past a NamedKey.
 #pragma once
 
 #include "parser.hpp"
@@ -19,7 +19,6 @@ class Masker {
   void fill(Splits& splits, Id position, uint32_t* mask);
   // The same for what is left of the tokens that run past `prefix`.
   void fill_after(std::string_view prefix, Id position, uint32_t* mask);
-  size_t bytes() const { return kept_masks_.bytes(); }
 
  private:
   void collect(Id position, Id subtree, size_t depth, bool after_key);

@@ -144,6 +144,7 @@ Progress Members::with_key_taken(Arena& arena, Ids progress, std::string_view ke
 }
 
 uint32_t Members::shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths) const {
+  arena.poll();
   uint32_t total = 0, count = progress[kCount];
   std::vector<IdPair> fillers;
   for (Id member = 0; member < members.size(); ++member) {

@@ -49,6 +49,7 @@ class Parser {
   size_t advance(Position& position, std::string_view bytes);
 
   // The position just after the terminals of a kernel have finished. A key that was not recorded may repeat.
+  // A NamedKey's kernel must have been given its member.
   Id expand(Id kernel);
   template <class Visit>
   void for_each_item(Id kernel, Visit visit) const {

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import guidance
 import torch
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import constrain
 from bench.workloads import EXTRACTION, LABELS, PEOPLE, PERSON, ROUTING, TICKETS
+from constrain.backends.transformers import runner
 
 
 class Run(NamedTuple):
@@ -74,10 +76,11 @@ def time_ours(lm, program, clock) -> Run:
     lm.engine.clear_cache()
     counters = lm.engine.counters
     counters.passes, counters.tokens, counters.seconds = 0, 0, 0.0
-    wall, started = time.perf_counter(), clock()
-    answers = program(constrain, lm)
-    seconds, wall = clock() - started, time.perf_counter() - wall
-    return Run(seconds, counters.passes, counters.tokens, 1 - counters.seconds / wall, answers)
+    with patch.object(runner, "perf_counter", clock):
+        started = clock()
+        answers = program(constrain, lm)
+        seconds = clock() - started
+    return Run(seconds, counters.passes, counters.tokens, 1 - counters.seconds / seconds, answers)
 
 
 def time_guidance(lm, program, clock) -> Run:
@@ -87,16 +90,16 @@ def time_guidance(lm, program, clock) -> Run:
 
     def before(_module, _args, keywords):
         sizes.append(keywords["input_ids"].shape[1])
-        stamps.append(-time.perf_counter())
+        stamps.append(-clock())
 
     with (
         engine.model_obj.register_forward_pre_hook(before, with_kwargs=True),
-        engine.model_obj.register_forward_hook(lambda *_: stamps.append(time.perf_counter())),
+        engine.model_obj.register_forward_hook(lambda *_: stamps.append(clock())),
     ):
-        wall, started = time.perf_counter(), clock()
+        started = clock()
         answers = program(guidance, lm)
-        seconds, wall = clock() - started, time.perf_counter() - wall
-    return Run(seconds, len(sizes), sum(sizes), 1 - sum(stamps) / wall, answers)
+        seconds = clock() - started
+    return Run(seconds, len(sizes), sum(sizes), 1 - sum(stamps) / seconds, answers)
 
 
 def adapt_crop() -> None:
@@ -136,6 +139,7 @@ def main() -> None:
     adapt_crop()
     for library, lm in ((constrain, ours), (guidance, theirs)):
         ask(library, lm, "Warm up.", library.select(["one two", "three"]))
+        ask(library, lm, "Warm up.", library.json(schema={"type": "boolean"}))
     ours.map(["Warm", "up"], constrain.gen(max_tokens=2), progress=False)
 
     print(

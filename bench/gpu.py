@@ -153,9 +153,11 @@ def report_overlap(backend: Any, args: argparse.Namespace) -> None:
 
 
 def report_batches(lm: constrain.models.Model, args: argparse.Namespace) -> None:
+    grammar = constrain.json("person", schema=PERSON, max_tokens=100)
+
     def mapped(size: int) -> int:
         prompts = [f"{EXTRACTION}\n{row}. {PEOPLE[row % len(PEOPLE)]}\n" for row in range(size)]
-        rows = lm.map(prompts, constrain.json("person", schema=PERSON), batch_size=size, progress=False)
+        rows = lm.map(prompts, grammar, batch_size=size, progress=False)
         return len([row.value("person") for row in rows])
 
     sides: dict[str, Steps] = {size: partial(mapped, int(size)) for size in args.batches.split(",")}

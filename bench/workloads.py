@@ -1,4 +1,4 @@
-"""The made-up tickets and people of the end-to-end benchmark."""
+"""The made-up tickets and people of the benchmarks of whole programs."""
 
 LABELS = ["billing", "shipping", "returns", "account", "technical", "feedback"]
 
@@ -75,3 +75,7 @@ PEOPLE = [
     "Mei Chen, 44, runs the numbers as an accountant in Singapore.",
     "The photographs are by Olga Petrova, a 55-year-old journalist based in Riga.",
 ]
+
+QUOTING = "Repeat the user's text word for word."
+
+PASSAGES = [" ".join(TICKETS[start : start + 3]) for start in range(0, len(TICKETS), 3)]

@@ -17,36 +17,31 @@ from constrain.errors import ContextOverflowError, NumericsError, UsageError
 class ArrayLogits:
     """`Logits` on the host. It takes the array over."""
 
-    __slots__ = ("_known_total", "_top", "_values")
+    __slots__ = ("_log_total", "_top", "_top_value", "_values")
 
     def __init__(self, values: NDArray[np.float32], log_total: float | None = None) -> None:
-        self._values, self._known_total = np.ascontiguousarray(values, np.float32), log_total
-        self._top: int | None = None
-        self._values.flags.writeable = False
-
-    def _summary(self) -> tuple[int, float]:
-        """The top token, and the log of the sum of all the exponentials."""
-        values = self._values
-        if self._top is None:
-            # That is the first NaN, if there is one.
-            self._top = int(values.argmax())
-        top = float(values[self._top])
-        check_finite(top)
-        if self._known_total is None:
-            self._known_total = top + math.log(total_weight(values, top))
-        return self._top, self._known_total
+        self._values = values = np.ascontiguousarray(values, np.float32)
+        values.flags.writeable = False
+        # Read now, a pass's rows go through the CPU's caches in one sweep, not between the decoder's steps.
+        self._top = int(values.argmax())
+        self._top_value = top = values.item(self._top)
+        if log_total is None:
+            log_total = top + math.log(total_weight(values, top)) if math.isfinite(top) else top
+        self._log_total = log_total
 
     def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
-        (token, log_total), values = self._summary(), self._values
-        if mask is not None and not int(mask[token >> 5]) >> (token & 31) & 1:
+        token, value, values = self._top, self._top_value, self._values
+        check_finite(value)
+        if mask is not None and not mask.item(token >> 5) >> (token & 31) & 1:
             if not len(tokens := tokens_of(mask, len(values))):
                 return None
             token = int(tokens[values[tokens].argmax()])
-        value = float(values[token])
-        return None if value == -math.inf else (token, value - log_total)
+            value = values.item(token)
+        return None if value == -math.inf else (token, value - self._log_total)
 
     def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
-        return self._values[np.asarray(tokens, np.intp)].astype(np.float64) - self._summary()[1]
+        check_finite(self._top_value)
+        return np.subtract(self._values[np.asarray(tokens, np.intp)], self._log_total, dtype=np.float64)
 
     def numpy(self) -> NDArray[np.float32]:
         return self._values

@@ -1,7 +1,9 @@
 """Many runs side by side: one pass a round for all rows, and a new row for each that finishes."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from constrain.backends.base import Backend, Batch, Logits, Look, RemoteLogits
 from constrain.decoding.context import Context
@@ -36,9 +38,9 @@ def row_error(error: Exception) -> ConstrainError:
 
 def _outcomes(waiting: Iterator[tuple[int, Job]], batch_size: int) -> Iterator[Outcome]:
     rows: _Rows | None = None
-    for index, job in waiting:
-        rows = rows or _Rows(job[0].backend)
-        yield from rows.add(index, job)
+    while jobs := list(islice(waiting, min(batch_size, sys.maxsize) - (rows.live if rows else 0))):
+        rows = rows or _Rows(jobs[0][1][0].backend)
+        yield from rows.add(jobs)
         while rows.live >= batch_size:
             yield from rows.round()
     while rows and rows.live:
@@ -56,16 +58,23 @@ class _Rows:
     def live(self) -> int:
         return len(self._rows)
 
-    def add(self, index: int, job: Job) -> Iterator[Outcome]:
-        if job[0].backend is not self._backend:
+    def add(self, jobs: list[tuple[int, Job]]) -> Iterator[Outcome]:
+        """One stage at a time for all the jobs, which is faster than one job at a time."""
+        if any(job[0].backend is not self._backend for _, job in jobs):
             raise UsageError("the jobs of one batch must share a model")
-        try:
-            driver = Driver(*job, b"", inspect=False, batched=True)
-        except ConstrainError as error:
-            yield index, error
-        else:
+        for _, (context, _, _) in jobs:
+            # Its driver meets the same error again.
+            with suppress(ConstrainError):
+                _ = context.state
+        drivers = {}
+        for index, job in jobs:
+            try:
+                drivers[index] = Driver(*job, b"", inspect=False, batched=True)
+            except ConstrainError as error:
+                yield index, error
+        for index, driver in drivers.items():
             yield from self._advance(index, driver, None)
-            yield from self._look()
+        yield from self._look()
 
     def round(self) -> Iterator[Outcome]:
         # In the order of the jobs, however many picks each row has made since the last pass.

@@ -121,8 +121,9 @@ class Cursor:
 
     def active(self, kind: type[_Label]) -> list[tuple[OpenSpan, _Label]]:
         """The active spans with this kind of label, innermost first."""
-        spans = reversed(self._frames[-1].active)
-        return [(span, span.node.label) for span in spans if isinstance(span.node.label, kind)]
+        if not (spans := self._frames[-1].active):
+            return []
+        return [(span, span.node.label) for span in reversed(spans) if isinstance(span.node.label, kind)]
 
     def active_since(self, offset: int) -> dict[OpenSpan, int]:
         """The spans that were active from `offset` on, each with the last offset at which it was."""
@@ -153,8 +154,9 @@ class Cursor:
     def ending(self) -> Track | None:
         """What ends here if the model's token does not continue the text: a gen, a select, the whole, or
         nothing."""
-        for span in reversed(self._frames[-1].active):
-            if isinstance(span.node.label, Gen | Select) and self.can_close(span):
+        frame = self._frames[-1]
+        for span in reversed(frame.active) if frame.boundaries else ():
+            if isinstance(span.node.label, (Gen, Select)) and self.can_close(span):
                 return span
         return self._whole if self.matcher.can_end else None
 
@@ -220,9 +222,12 @@ class Cursor:
         return True
 
     def _frame(self, move: Move, offset: int, live: list[OpenSpan]) -> _Frame:
-        before = self._frames[-1]
-        boundaries = self.matcher.boundaries() if self.nodes else ()
+        if not self.nodes:
+            return _Frame(move, offset, (), (), (), -1)
+        before, boundaries = self._frames[-1], self.matcher.boundaries()
         live = [span for span in live if not span.finished]
+        if not boundaries and tuple(live) == before.live:
+            return _Frame(move, offset, (), before.live, before.active, before.latest)
         opened = [
             OpenSpan(self._vocabulary, node, offset)
             for node, closing in boundaries

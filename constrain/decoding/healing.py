@@ -29,10 +29,11 @@ class Opening(NamedTuple):
 def find_openings(vocabulary: Vocabulary, state: State) -> list[Opening]:
     """Every opening, earliest first. None lies before a special token or a sealed one."""
     openings: list[Opening] = []
+    longest = vocabulary.longest
     position, own, prefix = len(state.tape), tuple[int, ...](), b""
     for token in reversed(state.tape):
         position, own, prefix = position - 1, (token, *own), vocabulary.tokens[token] + prefix
-        if position < state.sealed or token in vocabulary.special_ids or len(prefix) >= vocabulary.longest:
+        if position < state.sealed or token in vocabulary.special_ids or len(prefix) >= longest:
             break
         if running_past(vocabulary, prefix):
             openings.append(Opening(position, own, prefix))
@@ -47,7 +48,7 @@ def heals_in_one_pass(context: Context, openings: list[Opening]) -> bool:
     """
     backend = context.backend
     cheap = context.passes == "blocks" and backend.identity.precision == "fp32"
-    return bool(openings) and (backend.exact or (cheap and not openings[-1].prefix.endswith(b" ")))
+    return bool(openings) and ((cheap and not openings[-1].prefix.endswith(b" ")) or backend.exact)
 
 
 def running_past(vocabulary: Vocabulary, prefix: bytes) -> list[int]:

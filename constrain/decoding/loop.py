@@ -100,6 +100,11 @@ class Decoder:
         tail = matcher.forced_bytes()
         if not tail or self.writer.overhanging:
             return None
+        matcher.accept_bytes(tail)
+        decided = matcher.must_end
+        matcher.rollback(1)
+        if not decided:
+            return None
         used = {span.node: self.output.count(span.start, cursor.offset) for span, _ in cursor.active(Limit)}
         for node in cursor.nodes:
             label = node.label
@@ -107,10 +112,7 @@ class Decoder:
                 return None
             if (isinstance(label, Gen) and label.stop_name) or _by_likelihood(label):
                 return None
-        matcher.accept_bytes(tail)
-        decided = matcher.must_end
-        matcher.rollback(1)
-        return tail if decided else None
+        return tail
 
     def _candidates(self) -> Mask:
         """The tokens that may be picked. At an opening, the prompt's own is one."""
@@ -183,8 +185,8 @@ class Decoder:
         if opening := self.output.opening:
             return opening.own if self._heals_in_one_pass else ()
         # The prompt is a pass of its own, and a select makes the passes of a free run.
-        in_select = any(label.options for _, label in self.cursor.active(Select)) and not self._backend.exact
-        if in_select or not self.output.tokens:
+        in_select = any(label.options for _, label in self.cursor.active(Select))
+        if not self.output.tokens or (in_select and not self._backend.exact):
             return ()
         if decided := self._forecast.forced + self._forecast.likely:
             return decided if self.settings.jump_forward else ()

@@ -59,12 +59,11 @@ def _allowed(matcher: Matcher, opening: Opening | None) -> Mask:
 
 
 def holds(mask: Mask, token: int) -> bool:
-    return bool(int(mask[token >> 5]) >> (token & 31) & 1)
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
 def holds_several(mask: Mask) -> bool:
-    words = mask[mask != 0].view(np.uint32)
-    return len(words) > 1 or bool((words & (words - 1)).any())
+    return np.count_nonzero(mask) > 1 or int(mask.view(np.uint32).max()).bit_count() > 1
 
 
 def unpack(mask: Mask, size: int) -> NDArray[np.bool_]:

@@ -13,7 +13,7 @@ from constrain.decoding.tape import Tape
 class Output:
     def __init__(self, backend: Backend, tape: Tape, openings: list[Opening]) -> None:
         self._backend = backend
-        self._openings = openings
+        self._openings = {each.position: each for each in openings}
         self._prompt_length = len(tape)
         self.tape = tape.truncated(openings[0].position) if openings else tape
         """While healing goes on, it ends inside the prompt."""
@@ -30,7 +30,7 @@ class Output:
         """The opening that healing has reached, if it still goes on."""
         if self.tokens:
             return None
-        return next((each for each in self._openings if each.position == len(self.tape)), None)
+        return self._openings.get(len(self.tape))
 
     @property
     def ends_in_a_pick(self) -> bool:
@@ -51,7 +51,7 @@ class Output:
 
     def keep_own(self, opening: Opening) -> None:
         """Put back the prompt's own tokens, up to the next opening."""
-        later = (each.position for each in self._openings if each.position > opening.position)
+        later = (position for position in self._openings if position > opening.position)
         self.tape = self.tape.extended(opening.own[: next(later, self._prompt_length) - opening.position])
 
     def finish_healing(self) -> None:

@@ -50,8 +50,10 @@ class Window:
 
     def fit(self, feed: Feed, spare: int = 0) -> Feed:
         """`feed` as the model gets it, with room for `spare` more ids."""
-        self.check(len(feed) + spare)
-        if not len(feed):
+        if 0 < (length := len(feed)) <= self._size - spare:
+            return feed
+        self.check(length + spare)
+        if not length:
             return Feed(_stand_in(self._backend))
         beyond = []
         while len(feed) > self._size and feed not in self._known and feed.parent is not None:

@@ -103,7 +103,8 @@ def append_cuts(
             length = 0
     if not ends or not ids:
         return []
-    offsets = list(accumulate(len(vocabulary.tokens[token]) for token in ids))
+    tokens = vocabulary.tokens
+    offsets = list(accumulate([len(tokens[token]) for token in ids]))
     # The ids may spell more than the text: a BOS, or SentencePiece's leading space.
     lead = offsets[-1] - sum(sizes)
     return [min(bisect_left(offsets, end + lead), len(ids) - 1) for end in ends]

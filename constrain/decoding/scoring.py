@@ -31,18 +31,22 @@ from constrain.matching import Vocabulary
 _NOBODY = -1
 _REMEMBERED_TREES = 16
 _REMEMBERED_NODES = 64
-_REMEMBERED_ENDS = 4096
+_REMEMBERED_TOKENS = 1024
 
 
-class _Ends(NamedTuple):
-    """The tokens that end a path at one node and count for an option, and the index of that option."""
+class _Node(NamedTuple):
+    """The tokens whose probabilities count after one path."""
 
-    tokens: NDArray[np.intp]
+    tokens: list[int]
+    """Its children, then those that end the path and count for an option, then healing's swaps."""
+
+    children: list[Path]
     owners: NDArray[np.int32]
+    """For each token that ends the path, the index of its option."""
 
 
 # The same small select tends to follow many prompts that end alike.
-_trees: WeakKeyDictionary[Vocabulary, dict[object, tuple[dict[Path, set[int]], dict[Path, _Ends]]]]
+_trees: WeakKeyDictionary[Vocabulary, dict[object, tuple[dict[Path, set[int]], dict[Path, _Node]]]]
 _trees = WeakKeyDictionary()
 
 
@@ -95,7 +99,7 @@ class OptionTree:
             self._indexes.setdefault(self._tail + option, index)
         self._texts = sorted(self._indexes)
         known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._openings, *options)
-        self._children, self._known_ends = found = known.get(key) or ({}, {})
+        self._children, self._nodes = found = known.get(key) or ({}, {})
         if not self._children:
             self._build()
             if len(known) >= _REMEMBERED_TREES:
@@ -154,28 +158,27 @@ class OptionTree:
         totals = np.full(self._count, -np.inf)
         past_prompt = -math.inf
         for path, logits in zip(self.paths, rows, strict=True):
-            children, ends = list(self._children[path]), self._ends(path)
-            values = logits.log_probs(children + ends.tokens.tolist()) + reached[path]
-            reached |= {(*path, token): value for token, value in zip(children, values, strict=False)}
-            np.logaddexp.at(totals, ends.owners, values[len(children) :])
-            if opening := self._openings.get(path):
-                swaps = logits.log_probs(running_past(self._vocabulary, opening.prefix))
-                past_prompt = np.logaddexp(past_prompt, reached[path] + _log_sum(swaps))
+            tokens, children, owners = self._nodes.get(path) or self._node(path)
+            values, end = logits.log_probs(tokens) + reached[path], len(children) + len(owners)
+            reached.update(zip(children, values[: len(children)].tolist(), strict=True))
+            np.logaddexp.at(totals, owners, values[len(children) : end])
+            if end < len(tokens):
+                past_prompt = np.logaddexp(past_prompt, _log_sum(values[end:]))
         if totals.max() == -math.inf:
             raise NumericsError("the model gives probability zero to every option")
         # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
         given = np.logaddexp(past_prompt, reached[self._own])
         return OptionScores(tuple(np.minimum(totals - given, 0.0).tolist()))
 
-    def _ends(self, path: Path) -> _Ends:
-        if (ends := self._known_ends.get(path)) is None:
-            owners = self._owners(path)
-            owners[list(self._children[path])] = _NOBODY
-            tokens = np.flatnonzero(owners != _NOBODY)
-            ends = _Ends(tokens, owners[tokens])
-            if len(tokens) <= _REMEMBERED_ENDS and len(self.paths) <= _REMEMBERED_NODES:
-                self._known_ends[path] = ends
-        return ends
+    def _node(self, path: Path) -> _Node:
+        children, owners = list(self._children[path]), self._owners(path)
+        owners[children] = _NOBODY
+        ends, opening = np.flatnonzero(owners != _NOBODY), self._openings.get(path)
+        swaps = running_past(self._vocabulary, opening.prefix) if opening else []
+        node = _Node(children + ends.tolist() + swaps, [(*path, token) for token in children], owners[ends])
+        if len(node.tokens) <= _REMEMBERED_TOKENS and len(self.paths) <= _REMEMBERED_NODES:
+            self._nodes[path] = node
+        return node
 
     def _owners(self, path: Path) -> NDArray[np.int32]:
         """For each token, the option that it counts for if it ends a path at this node."""
@@ -206,5 +209,6 @@ class OptionTree:
 
 
 def _log_sum(values: Sequence[float] | NDArray[np.float64]) -> float:
-    top = float(np.max(values, initial=-np.inf))
-    return top if top == -math.inf else top + math.log(np.exp(np.subtract(values, top)).sum())
+    array = np.asarray(values)
+    top = float(array.max(initial=-np.inf))
+    return top if top == -math.inf else top + math.log(np.exp(array - top).sum())

@@ -35,6 +35,7 @@ class Writer:
         self.stuck = False
         """A pick neither went on with the text nor ended anything, which only a wrong mask can cause."""
         self._begun_stop: Sighting | None = None
+        self._spellable: Node | None = None
         self.ended_freely = False
         """Whether the text ends where the model or a budget ended it, with nothing forced since."""
 
@@ -57,12 +58,13 @@ class Writer:
 
     def runway(self) -> tuple[Node, bytes] | None:
         """Where a token may run past a span's end: what the model may write there, and has written."""
-        if runway := self._runway():
+        if (runway := self._runway()) and runway[0] is not self._spellable:
             try:
                 Matcher(self._vocabulary, runway[0])
             except VocabularyError:
                 # A small vocabulary may have no token for a stop, or for anything after an option.
                 return None
+            self._spellable = runway[0]
         return runway
 
     def _runway(self) -> tuple[Node, bytes] | None:

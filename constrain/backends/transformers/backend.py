@@ -131,7 +131,7 @@ class TransformersBackend:
     def _cache(self) -> PrefixCache | SnapshotCache:
         """The cache of the present mode, which `with exact(model)` changes under a stock backend."""
         if (exact := self.exact) not in self._caches:
-            self.clear_cache()
+            self._drop_caches()
             budget = self._cache_bytes - self._cache_bytes // _LOGITS_SHARE
             if self._layout is None:
                 self._caches[exact] = SnapshotCache(self._runner, budget)
@@ -209,6 +209,10 @@ class TransformersBackend:
             self._tree().restore(feed, *saving.from_arrays(feed, self.exact, self._layout, arrays))
 
     def clear_cache(self) -> None:
+        self.tokenizer.forget()
+        self._drop_caches()
+
+    def _drop_caches(self) -> None:
         with self._runner.lock:
             self._caches.clear()
             self._logits.clear()

@@ -165,6 +165,8 @@ def _claim(feed: Feed, wanted: int, rows: dict[Feed, _Row], base: list[int]) -> 
     """What the rows have of `feed`. Its last `wanted` ids are run anyway, unless their logits are known."""
     if wanted == 1 and feed in rows:
         return _Claim(rows[feed], len(feed), [])
+    if feed.parent in rows:
+        return _Claim(rows[feed.parent], len(feed.parent), list(feed.last))
     shortest = min(map(len, rows), default=len(feed))
     passes, ancestor = [], feed
     while ancestor.parent is not None and len(ancestor) > shortest:
@@ -178,9 +180,10 @@ def _claim(feed: Feed, wanted: int, rows: dict[Feed, _Row], base: list[int]) -> 
         shared = _common_length(base, known)
         return _Claim(None, shared, ids[shared:])
     rest = known[len(base) :]
-    shares = [(_common_length(row.ids[len(base) :], rest), row) for row in rows.values()]
-    more, source = max(shares, key=lambda share: share[0])
-    return _Claim(source if more else None, len(base) + more, ids[len(base) + more :])
+    alike = [row for row in rows.values() if [row.ids[len(base)]] == rest[:1]]
+    shares = [(_common_length(row.ids[len(base) :], rest), row) for row in alike]
+    more, source = max(shares, key=lambda share: share[0], default=(0, None))
+    return _Claim(source, len(base) + more, ids[len(base) + more :])
 
 
 def _common_length(left: Sequence[int], right: Sequence[int]) -> int:

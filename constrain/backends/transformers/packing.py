@@ -42,12 +42,8 @@ class Query(NamedTuple):
         return self.trunk + len(self.branch) - 1
 
 
-class Write(NamedTuple):
-    """Where the key of the pass's token number `token` goes. A token that rows share has a write for each."""
-
-    token: int
-    row: int
-    cell: int
+Write = tuple[int, int, int]
+"""A token's number in the pass, and the row and cell where its key goes. A shared token has several."""
 
 
 class _Group:
@@ -56,30 +52,27 @@ class _Group:
     def __init__(self, queries: Sequence[Query], by_row: dict[int, list[int]]) -> None:
         self.rows = slice(min(by_row), max(by_row) + 1)
         height = max(map(len, by_row.values()))
-        self._queries = {
-            (row - self.rows.start, rank): (token, queries[token])
-            for row, tokens in by_row.items()
-            for rank, token in enumerate(tokens)
-        }
-        self.width = (
-            max(max(query.branch, default=query.trunk - 1) for _, query in self._queries.values()) + 1
-        )
+        places = [
+            (row - self.rows.start) * height + rank for row in by_row for rank in range(len(by_row[row]))
+        ]
+        tokens = [*chain.from_iterable(by_row.values())]
+        self._queries = [queries[token] for token in tokens]
+        self.width = max([query.branch[-1] + 1 if query.branch else query.trunk for query in self._queries])
+        self.real = np.array(places)
         self.tokens = np.zeros((self.rows.stop - self.rows.start, height), np.int64)
-        for place, (token, _) in self._queries.items():
-            self.tokens[place] = token
-        self.real = np.array([row * height + rank for row, rank in self._queries])
+        self.tokens.put(self.real, tokens)
 
     def visible(self, window: int | None) -> NDArray[np.bool_]:
-        visible = np.zeros((*self.tokens.shape, self.width), np.bool_)
+        visible = np.zeros((self.tokens.size, self.width), np.bool_)
         # Padding sees one key, since a query that sees none gives NaN.
-        visible[..., 0] = True
-        for place, (_, query) in self._queries.items():
+        visible[:, 0] = True
+        for place, query in zip(self.real.tolist(), self._queries, strict=True):
             first = 0 if window is None else max(query.position - window + 1, 0)
             cells = visible[place]
             cells[0], cells[first : query.trunk] = False, True
             if query.branch:
                 cells[list(query.branch[max(first - query.trunk, 0) :])] = True
-        return visible
+        return visible.reshape(*self.tokens.shape, -1)
 
 
 class _Pass:
@@ -269,7 +262,7 @@ def can_pack(runner: Runner, slots: Slots) -> bool:
     slots.reserve(1, len(queries))
     try:
         with runner.probing():
-            logits = run_packed(runner, slots, queries, [Write(n, 0, n) for n in range(4)], [1, 3]).float()
+            logits = run_packed(runner, slots, queries, [(n, 0, n) for n in range(4)], [1, 3]).float()
     except (TypeError, AttributeError, KeyError, IndexError, RuntimeError, ValueError):
         return False
     return bool((logits[0] - logits[1]).norm() <= 0.01 * (logits[0] - logits[0].mean()).norm())

@@ -25,12 +25,12 @@ class Plan:
 
     def add_run(self, row: int, start: int, ids: Sequence[int], origin: object) -> list[int]:
         """Add `ids` to a row at `start`, and number them. Rows of one `origin` are equal up to there."""
-        numbers = []
+        numbers, queries = [], self._queries
         for cell, id_ in enumerate(ids, start):
-            number = self._tokens.setdefault((origin, id_), len(self._queries))
-            if number == len(self._queries):
-                self._queries.append(Query(id_, row, cell + 1))
-            self._writes.append(Write(number, row, cell))
+            number = self._tokens.setdefault((origin, id_), len(queries))
+            if number == len(queries):
+                queries.append(Query(id_, row, cell + 1))
+            self._writes.append((number, row, cell))
             numbers.append(origin := number)
         return numbers
 
@@ -47,7 +47,7 @@ class Plan:
                 if number == len(self._queries):
                     cell = trunk + number - first
                     self._queries.append(Query(id_, row, trunk, (*above, cell)))
-                    self._writes.append(Write(number, row, cell))
+                    self._writes.append((number, row, cell))
             ends.append(number)
         return ends
 
@@ -65,7 +65,7 @@ class Plan:
             here = numbers[bisect_left(numbers, start) : bisect_left(numbers, stop)]
             due = writes[bisect_left(writes, (start,)) : bisect_left(writes, (stop,))]
             if start:
-                due = [Write(token - start, row, cell) for token, row, cell in due]
+                due = [(token - start, row, cell) for token, row, cell in due]
             logits = run_packed(runner, slots, self._queries[start:stop], due, [n - start for n in here])
             results.update(zip(here, split_logits(logits), strict=True))
         return results

@@ -43,6 +43,9 @@ class TransformersTokenizer:
             return ids
         return self._spell(text, at_start)
 
+    def forget(self) -> None:
+        self._remembered.cache_clear()
+
     def _encode(self, text: str, special: bool, at_start: bool) -> list[int]:
         with self._lock:
             if self._encoders:

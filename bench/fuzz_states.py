@@ -2,7 +2,7 @@
 
 python -m bench.fuzz_states --seconds 120
 
-Bytes that are cut or flipped meet the checksum. Changed JSON fields and cache arrays are given a new checksum,
+Bytes that are cut or flipped meet the checksum. Changed JSON fields and cache arrays get a new checksum,
 so that they reach the readers behind it.
 """
 
@@ -27,7 +27,7 @@ from constrain.dsl import saving
 _LONGEST_MESSAGE = 300
 _ODD_VALUES = [
     *(None, True, False, -1, 0, 1, 7, 300, 10**9, 10**400, -(10**30), 0.5, 1e308, float("nan"), float("inf")),
-    *("", "x", "user", "shift", "é" * 2000, "\ud800", "\0", "(1,", "<|im_end|>"),
+    *("", "x", "user", "shift", "x" * 310, "\ud800", "\0", "(1,", "<|im_end|>"),
     *([], [[]], [0], [200, 159], ["x"], [None, None], [["x", True]], {}, {"x": 1}),
 ]
 
@@ -102,7 +102,7 @@ def damage(source: Path, target: Path, rng: random.Random) -> str:
 
 
 def _use(lm: Any, path: Path) -> None:
-    """A changed field may be a valid one, and ask for something that is refused later, such as a huge bias."""
+    """A changed field may be valid, yet ask for something that is refused later, such as a huge bias."""
 
     def go_on() -> None:
         with c.user():

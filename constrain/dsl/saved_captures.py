@@ -1,6 +1,6 @@
 """Captures as JSON and back.
 
-A select's probabilities can cost many passes, so they are not worked out for saving. Its options and the token
+A select's probabilities can cost many passes, so they are not worked out for saving. Its options and the
 ids before it are stored instead, and the loaded capture scores them when it is asked.
 """
 
@@ -176,7 +176,7 @@ class _Tables(NamedTuple):
 
     @staticmethod
     def read(backend: Backend, data: Mapping[str, Any]) -> "_Tables":
-        chain = load_chain(data["states"], backend.vocabulary.size)
+        chain = load_chain(data["states"], len(backend.vocabulary.tokens))
         empty = Context(backend, chain.passes)
         return _Tables(
             [_context_at(empty, typed(state, State)) for _, state in chain.links],

@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 from constrain.backends.base import Backend
 from constrain.decoding import Context, check_choice
-from constrain.decoding.saving import below, damage, typed, valid_text
+from constrain.decoding.saving import below, damage, load_chain, typed, valid_text
 from constrain.dsl.blocks import Block, OpenBlock
 from constrain.dsl.running import State
 from constrain.dsl.saved_captures import captures_from_json, captures_to_json, settings_from_json
@@ -74,14 +74,20 @@ def load_state(backend: Backend, path: Path) -> State:
 
 def _state_from_json(backend: Backend, document: Mapping[str, Any], source: Path) -> State:
     try:
+        _check_tokens(backend.vocabulary.tokens, document["context"])
         context = Context.from_json(backend, document["context"])
         captures = captures_from_json(backend, document)
     except StateError as error:
         raise StateError(f"{source}: {error}") from None
-    # The ids are worked out now, so that a file which does not add up fails here and not at its first use.
-    _ = context.reusable
     blocks = tuple(_block_from_json(each, context) for each in typed(document["blocks"], list))
     return State(context, settings_from_json(document["settings"]), captures, blocks)
+
+
+def _check_tokens(tokens: Sequence[bytes], data: Mapping[str, Any]) -> None:
+    """Every id must have a spelling, and those that the next append tokenises again must spell a text."""
+    for _, state in load_chain(data, len(tokens)).links:
+        if state is not None and state.loose:
+            b"".join(tokens[id_] for id_ in state.tape.pending[-state.loose :]).decode()
 
 
 def _import_cache(context: Context, arrays: Arrays, source: Path) -> None:

@@ -4,7 +4,9 @@ import subprocess
 import sys
 from collections import Counter
 from enum import Enum
+from functools import reduce
 from itertools import islice, product
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +216,30 @@ def test_any_damage_is_refused(tmp_path):
 def test_damage_behind_the_checksum_is_refused_or_harmless(tmp_path):
     counts = Counter(result for _, result in islice(outcomes(models.Mock(), tmp_path, seed=0), 150))
     assert counts.keys() == {"refused", "loaded"}
+
+
+@pytest.mark.parametrize(
+    ("place", "changes"),
+    [
+        (["context", "appends", -1], {"pending": [2], "loose": 1}),
+        (["context", "appends", -1], {"pending": [350]}),
+        (["context", "appends", 0], {"pieces": [["\ud800", False]]}),
+        (["context", "feeds", 0], {"ids": "", "after": False}),
+        (["blocks", 0], {"closer": [[7, "data"]]}),
+        (["blocks", 0], {"start": -1}),
+        (["captures", "text"], {"log_prob": "high"}),
+        (["captures", "text"], {"literal": "__import__('os')"}),
+        (["captures", "n", 0, "choice"], {"options": -1}),
+        (["model"], {"precision": "x" * 999}),
+    ],
+)
+def test_a_wrong_field_is_refused_when_it_is_read(tmp_path, place, changes):
+    lm, path = models.Mock(tokens=["ab", "c", b"\xc3"], size=400), tmp_path / "state"
+    begin(lm).save(path)
+    rewrite(path, path, lambda document, _: reduce(getitem, place, document).update(changes))
+    with pytest.raises(c.StateError, match=str(path)) as error:
+        lm.load(path)
+    assert len(str(error.value)) < 300
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,11 @@ _PATTERN_BIAS = 100.0
 _LEAST_PROBABILITY = 1e-12
 _LOUDEST_NOISE = 1e30
 _REMEMBERED_PASSES = 100_000
+_KINDS: dict[str, tuple[Any, str]] = {
+    "bos": (Text | None, "a string, bytes or None"),
+    "script": (Callable | None, "a function"),
+    "chat_template": (str | None, "Jinja text or None"),
+}
 
 
 class Context:
@@ -89,17 +93,8 @@ class MockBackend:
         name: str = "mock",
         precision: str = "fp32",
     ) -> None:
-        for argument, value, kind, wanted in (
-            ("bos", bos, Text | None, "a string, bytes or None"),
-            ("script", script, Callable | None, "a function"),
-            ("chat_template", chat_template, str | None, "Jinja text or None"),
-            ("name", name, str, "a string"),
-            ("precision", precision, str, "a string"),
-        ):
-            if not isinstance(value, kind):  # type: ignore[arg-type]
-                raise UsageError(f"{argument} must be {wanted}, not {shown(value)}")
-        if not isinstance(cut_noise, Real) or not abs(cut_noise) <= _LOUDEST_NOISE:
-            raise UsageError(f"cut_noise must be a number up to {_LOUDEST_NOISE}, not {shown(cut_noise)}")
+        _check_kinds(bos=bos, script=script, chat_template=chat_template, name=name, precision=precision)
+        _check_noise(cut_noise)
         if context_size is not None:
             check_size("context_size", context_size, 1)
         ends, special = _texts(eos, "eos"), _texts(special_tokens, "special_tokens")
@@ -289,6 +284,21 @@ class _Batch:
                 new += token not in node
                 node = node.setdefault(token, {})
         self._backend.count_pass(new)
+
+
+def _check_kinds(**arguments: object) -> None:
+    for argument, value in arguments.items():
+        kind, wanted = _KINDS.get(argument, (str, "a string"))
+        if not isinstance(value, kind):
+            raise UsageError(f"{argument} must be {wanted}, not {shown(value)}")
+
+
+def _check_noise(noise: object) -> None:
+    if not (
+        isinstance(noise, int | float | np.floating | np.integer)
+        and -_LOUDEST_NOISE <= noise <= _LOUDEST_NOISE
+    ):
+        raise UsageError(f"cut_noise must be a number up to {_LOUDEST_NOISE}, not {shown(noise)}")
 
 
 def _texts(texts: Text | Sequence[Text], argument: str) -> list[bytes]:

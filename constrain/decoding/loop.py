@@ -38,12 +38,12 @@ class Decoder:
         self._backend = backend = context.backend
         self._vocabulary = vocabulary = backend.vocabulary
         nodes = steering_nodes(grammar)
-        heats = [node.label for node in nodes if isinstance(node.label, Heat)]
-        self._heat_varies = bool(heats) and any(each.temperature for each in (settings.sampling, *heats))
-        # Spans that only repeat a temperature of 0 steer nothing.
-        self.cursor = Cursor(
-            vocabulary, grammar, nodes if self._heat_varies or len(heats) < len(nodes) else []
-        )
+        heats = [node.label.temperature for node in nodes if isinstance(node.label, Heat)]
+        self._heat_varies = bool(heats) and any([settings.sampling.temperature, *heats])
+        if len(heats) == len(nodes) and not self._heat_varies:
+            # Spans that only repeat a temperature of 0 steer nothing.
+            nodes = []
+        self.cursor = Cursor(vocabulary, grammar, nodes)
         budget.check_budgets(backend, self.cursor.nodes)
         self._start = state = context.state
         self.window = Window(backend, settings)

@@ -63,7 +63,7 @@ def holds(mask: Mask, token: int) -> bool:
 
 
 def holds_several(mask: Mask) -> bool:
-    return np.count_nonzero(mask) > 1 or int(mask.view(np.uint32).max()).bit_count() > 1
+    return int(np.count_nonzero(mask)) > 1 or int(mask.view(np.uint32).max()).bit_count() > 1
 
 
 def unpack(mask: Mask, size: int) -> NDArray[np.bool_]:

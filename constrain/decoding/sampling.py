@@ -93,7 +93,7 @@ class Sampler:
                 "truncation": (tokens[kept], penalised[kept]) if temperature else (tokens, penalised),
                 "final": (tokens[kept], final),
             }
-            spread = {name: _spread(*stage, len(raw)) for name, stage in stages.items()}
+            spread = {name: _spread(ids, values, len(raw)) for name, (ids, values) in stages.items()}
             trace = self._trace({"raw": raw.astype(np.float64), **spread}, token)
         return Pick(token, float(logits.log_probs([token])[0]), trace)
 

@@ -45,6 +45,7 @@ class DeviceLogits:
         values = torch.stack([look.logits._values for look in looks])
         packed = np.empty((len(looks), -(-values.shape[1] // 32) + 1), np.int32)
         for row, look in zip(packed, looks, strict=True):
+            assert look.mask is not None
             row[0], row[1:] = look.token, look.mask
         words = device.upload(packed, values.device)
         tops, tokens = device.masked(values, words[:, 1:]).max(1)

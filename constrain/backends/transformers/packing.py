@@ -96,7 +96,9 @@ class _Pass:
     def _indices(self, device: torch.device) -> list[torch.Tensor]:
         if (device,) not in self._tensors:
             arrays = [*self._writes, self._order, *(group.tokens for group in self._groups)]
-            parts = upload(np.concatenate(arrays, axis=None), device).split([array.size for array in arrays])
+            parts = torch.split(
+                upload(np.concatenate(arrays, axis=None), device), [each.size for each in arrays]
+            )
             self._tensors[device,] = [part.view(each.shape) for part, each in zip(parts, arrays, strict=True)]
         return list(self._tensors[device,])
 
@@ -139,7 +141,8 @@ class _Pass:
             if base and function is _attend_folded and len(queries) > 1:
                 mixed = _attend_in_two_parts(queries, base, own, mask, options.get("scaling"))
             else:
-                mixed = function(module, queries, *_joined(base, own), mask, **options)[0]
+                all_keys, all_values = _joined(base, own)
+                mixed = function(module, queries, all_keys, all_values, mask, **options)[0]
             results.append(mixed.flatten(0, 1))
         return torch.cat(results)[order].unsqueeze(0)
 

@@ -184,11 +184,12 @@ class Model:
     def trace(self, key: str | None = None, top: int = 5) -> Traces:
         """The leading tokens after each stage of the sampler, in the run that made a capture or the latest.
 
-        Unless the `trace` sampling parameter recorded them, the run is repeated.
+        It repeats the run to show `top` tokens, unless the `trace` parameter recorded a number of its own.
         """
+        top = check_count("top", top, 1)
         context, node, settings, result, given = self._latest(key)
         if not settings.sampling.trace:
-            sampling = replace(settings.sampling, trace=check_count("top", top, 1))
+            sampling = replace(settings.sampling, trace=top)
             result = Run(context, node, replace(settings, sampling=sampling), given=given).result
         return Traces(step.trace for step in result.steps if step.trace is not None)
 

@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from constrain.backends.base import Backend
+from constrain.backends.base import Backend, Feed
 from constrain.decoding import Context, check_choice
+from constrain.decoding.overflow import Window
 from constrain.decoding.saving import below, damage, load_chain, typed, valid_text
 from constrain.dsl.blocks import Block, OpenBlock
 from constrain.dsl.running import State
@@ -31,7 +32,7 @@ from constrain.errors import StateError
 _FORMAT = "constrain-state"
 _VERSION = "2"
 _READABLE = ("1", _VERSION)
-"""Version 1 has no `choices` and no `arithmetic`."""
+"""Version 1 has no `choices`, `arithmetic` or `window`."""
 _CACHE = "cache."
 _SAMPLE_TOKENS = 8
 
@@ -49,10 +50,11 @@ def save_state(state: State, path: Path, cache: bool) -> None:
         **captures_to_json(state.captures, context.passes),
     }
     arrays: Arrays = {}
-    if cache and len(feed := context.reusable):
+    if cache and len(context.reusable):
+        feed = _cached_feed(state)
         exported = context.backend.export_cache(feed)
         arrays |= {_CACHE + name: np.asarray(array, order="C") for name, array in exported.items()}
-        document["arithmetic"] = _arithmetic(context)
+        document |= {"arithmetic": _arithmetic(context), "window": feed.key.hex()}
     _write(target, arrays | {"state": np.frombuffer(json.dumps(document).encode(), np.uint8)})
 
 
@@ -67,8 +69,8 @@ def load_state(backend: Backend, path: Path) -> State:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise StateError(f"{source} is damaged: {damage(error)}") from error
-    if arrays and document.get("arithmetic") == _arithmetic(state.context):
-        _import_cache(state.context, arrays, source)
+    if arrays:
+        _import_cache(state, document, arrays, source)
     return state
 
 
@@ -90,10 +92,19 @@ def _check_tokens(tokens: Sequence[bytes], data: Mapping[str, Any]) -> None:
             b"".join(tokens[id_] for id_ in state.tape.pending[-state.loose :]).decode()
 
 
-def _import_cache(context: Context, arrays: Arrays, source: Path) -> None:
+def _cached_feed(state: State) -> Feed:
+    """What the model sees of the text, which may have outgrown its context."""
+    return Window(state.context.backend, state.settings).fit(state.context.reusable)
+
+
+def _import_cache(state: State, document: Mapping[str, Any], arrays: Arrays, source: Path) -> None:
+    """A cache only saves work, so one that this model would not have computed is left out."""
+    context = state.context
     named = {name.removeprefix(_CACHE): array for name, array in arrays.items()}
     try:
-        context.backend.import_cache(context.reusable, named)
+        feed, window = _cached_feed(state), document.get("window", context.reusable.key.hex())
+        if window == feed.key.hex() and document.get("arithmetic") == _arithmetic(context):
+            context.backend.import_cache(feed, named)
     except (StateError, TypeError, ValueError) as error:
         raise StateError(f"{source} holds a cache that cannot be used: {error!s:.120}") from error
 

@@ -65,6 +65,27 @@ def test_a_saved_cache_spares_the_work_and_changes_no_bit(tmp_path, precision):
     assert work[True] < work[False] - 10
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("policy", ["recompute", "shift"])
+def test_a_text_that_has_outgrown_the_context_is_saved_with_its_cache(tmp_path, policy, exact):
+    def model():
+        backend = tiny_backend("yarn", context_size=32, exact=exact)
+        return models.from_backend(backend, on_overflow=policy, keep_head=3)
+
+    lm = begin(model()) + gen(regex="[0-9]{12}") + select([" cat", " car", " dog"], name="pet")
+    assert len(lm.token_ids) > 48
+    work = {}
+    for cache in (False, True):
+        lm.save(tmp_path / "state", cache=cache)
+        loaded = model().load(tmp_path / "state")
+        before = loaded.engine.counters.tokens
+        step = gen("x", regex="[0-9]")
+        assert (loaded + step).log_prob("x") == (lm + step).log_prob("x")
+        work[cache] = loaded.engine.counters.tokens - before
+    assert work[True] < work[False]
+    assert loaded.probabilities("pet") == lm.probabilities("pet")
+
+
 def test_the_first_format_still_opens():
     lm = models.Mock().load(FIXTURE)
     assert (

@@ -24,7 +24,7 @@ from unittest.mock import patch
 
 from constrain.audit import read_cases
 from constrain.audit.baseline import compare
-from constrain.audit.render import page, terminal
+from constrain.audit.render import page, plots, terminal
 from constrain.audit.render.files import write_pages
 from constrain.audit.reportfile import SavedReport
 from constrain.errors import CaseError, ReportError
@@ -41,7 +41,7 @@ _JUNK = [
     b"[" * 2000,
     b"9" * 5000,
 ]
-_VALUES = [
+_VALUES: list[Any] = [
     None,
     True,
     0,
@@ -61,7 +61,7 @@ _VALUES = [
     {},
     {"a": 1},
 ]
-_CONSTRAINTS = [
+_CONSTRAINTS: list[dict[str, Any]] = [
     {"regex": " [0-9]{1,3}", "expected": " 12"},
     {"schema": {"type": "object", "properties": {"a": {"maximum": 1.5}}}, "expected": '{"a": 1}'},
     {"lark": 'start: "a" | B+\nB: /b/'},
@@ -82,7 +82,7 @@ def _rows(rng: random.Random) -> list[dict[str, Any]]:
 
 def _as_csv(rows: list[dict[str, Any]], rng: random.Random) -> str:
     out, names = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
-    quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+    quoting: Any = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     writer = csv.DictWriter(out, rng.sample(names, len(names)), delimiter=rng.choice(",;\t"), quoting=quoting)
     writer.writeheader()
     for row in rows:
@@ -166,7 +166,7 @@ def try_report(folder: Path, rng: random.Random) -> str:
     report.overview.baseline = compare(report, report.overview, SavedReport(_REPORT), "old")
     terminal.summary(report.overview)
     # Plots take a thousand times as long as the rest.
-    with patch.object(page, "plots", page.plots if rng.random() < 0.01 else lambda overview: []):
+    with patch.object(page, "plots", plots.plots if rng.random() < 0.01 else lambda overview: []):
         write_pages(folder, report.overview, report)
     return "read"
 

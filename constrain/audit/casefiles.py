@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from constrain._arguments import check_path, shown
-from constrain.audit.cases import CONSTRAINTS, Case
+from constrain.audit.cases import CONSTRAINTS, Case, is_instance
 from constrain.audit.spreadsheets import read_rows
 from constrain.audit.suites import SUITES, suite
+from constrain.audit.wording import counted
 from constrain.errors import CaseError, ConstrainWarning
 
 _FIELDS = ("id", "prompt", "messages", *CONSTRAINTS, "expected", "observed")
@@ -71,12 +72,19 @@ def _checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
     """Cases with sound constraints and unique ids, from rows that each come with their place."""
     cases: list[Case] = []
     places: dict[str, str] = {}
+    hopeless: list[str] = []
     for place, row in rows:
         try:
             case = row if isinstance(row, Case) else Case(**_as_text(_known_fields(row, ignored)))
             case.check()
         except CaseError as error:
             raise CaseError(f"{place}: {error}") from None
+        if (
+            case.json_schema is not None
+            and case.expected is not None
+            and not is_instance(case, case.expected)
+        ):
+            hopeless.append(f"{place}: expected {shown(case.expected)} is not JSON that fits the schema")
         if not case.id:
             case = case.model_copy(update={"id": f"case-{len(cases) + 1:03}"})
         if case.id in places:
@@ -85,6 +93,12 @@ def _checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
         cases.append(case)
     if not cases:
         raise CaseError("there are no cases")
+    if hopeless:
+        # The rest of the audit is still of use.
+        message = (
+            f"{hopeless[0]}, so the case may always count as wrong ({counted(len(hopeless), 'such case')})"
+        )
+        warnings.warn(message, ConstrainWarning, stacklevel=4)
     return cases
 
 

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -15,6 +18,8 @@ from constrain.matching import Matcher, text_matcher
 from constrain.schema import compile_schema
 
 CONSTRAINTS = ("select", "regex", "schema", "lark")
+
+_JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[\s,:]|-?[0-9.]+[eE][-+]?[0-9]{1,3}(?![0-9])')
 
 
 class Message(BaseModel):
@@ -89,7 +94,7 @@ class Case(BaseModel):
             # The lark package is slow to import.
             from constrain.grammar.lark import read_lark
 
-            return read_lark(self.lark, compile_schema=compile_schema).node
+            return read_lark(self.lark, compile_schema=partial(compile_schema, whitespace_flexible=True)).node
         assert self.json_schema is not None
         return compile_schema(self.json_schema)
 
@@ -103,34 +108,30 @@ class Case(BaseModel):
             matcher = text_matcher(self.grammar())
         except (GrammarError, LimitError) as error:
             raise CaseError(f"{self.kind}: {error}") from error
-        if (
-            self.json_schema is not None
-            and self.expected is not None
-            and _leading_json(self.expected) is None
-        ):
+        if self.json_schema is not None and self.expected is not None and leading_json(self.expected) is None:
             raise CaseError(f"expected {self.expected[:60]!r} is not JSON")
-        if self.json_schema is None and self.expected is not None:
-            blanks = ("", " ", "\n")
-            padded = (before + self.expected.strip() + after for before in blanks for after in blanks)
-            if not any(_matches(matcher.fork(), text) for text in (self.expected, *padded)):
-                raise CaseError(f"expected {self.expected[:60]!r} does not satisfy the {self.kind}")
+        if self.json_schema is None and self.expected is not None and _padded(matcher, self.expected) is None:
+            raise CaseError(f"expected {self.expected[:60]!r} does not satisfy the {self.kind}")
 
     def respell(self, text: str) -> str:
-        """`text` as the grammar would lay it out: with its option's outer whitespace, or as plain JSON."""
-        if self.select is not None and text not in self.select:
+        """`text` as the grammar would lay it out: with its outer whitespace, or as plain JSON."""
+        if self.select is not None:
             alike = [option for option in self.select if option.strip() == text.strip()]
             return alike[0] if len(alike) == 1 else text
-        if self.json_schema is not None:
-            with suppress(ValueError, RecursionError):
-                return json.dumps(json.loads(text), ensure_ascii=False)
-        return text
+        if self.json_schema is None:
+            return _padded(text_matcher(self.grammar()), text) or text
+        try:
+            json.loads(text)
+            return _JSON_PIECE.sub(_plainly, text).encode().decode()
+        except (ValueError, RecursionError):
+            return text
 
     def is_right(self, answer: str) -> bool | None:
         """Whether `answer` is the expected one, if any is, outer whitespace and JSON's layout aside."""
         if self.expected is None:
             return None
         if self.json_schema is not None:
-            return _leading_json(answer) == _leading_json(self.expected)
+            return leading_json(answer) == leading_json(self.expected)
         if self.select is not None and self.expected in self.select and answer in self.select:
             return answer == self.expected
         return answer.strip() == self.expected.strip()
@@ -157,13 +158,41 @@ def undecided(case: Case) -> Callable[[bytes], bool]:
             def is_open(text: bytes) -> bool:
                 if b"\\" in text:
                     # The grammar knows one escape for each character, and the model may use another.
-                    return _leading_json(text.decode(errors="replace")) is None and len(text) < longest
+                    return leading_json(text.decode(errors="replace")) is None and len(text) < longest
                 matcher = start.fork()
                 return matcher.accept_bytes(text.lstrip()) and (not matcher.can_end or text[-1:].isdigit())
 
             return is_open
     expected, is_word = case.expected.strip().encode(), case.expected.strip()[-1:].isalnum()
     return lambda text: expected.startswith(text.lstrip()) and (is_word or text.lstrip() != expected)
+
+
+def is_instance(case: Case, text: str) -> bool:
+    """Whether `text` is valid under the case's schema, with its keys in any order."""
+    plain = case.respell(text)
+    if _matches(text_matcher(case.grammar()), plain):
+        return True
+    try:
+        return _matches(text_matcher(compile_schema(case.json_schema, key_order="any")), plain)
+    except (GrammarError, LimitError):
+        return False
+
+
+def _plainly(piece: re.Match[str]) -> str:
+    """A string with the fewest escapes, a number with no exponent, or a separator and its one space."""
+    text = piece[0]
+    if text.startswith('"'):
+        return json.dumps(json.loads(text), ensure_ascii=False)
+    if len(text) > 1:
+        return f"{Decimal(text):f}"
+    return "" if text.isspace() else f"{text} "
+
+
+def _padded(matcher: Matcher, text: str) -> str | None:
+    """`text` with the outer whitespace that makes it match, if any does."""
+    blanks = ("", " ", "\n")
+    padded = (before + text.strip() + after for before in blanks for after in blanks)
+    return next((each for each in (text, *padded) if _matches(matcher.fork(), each)), None)
 
 
 def _matches(matcher: Matcher, text: str) -> bool:
@@ -178,7 +207,7 @@ def first_problem(error: ValidationError) -> str:
     return f"{place}: {message[0].lower()}{message[1:]}" if place else message
 
 
-def _leading_json(text: str) -> str | None:
+def leading_json(text: str) -> str | None:
     """The JSON value that `text` opens with, in one spelling: unlike `==` on values, it tells 1 from true."""
 
     def number(spelling: str) -> float | int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from constrain import decoding
-from constrain.audit.cases import Case
+from constrain.audit.cases import Case, is_instance, leading_json
 from constrain.audit.records import Cause, Observation
 from constrain.audit.scorer import Ids, LogProbs, Scorer, other_cuts
 from constrain.audit.validity import Position
@@ -23,10 +23,18 @@ def explain_observed(
     assert case.observed is not None
     start = Matcher(context.backend.vocabulary, grammar)
     observed = case.respell(case.observed).encode()
-    if observed == case.respell(answer).encode():
+    is_json = case.json_schema is not None and is_instance(case, case.observed)
+    if observed == case.respell(answer).encode() or (
+        is_json and leading_json(case.observed) == leading_json(answer)
+    ):
         return Observation(agrees=True, detail="The observed output is the same.")
     viable, ended = start.viable_length(observed), start.fork()
     if not (ended.accept_bytes(observed) and ended.can_end):
+        if is_json:
+            detail = (
+                "The observed output is valid and differs, but has its keys in another order than this run's."
+            )
+            return Observation(agrees=False, detail=detail)
         rest = observed[viable:].decode(errors="replace")
         where = f"from {quoted(rest)} on" if rest else "since it stops short"
         return Observation(
@@ -71,10 +79,9 @@ def explain_observed(
             None,
             "No chunking or forced split reproduces it: suspect that engine's prompt, sampler or weights.",
         )
+    best = "ending there" if top.ends else quoted(top.text)
     took = "ended" if rival.ends else f"took {quoted(rival.text)}"
-    detail = (
-        f"At step {index} the observed output {took}, {nats(margin)} nats below {quoted(top.text)}. {reason}"
-    )
+    detail = f"At step {index} the observed output {took}, {nats(margin)} nats below {best}. {reason}"
     return Observation(agrees=False, step=index, margin=margin, cause=cause, detail=detail)
 
 

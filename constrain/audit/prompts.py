@@ -12,7 +12,8 @@ def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
     """What is wrong, if `ids` spell anything but `text` after the tokenizer's own start."""
     wanted, read = text.encode(), _spelled(backend, ids)
     start = _spelled(backend, backend.tokenizer.start_ids)
-    if read in _spellings(wanted, start):
+    # A context's text has a stand-in for bytes that are not UTF-8.
+    if read.decode(errors="replace").encode() in _spellings(wanted, start):
         return None
     if (normal := _normalised(backend, wanted)) not in _spellings(wanted, b""):
         # This tokenizer itself rewrites the text: it composes accents, or moves spaces round special tokens.

@@ -34,7 +34,7 @@ PRECISIONS = "fp16,int8,nf4"
 
 def audit(
     cases: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]],
-    model: str | Loader,
+    model: str | os.PathLike[str] | Loader,
     precisions: str | Sequence[str] = PRECISIONS,
     *,
     out: str | os.PathLike[str],
@@ -53,6 +53,7 @@ def audit(
     "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens` and
     `probes`.
     """
+    model = os.fspath(model) if isinstance(model, os.PathLike) else model
     names = split_precisions(precisions)
     chosen = _settings(model, names, settings)
     folder, title = check_path("out", out), _title(title, cases)

@@ -23,7 +23,7 @@ _UPDATE = "CONSTRAIN_UPDATE_BASELINE"
 
 def assert_no_regression(
     cases: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]],
-    model: str | Loader,
+    model: str | os.PathLike[str] | Loader,
     precisions: str | Sequence[str] = PRECISIONS,
     *,
     baseline: str | os.PathLike[str],

@@ -121,6 +121,14 @@ def test_numbers_keep_their_spelling(tmp_path, name, content):
     assert read(tmp_path, name, content) == [wanted]
 
 
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("string", "2024-01-01"), ("string", "12"), ("integer", '"x"')]
+)
+def test_an_expected_answer_that_the_schema_rules_out_is_named(tmp_path, kind, expected):
+    with pytest.warns(ConstrainWarning, match="line 1: expected .* fits the schema"):
+        read(tmp_path, "a.jsonl", json.dumps({"prompt": "x", "schema": {"type": kind}, "expected": expected}))
+
+
 def test_what_counts_as_right():
     pet = Case(prompt="x", select=[" cat\n", " cats\n"], expected="cat")
     assert (pet.is_right(" cat\n"), pet.is_right(" cats\n")) == (True, False)

@@ -321,3 +321,25 @@ def test_any_valid_observed_output_is_explained(constraint):
         )
         assert result.observed.agrees == (result.answer == observed)
         assert result.observed.cause != "mask"
+
+
+_PAIR = {"type": "object", "properties": {"a": {"type": "number", "maximum": 1}, "b": {"const": "é"}}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "observed", "agrees", "is_invalid"),
+    [
+        ({"schema": _PAIR}, '{"b": "\\u00e9",\n "a": 5e-1}', True, False),
+        ({"schema": _PAIR}, '{"b": "é", "a": 0}', False, False),
+        ({"schema": _PAIR}, '{"a":0.00001}', False, False),
+        ({"schema": _PAIR}, '{"a": 1E-5}', False, False),
+        ({"schema": _PAIR}, '{"b": "é", "a": 2}', False, True),
+        ({"schema": _PAIR}, '{"a": 0.5, "b": "é"} and more', False, True),
+        ({"regex": "[0-9]+"}, "12\n", False, False),
+        ({"lark": 'start: %json {"type": "array"}'}, "[1,\n  2]", False, False),
+    ],
+)
+def test_only_an_invalid_observed_output_is_blamed_on_a_mask(constraint, observed, agrees, is_invalid):
+    backend = MockBackend('<s>Go:{"a": 0.5, "b": "é"}', tokens=[])
+    seen = run(backend, Case(prompt="Go:", observed=observed, **constraint), probes=0, max_tokens=30).observed
+    assert (seen.agrees, seen.cause == "mask") == (agrees, is_invalid)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from constrain import gen, json, models, select, user
+from constrain import byte_range, gen, json, models, select, user
 from tests.audit.helpers import PETS
 from tests.audit.test_causes import plant_mask
 
@@ -76,3 +76,8 @@ def test_no_feature_of_the_loop_raises_a_false_alarm(grammar):
     for before in [lm + "a", lm + "Say: ", lm + "Then b", turn + "b" + grammar]:
         explanation = (before + grammar).explain("x")
         assert {flag.kind for flag in explanation.flags} <= {"note"}, explanation
+
+
+def test_bytes_that_are_no_text_before_a_choice_are_no_fault():
+    lm = models.Mock() + "a" + byte_range(b"\xff", b"\xff") + select([" a", " b"], name="x")
+    assert "boundary" not in lm.explain("x").causes

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import tracemalloc
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from constrain.audit import Case, audit, read_report, store, suite
+from constrain.audit.records import Environment
 from constrain.audit.render.verdict import findings, headline
 from constrain.audit.replay import replay
 from constrain.backends.mock import MockBackend
@@ -355,6 +357,21 @@ def test_the_verdict_explains_observed_outputs(tmp_path):
     cases = [{"prompt": "Pet:", "select": list(PETS), "observed": seen} for seen in ("cat", "dog", "fox")]
     [finding] = findings(audit(cases, leaning(0.6, 0.3), "p", out=tmp_path))
     assert "differs in 2 of 3 cases (1 mask, 1 unexplained). case-002: At step 0" in finding
+
+
+def test_an_audit_that_the_first_release_began_is_resumed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("constrain.audit.runner.environment", lambda: Environment(libraries={}, hardware={}))
+    shutil.copyfile(Path(__file__).parent / "progress-1.sqlite", tmp_path / "progress.sqlite")
+    overview = audit(CASES[:3], rounded, "a,d", out=tmp_path, progress=True)
+    assert "a: resuming after 3 of 3" in capsys.readouterr().err
+    # Its runs were saved with one time for the constrained and the free run.
+    assert [bool(each.figures.constrained_seconds) for each in overview.precisions] == [False, True]
+    whole = audit(CASES[:3], rounded, "a,d", out=tmp_path / "whole")
+    assert overview.precisions[1].figures.against == whole.precisions[1].figures.against
+
+
+def test_the_model_may_be_a_path(tmp_path):
+    assert audit([PET], Path("mock"), "fp16", out=tmp_path).settings.model == "mock"
 
 
 def test_resuming_does_not_mix_two_models(tmp_path):

@@ -3,8 +3,9 @@
     pip install --target build/guidance guidance==0.3.1
     PYTHONPATH=build/guidance python -m bench.end_to_end
 
-Every run starts with an empty cache, and the sides take turns. guidance runs with its display and monitoring
-off, which is its fastest, and gives no probabilities.
+Every run starts with no keys, logits or tokenised text cached, and the sides take turns. Compiled grammars
+and their masks stay from run to run. guidance runs with its display and monitoring off, which is its fastest,
+and gives no probabilities.
 """
 
 import argparse

@@ -6,12 +6,10 @@ latest token from which a shortest ending still fits, and given that ending.
 
 from itertools import islice
 
-import numpy as np
-
 from constrain.backends.base import Backend
+from constrain.backends.common import tokens_of
 from constrain.decoding.cursor import Cursor, OpenSpan
 from constrain.decoding.labels import Limit
-from constrain.decoding.masks import unpack
 from constrain.decoding.output import Output
 from constrain.decoding.prompts import spell
 from constrain.errors import BudgetError, VocabularyError
@@ -91,7 +89,7 @@ def _search(vocabulary: Vocabulary, start: Matcher, room: int) -> list[int] | No
         reached = []
         for matcher, ids in beam:
             matcher.fill_mask(mask)
-            allowed = np.flatnonzero(unpack(mask, vocabulary.size)).tolist()
+            allowed = tokens_of(mask, vocabulary.size).tolist()
             allowed.sort(key=lambda token: -len(vocabulary.tokens[token]))
             if depth == 1 and (last := _finishing(matcher, allowed)) is not None:
                 return [last]

@@ -101,6 +101,9 @@ class Reader:
     def read(self, draft: Callable[[], Sequence[int]]) -> Machine[tuple[Logits, tuple[int, ...]]]:
         """The logits, and the later ids that shared their pass."""
         tape = self._output.tape
+        # An id that was not picked gets a new pass, or a draft would decide whether it is tokenised again.
+        if self._output.tokens and tape.pending and not self._output.ends_in_a_pick:
+            self.forget()
         if self._tree and (path := tuple(islice(reversed(tape), len(tape) - self._root))[::-1]) in self._tree:
             return self._tree[path], ()
         if not self._holds(tape):

@@ -54,6 +54,18 @@ def test_a_model_that_leaves_the_draft_writes_the_same(seed):
         assert drafted[0] == plain[0]
 
 
+@pytest.mark.parametrize("draft", [True, False])
+def test_the_head_of_a_cut_token_does_not_pass_for_the_draft(draft):
+    following = {"": "abcdef", "abcdef": "gh", "abcdefgh": "cat,"}
+
+    def script(context):
+        return {following.get(context.text.rpartition("#")[2], "<s>"): 0.9}
+
+    lm = models.Mock(tokens=[*following.values(), "cat", "cats"], script=script, exact=True, draft=draft)
+    out = lm + "abcdefghcat zzzzzzz#" + (gen("x", stop=",") + gen("y", regex="q*")) + "s"
+    assert [lm.engine.vocabulary.tokens[token] for token in out.token_ids[-2:]] == [b"cat", b"s"]
+
+
 def test_a_select_keeps_the_passes_of_free_generation():
     backend, grammar = quoting(TEXT, cut_noise=1.0), select([TEXT, TEXT[:-3] + "night"], name="x")
     assert outcome(backend, grammar, draft=True) == outcome(backend, grammar, draft=False)

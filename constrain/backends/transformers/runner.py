@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from constrain.backends.base import Counters
 from constrain.backends.device import upload_indices
 from constrain.backends.exact import exact, is_exact
+from constrain.backends.exact.feeding import input_device
 from constrain.backends.transformers.lean import LeanPass
 from constrain.backends.transformers.loading import model_errors
 from constrain.backends.transformers.slots import Layout, SlotCache, Slots
@@ -56,9 +57,7 @@ class Runner:
 
     @property
     def device(self) -> torch.device:
-        """Where inputs go. Weights that accelerate has put on the disk have no device until they are used."""
-        device: torch.device = self.model.device
-        return torch.device("cpu") if device.type == "meta" else device
+        return input_device(self.model)
 
     @property
     def exact(self) -> bool:

@@ -71,7 +71,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 500 --largest 10000 --engines constrain llguidance xgrammar-dynamic
 	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 100 --largest 10000 --engines constrain llguidance xgrammar
 	$(BIN)/python -m bench.grammar_masks
-	PYTHONPATH=$(VENV)/guidance $(BIN)/python -m bench.end_to_end
+	PYTHONPATH=$(VENV)/guidance $(BIN)/python -m bench.end_to_end --repeats 1
 
 clean:
 	rm -rf build out $(VENV)

@@ -167,6 +167,11 @@ def test_a_name_is_not_a_model():
         exact("gpt2")
 
 
-def test_importing_needs_no_torch():
-    code = "import sys, constrain.backends.exact; sys.exit('torch' in sys.modules)"
+def test_importing_needs_no_torch_and_entering_needs_no_backend():
+    code = """
+import sys, constrain.backends.exact
+assert "torch" not in sys.modules
+import constrain.backends.exact.context
+assert "constrain.backends.transformers" not in sys.modules
+"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

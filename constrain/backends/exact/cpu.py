@@ -5,7 +5,7 @@ import sys
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from constrain.backends.exact._kernels import Processor, instruction_sets
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from constrain.backends.exact.linear import in_tiles, linear
-from constrain.backends.transformers.int8 import multiply
 from constrain.errors import ExactnessError
 
 _FUSED_TILE = 16
+_EXACT_TERMS = 1024
+"""This many products of two int8 numbers add up to at most 2**24, which float32 holds without rounding."""
 _CPU_MULTIPLIES_INT8 = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
@@ -51,6 +52,13 @@ def _int8_product(rows: Tensor, weight: Tensor) -> Tensor:
         return multiply(rows, weight)
     product: Tensor = torch.ops.bitsandbytes.int8_linear_matmul.default(rows, weight)
     return product
+
+
+def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+    """The int32 product of int8 `rows` and the transpose of an int8 `weight`."""
+    parts = zip(torch.split(rows, _EXACT_TERMS, -1), torch.split(weight, _EXACT_TERMS, -1), strict=True)
+    products = [torch.nn.functional.linear(left.float(), right.float()).int() for left, right in parts]
+    return sum(products[1:], products[0])
 
 
 def four_bit_forward(layer: Any, x: Tensor) -> Tensor:

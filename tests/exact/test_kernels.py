@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from constrain.backends.exact import quantized, rowwise, unrounded
+from constrain.backends.exact import quantized, rowwise, tiles, unrounded
 from constrain.backends.exact.attention import attend
 from constrain.backends.exact.linear import linear
 from tests.tiny_models import DEVICE, tiny_model
@@ -72,11 +72,37 @@ def test_the_matrix_library_sees_one_shape_and_layout(monkeypatch):
         calls.add((x.shape, x.stride(), x.data_ptr() % 64))
         return library(x, weight)
 
-    monkeypatch.setattr(functional, "linear", watched)
     weight, x = normal(5, 33), normal(2, 33, 131, seed=1).mT
+    linear(x, weight)
+    monkeypatch.setattr(functional, "linear", watched)
     for rows in (x, x[1, 1], x[:, 3:67], x.contiguous()[0, 1:65], x[:, :0]):
         torch.testing.assert_close(linear(rows, weight), rows @ weight.T, atol=1e-4, rtol=0)
     assert len(calls) == 1
+
+
+@pytest.mark.usefixtures("plain_torch")
+def test_a_library_with_another_order_at_a_tiles_edge_gets_shorter_tiles(monkeypatch):
+    def library(x, weight):
+        products = x.float()[:, None] * weight.float()
+        sums = sum(products.unbind(-1))
+        if len(x) > 8:
+            sums[-1] = sum(products[-1].flip(-1).unbind(-1))
+        return sums.to(x.dtype)
+
+    monkeypatch.setattr(functional, "linear", library)
+    monkeypatch.setattr(tiles, "_height", tiles._height.__wrapped__)
+    terms = normal(64, 20) * (normal(64, 20, seed=1) * 2).exp()
+    x, weight = torch.cat([terms, -terms], 1).bfloat16(), normal(8, 20, seed=2).repeat(1, 2).bfloat16()
+    assert not torch.equal(library(x, weight)[-1:], library(x[-1:], weight))
+    assert torch.equal(linear(x, weight)[-1:], linear(x[-1:], weight))
+
+
+@pytest.mark.usefixtures("plain_torch")
+def test_a_huge_weight_goes_in_panels(monkeypatch):
+    monkeypatch.setattr(tiles, "_LARGEST_PANEL", 1 << 13)
+    x, weight = normal(2, 5, 32), normal(700, 32, seed=1)
+    torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)
+    assert torch.equal(linear(x[:1, :1], weight), linear(x, weight)[:1, :1])
 
 
 def test_the_int8_product_is_exact_past_float32():

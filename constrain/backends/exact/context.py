@@ -8,8 +8,8 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from constrain.backends.exact.feeding import feed_batch, feed_chunks, input_device, same_bits
-from constrain.backends.exact.linear import TILE_ROWS
 from constrain.backends.exact.patches import PACKED, REPLACED_ATTENTION, find_patches, is_requested
+from constrain.backends.exact.tiles import TILE_HEIGHTS
 from constrain.errors import ExactnessError, UsageError
 
 Model = TypeVar("Model", bound=Module)
@@ -81,7 +81,7 @@ def _check_functions(device: torch.device) -> None:
 def _check_logits(model: Any) -> None:
     random = torch.Generator().manual_seed(0)
     size = model.config.get_text_config().vocab_size
-    ids = torch.randint(size, (TILE_ROWS // 2 + 6,), generator=random, device="cpu").tolist()
+    ids = torch.randint(size, (TILE_HEIGHTS[0] // 2 + 6,), generator=random, device="cpu").tolist()
     ids, mate = ids[:5], ids[5:]
     whole = feed_chunks(model, ids, [5])
     if not same_bits(whole, feed_chunks(model, ids, [2, 3, 5])):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from constrain.backends.exact.linear import in_tiles, linear
+from constrain.backends.exact.linear import linear
+from constrain.backends.exact.tiles import in_tiles
 from constrain.errors import ExactnessError
 
 _FUSED_TILE = 16

@@ -3,12 +3,13 @@
     pip install --target build/guidance guidance==0.3.1
     PYTHONPATH=build/guidance python -m bench.end_to_end
 
-Every run starts with no keys, logits or tokenised text cached, and the sides take turns. Compiled grammars
-and their masks stay from run to run. guidance runs with its display and monitoring off, which is its fastest,
-and gives no probabilities.
+The sides take turns. Each of our runs gets a new backend, warmed up on other grammars, so it finds no keys,
+masks or tokenised text of an earlier one. guidance runs with its display and monitoring off, which is its
+fastest, and gives no probabilities.
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -73,7 +74,17 @@ def extract(drive, library, lm):
     return [row["person"] for row in drive(library, lm, EXTRACTION, PEOPLE, grammar)]
 
 
-def time_ours(lm, program, clock) -> Run:
+def warm_up(library, lm) -> None:
+    ask(library, lm, "Warm up.", library.select(["one two", "three"]))
+    ask(library, lm, "Warm up.", library.json(schema={"type": "boolean"}))
+
+
+def time_ours(model, tokenizer, program, clock) -> Run:
+    lm = constrain.models.Transformers(model, tokenizer)
+    warm_up(constrain, lm)
+    lm.map(["Warm", "up"], constrain.gen(max_tokens=2), progress=False)
+    # What the last run and the loading have left is not this run's to collect.
+    gc.collect()
     lm.engine.clear_cache()
     counters = lm.engine.counters
     counters.passes, counters.tokens, counters.seconds = 0, 0, 0.0
@@ -135,13 +146,9 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    ours = constrain.models.Transformers(model, tokenizer)
     theirs = guidance.models.Transformers(model, tokenizer, echo=False, enable_monitoring=False)
     adapt_crop()
-    for library, lm in ((constrain, ours), (guidance, theirs)):
-        ask(library, lm, "Warm up.", library.select(["one two", "three"]))
-        ask(library, lm, "Warm up.", library.json(schema={"type": "boolean"}))
-    ours.map(["Warm", "up"], constrain.gen(max_tokens=2), progress=False)
+    warm_up(guidance, theirs)
 
     print(
         "| Work | Engine | Seconds | Times faster (range) | Passes | Tokens | Outside passes | As guidance |"
@@ -152,8 +159,8 @@ def main() -> None:
         if arguments.only in (None, key):
             sides = {
                 "guidance": partial(time_guidance, theirs, partial(program, one_by_one), clock),
-                "one call each": partial(time_ours, ours, partial(program, one_by_one), clock),
-                "`lm.map`": partial(time_ours, ours, partial(program, mapped), clock),
+                "one call each": partial(time_ours, model, tokenizer, partial(program, one_by_one), clock),
+                "`lm.map`": partial(time_ours, model, tokenizer, partial(program, mapped), clock),
             }
             compare(title, sides, arguments.repeats)
 

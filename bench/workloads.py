@@ -76,6 +76,9 @@ PEOPLE = [
     "The photographs are by Olga Petrova, a 55-year-old journalist based in Riga.",
 ]
 
-QUOTING = "Repeat the user's text word for word."
-
-PASSAGES = [" ".join(TICKETS[start : start + 3]) for start in range(0, len(TICKETS), 3)]
+PASSAGES = [
+    f"The customer wrote: {' '.join(TICKETS[start : start + 3])}\n\nOnce more, word for word.\n\n"
+    "The customer wrote:"
+    for start in range(0, len(TICKETS), 3)
+]
+"""Prompts that a small model continues by quoting. In a chat it would answer the tickets instead."""

@@ -26,7 +26,7 @@ _LONGEST_DRAFT = 64
 _LONGEST_FORCED = 1024
 """How many bytes of forced text are split at a time."""
 
-_ECHOES = (48, 24, 12, 6)
+_ECHOES = (48, 24, 12)
 """If this many bytes at the end have been seen before, twice as many after them are drafted."""
 
 

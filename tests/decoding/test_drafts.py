@@ -56,14 +56,15 @@ def test_a_model_that_leaves_the_draft_writes_the_same(seed):
 
 @pytest.mark.parametrize("draft", [True, False])
 def test_the_head_of_a_cut_token_does_not_pass_for_the_draft(draft):
-    following = {"": "abcdef", "abcdef": "gh", "abcdefgh": "cat,"}
+    following = {"": "abcdefghijkl", "abcdefghijkl": "mn", "abcdefghijklmn": "cat,"}
 
     def script(context):
         return {following.get(context.text.rpartition("#")[2], "<s>"): 0.9}
 
     lm = models.Mock(tokens=[*following.values(), "cat", "cats"], script=script, exact=True, draft=draft)
-    out = lm + "abcdefghcat zzzzzzz#" + (gen("x", stop=",") + gen("y", regex="q*")) + "s"
+    out = lm + "abcdefghijklmncat zzzzzzz#" + (gen("x", stop=",") + gen("y", regex="q*")) + "s"
     assert [lm.engine.vocabulary.tokens[token] for token in out.token_ids[-2:]] == [b"cat", b"s"]
+    assert any(step.ahead for step in out._state.history.output.result.steps) == draft
 
 
 def test_a_select_keeps_the_passes_of_free_generation():
@@ -73,8 +74,8 @@ def test_a_select_keeps_the_passes_of_free_generation():
 
 @pytest.mark.gpu
 def test_under_exact_a_draft_changes_no_bit():
-    backend, prompt = cold("llama", "fp16", exact=True), "abbaabab" * 3 + "bbbaaab" * 3 + "."
-    grammar, results = gen("x", regex="[ab]{24}"), []
+    backend, prompt = cold("llama", "fp16", exact=True), "a" * 16 + "abbaabab" * 3 + "."
+    grammar, results = gen("x", regex="a{14}[ab]{16}"), []
     for draft in (True, False):
         lm, tokens = models.from_backend(backend, draft=draft), backend.counters.tokens
         backend.clear_cache()

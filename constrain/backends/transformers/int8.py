@@ -6,15 +6,7 @@ from functools import cache
 
 import torch
 
-_EXACT_TERMS = 1024
-"""This many products of two int8 numbers add up to at most 2**24, which float32 holds without rounding."""
-
-
-def multiply(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The int32 product of int8 `rows` and the transpose of an int8 `weight`."""
-    parts = zip(torch.split(rows, _EXACT_TERMS, -1), torch.split(weight, _EXACT_TERMS, -1), strict=True)
-    products = [torch.nn.functional.linear(left.float(), right.float()).int() for left, right in parts]
-    return sum(products[1:], products[0])
+from constrain.backends.exact.quantized import multiply
 
 
 @cache

@@ -157,8 +157,8 @@ class Arena {
 
   ByteSet alphabet_;
   Interner<Shape> shapes_;
-  std::vector<State> states_;
-  std::vector<Id> rows_;
+  Table<State> states_;
+  Table<Id> rows_;
   ListInterner lists_;
   Interner<std::array<uint32_t, 8>> byte_sets_;
   std::array<Id, 256> single_bytes_;
@@ -173,7 +173,7 @@ class Arena {
   ListInterner refined_lists_;
   std::vector<Id> refinements_;
 
-  std::vector<uint32_t> distances_;
+  Table<uint32_t> distances_;
   size_t bytes_at_last_refusal_ = 0;
   size_t steps_ = 0;
   size_t depth_ = 0;

@@ -1,17 +1,6 @@
 #include "engine.hpp"
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 namespace constrain {
-
-Trimmer::~Trimmer() {
-#ifdef __GLIBC__
-  constexpr size_t kWorthTrimming = 4 << 20;
-  if (freed_bytes >= kWorthTrimming) malloc_trim(0);
-#endif
-}
 
 Engine::Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, size_t split_budget)
     : vocabulary(std::move(tokens)),

@@ -26,13 +26,6 @@ class Mutex {
   std::mutex mutex_;
 };
 
-// Gives freed memory back to the system when it is destroyed. glibc would keep what each thread once used,
-// and a server would seem to leak.
-struct Trimmer {
-  ~Trimmer();
-  size_t freed_bytes = 0;
-};
-
 class Engine {
   Trimmer trimmer_;  // First, so that it goes last.
 

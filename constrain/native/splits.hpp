@@ -6,6 +6,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 
 #include "slices.hpp"
 
@@ -75,7 +76,7 @@ class Splits {
   WalkCounts& counts_;
 
   Interner<IdPair> keys_;
-  std::vector<std::optional<Split>> splits_;
+  Table<std::optional<Split>> splits_;
   Pool pool_;
   Interner<Subtree> subtrees_;
   ListInterner suffix_lists_;

@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
-#include <memory>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "common.hpp"
+#include "memory.hpp"
 
 namespace constrain {
 
@@ -61,7 +61,7 @@ class HashIndex {
   static constexpr size_t kFirstSize = 64;
 
   void grow() {
-    std::vector<Slot> larger(std::max(2 * slots_.size(), kFirstSize));
+    Table<Slot> larger(std::max(2 * slots_.size(), kFirstSize));
     const size_t wrap = larger.size() - 1;
     for (const Slot& slot : slots_) {
       if (slot.id == kNone) continue;
@@ -72,7 +72,7 @@ class HashIndex {
     slots_.swap(larger);
   }
 
-  std::vector<Slot> slots_;
+  Table<Slot> slots_;
   size_t used_ = 0;
 };
 
@@ -105,7 +105,7 @@ class Interner {
   }
 
  private:
-  std::vector<Value> values_;
+  Table<Value> values_;
   HashIndex index_;
 };
 
@@ -119,24 +119,19 @@ class Pool {
  public:
   Ids store(Ids words) {
     if (words.empty()) return {};
-    if (words.size() > free_) {
-      free_ = std::max(words.size(), std::clamp<size_t>(allocated_, 256, 1 << 18));
-      blocks_.emplace_back(new Id[free_]);
-      next_ = blocks_.back().get();
-      allocated_ += free_;
+    if (blocks_.empty() || words.size() > blocks_.back().capacity() - blocks_.back().size()) {
+      Table<Id> block;
+      block.reserve(std::max(words.size(), std::clamp<size_t>(allocated_, 256, 1 << 18)));
+      allocated_ += blocks_.emplace_back(std::move(block)).capacity();
     }
-    Id* start = next_;
-    next_ = std::copy(words.begin(), words.end(), start);
-    free_ -= words.size();
-    return {start, words.size()};
+    Table<Id>& block = blocks_.back();
+    return {&*block.insert(block.end(), words.begin(), words.end()), words.size()};
   }
 
   size_t bytes() const { return allocated_ * sizeof(Id); }
 
  private:
-  std::vector<std::unique_ptr<Id[]>> blocks_;
-  Id* next_ = nullptr;
-  size_t free_ = 0;
+  std::vector<Table<Id>> blocks_;
   size_t allocated_ = 0;
 };
 
@@ -157,7 +152,7 @@ class ListInterner {
 
  private:
   Pool pool_;
-  std::vector<Ids> lists_;
+  Table<Ids> lists_;
   HashIndex index_;
 };
 

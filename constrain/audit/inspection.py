@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from constrain import decoding
 from constrain.audit.causes import Finding, check_pick, check_steering
-from constrain.audit.prompts import check_prompt
+from constrain.audit.prompts import check_prompt, spelled
 from constrain.audit.records import Cause, Flag, Probe, Step
 from constrain.audit.scorer import Follower, Ids, LogProbs, Scorer, other_cuts, shift
 from constrain.audit.trails import Sketch
@@ -58,7 +58,7 @@ class Inspection:
             grammar,
             settings,
         )
-        self._prompt = self._spelled(context.ids)
+        self._prompt = spelled(self._backend, context.ids)
         self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
         self._rivals: dict[int, list[tuple[float, bytes]]] = {}
         self.stopwatch = Stopwatch()
@@ -129,15 +129,12 @@ class Inspection:
         self.steps.append(step)
         return Scored(made, ids, position, values, step)
 
-    def _spelled(self, ids: Ids) -> bytes:
-        return b"".join(map(self._backend.vocabulary.tokens.__getitem__, ids))
-
     def _check_ids(self, made: decoding.Step, ids: Ids, position: Position) -> None:
         """The scorer is given the run's ids, so it would agree with a run that fed the model another text."""
         # An overflow drops text, and the start of a stop is fed without being part of the text.
         if made.kind in _WRITTEN or made.runway or self._settings.on_overflow != "error":
             return
-        if not (self._spelled(ids) + made.prefix).endswith(self._prompt + position.text):
+        if not (spelled(self._backend, ids) + made.prefix).endswith(self._prompt + position.text):
             detail = "The ids that the model read do not spell the prompt and the answer so far."
             self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=len(self.steps), detail=detail))
 
@@ -163,7 +160,7 @@ class Inspection:
     def _position_after(self, ids: Ids, token: int) -> Position:
         """Where the text of `ids` stands, for a step that does not say."""
         vocabulary = self._backend.vocabulary
-        prompt, text = self._prompt, self._spelled(ids)
+        prompt, text = self._prompt, spelled(self._backend, ids)
         matcher = Matcher(vocabulary, self._grammar)
         if text.startswith(prompt) and matcher.accept_bytes(text[len(prompt) :]):
             return Position(vocabulary, [matcher], may_end=matcher.can_end)

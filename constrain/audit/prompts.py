@@ -10,8 +10,8 @@ from constrain.backends.base import Backend
 
 def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
     """What is wrong, if `ids` spell anything but `text` after the tokenizer's own start."""
-    wanted, read = text.encode(), _spelled(backend, ids)
-    start = _spelled(backend, backend.tokenizer.start_ids)
+    wanted, read = text.encode(), spelled(backend, ids)
+    start = spelled(backend, backend.tokenizer.start_ids)
     # A context's text has a stand-in for bytes that are not UTF-8.
     if read.decode(errors="replace").encode() in _spellings(wanted, start):
         return None
@@ -43,10 +43,10 @@ def _spellings(text: bytes, start: bytes) -> list[bytes]:
 
 
 def _normalised(backend: Backend, text: bytes) -> bytes:
-    return _spelled(
+    return spelled(
         backend, backend.tokenizer.encode(text.decode(errors="replace"), special=True, at_start=True)
     )
 
 
-def _spelled(backend: Backend, ids: Ids | list[int]) -> bytes:
+def spelled(backend: Backend, ids: Ids | list[int]) -> bytes:
     return b"".join(map(backend.vocabulary.tokens.__getitem__, ids))

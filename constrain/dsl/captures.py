@@ -1,13 +1,13 @@
 """What an `lm` keeps under a name. Whatever would run the model is worked out when it is asked for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from constrain._arguments import shown
-from constrain.decoding import Context, Result, Select, Settings, SpanResult
+from constrain.decoding import Context, OptionScores, Result, Select, Settings, SpanResult
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture, Marked, Node
 
@@ -44,6 +44,15 @@ class Probabilities(dict[Any, float]):
 
     outside: float
     """The probability that the model, left free, would write none of them."""
+
+
+def probabilities_by_key(keys: Iterable[Any], scores: OptionScores) -> Probabilities:
+    """Options that are spelled differently may be one key, as 1 and 1.0 are."""
+    result = Probabilities()
+    for key, probability in zip(keys, scores.probabilities, strict=True):
+        result[key] = result.get(key, 0.0) + probability
+    result.outside = float(scores.outside)
+    return result
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -89,23 +98,25 @@ class Generated:
     def log_prob(self) -> float:
         return self.span.log_prob()
 
-    def probabilities(self) -> Probabilities:
+    def select(self) -> tuple[Marked, tuple[bytes, ...]] | None:
+        """The select that this span is, and its options, if they are all plain text."""
         node = self.span.node
         while not isinstance(node.label, Select) and isinstance(node.body, Marked):
             node = node.body
         if not isinstance(node.label, Select) or node.label.options is None:
+            return None
+        return node, node.label.options
+
+    def probabilities(self) -> Probabilities:
+        if (select := self.select()) is None:
             raise UsageError(f"{self.label.name!r} is not a select over strings or numbers")
+        node, options = select
         spans = self.output.result.spans
         scores = next(
             each for each in spans if (each.node, each.start) == (node, self.span.start)
         ).option_scores()
-        result = Probabilities()
-        for option, probability in zip(node.label.options, scores.probabilities, strict=True):
-            # Options that are spelled differently may be one key, as 1 and 1.0 are.
-            key = (self.label.convert or str)(option.decode())
-            result[key] = result.get(key, 0.0) + probability
-        result.outside = float(scores.outside)
-        return result
+        convert = self.label.convert or str
+        return probabilities_by_key((convert(option.decode()) for option in options), scores)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

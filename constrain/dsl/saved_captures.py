@@ -12,13 +12,20 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from constrain.backends.base import Backend
-from constrain.decoding import Context, OptionScores, Sampling, Select, Settings, score_options
+from constrain.decoding import Context, OptionScores, Sampling, Settings, score_options
 from constrain.decoding.chat import Conversation
 from constrain.decoding.saving import Chain, below, dump_chain, load_chain, typed, valid_text
 from constrain.decoding.tape import State
-from constrain.dsl.captures import Captured, Captures, Generated, Probabilities, Stored, Stretch
+from constrain.dsl.captures import (
+    Captured,
+    Captures,
+    Generated,
+    Probabilities,
+    Stored,
+    Stretch,
+    probabilities_by_key,
+)
 from constrain.errors import ContextOverflowError, StateError
-from constrain.grammar.nodes import Marked
 
 _SCALARS = (str, int, float, bool, type(None))
 
@@ -42,11 +49,7 @@ class Choice:
         return score_options(self.before, self.options.texts, self.settings)
 
     def probabilities(self) -> Probabilities:
-        result = Probabilities()
-        for key, probability in zip(self.options.keys, self._scores.probabilities, strict=True):
-            result[key] = result.get(key, 0.0) + probability
-        result.outside = float(self._scores.outside)
-        return result
+        return probabilities_by_key(self.options.keys, self._scores)
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
@@ -95,11 +98,9 @@ class _Writer:
     def _choice(self, captured: Captured) -> Choice | None:
         if not isinstance(captured, Generated):
             return captured.choice if isinstance(captured, Chosen) else None
-        node, convert = captured.span.node, captured.label.convert or str
-        while not isinstance(node.label, Select) and isinstance(node.body, Marked):
-            node = node.body
-        if not isinstance(node.label, Select) or (texts := node.label.options) is None:
+        if (select := captured.select()) is None:
             return None
+        texts, convert = select[1], captured.label.convert or str
         if (key := (id(texts), id(convert))) not in self._options_of:
             self._options_of[key] = Options(texts, tuple(_key(convert, text.decode()) for text in texts))
         return Choice(captured.span.before(), self._options_of[key], captured.output.settings)

@@ -86,11 +86,10 @@ class _Writer:
         data = {"text": captured.text, "log_prob": _log_prob(captured), "cut_short": captured.cut_short}
         if (choice := self._choice(captured)) is not None:
             self._states.append(choice.before.state)
+            place, _ = self._options.setdefault(id(choice.options), (len(self._options), choice.options))
             data["choice"] = {
                 "state": len(self._states) - 1,
-                "options": self._options.setdefault(id(choice.options), (len(self._options), choice.options))[
-                    0
-                ],
+                "options": place,
                 "settings": self._settings.setdefault(choice.settings, len(self._settings)),
             }
         return data | _value_to_json(captured)

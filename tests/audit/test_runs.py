@@ -197,16 +197,16 @@ def test_memory_holds_no_distribution_of_an_earlier_case(tmp_path):
     stream = wide.stream
     wide.stream = lambda: held.append(tracemalloc.get_traced_memory()[0]) or stream()
     cases = [Case(prompt=f"{n}:", select=["a", "b"]) for n in range(12)]
+
+    def model(precision):
+        if precision != "a":
+            raise KeyboardInterrupt
+        return wide
+
     tracemalloc.start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            audit(
-                cases,
-                lambda name: wide if name == "a" else signal.raise_signal(signal.SIGINT),
-                "a,b",
-                out=tmp_path,
-                probes=0,
-            )
+            audit(cases, model, "a,b", out=tmp_path, probes=0)
     finally:
         tracemalloc.stop()
     assert len(held) == 12

@@ -57,7 +57,7 @@ def test_stock_int8_moves_and_exact_does_not(capsys):
         assert table[check, "int8"].startswith("WARN")
         assert table[check, "fp32 exact"] == table[check, "int8 exact"] == "ok"
     assert len(table) == 6 * 4
-    assert f"torch {torch.__version__}" in output
+    assert f"torch {torch.__version__.partition('+')[0]}" in output
 
 
 def test_a_model_with_memory_fails_reruns(monkeypatch, capsys):

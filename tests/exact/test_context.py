@@ -118,7 +118,7 @@ def test_a_kept_context_sees_a_new_layer():
 
 
 def test_weights_on_the_disk(tmp_path):
-    model = tiny_model(device_map={"": "disk"}, offload_folder=tmp_path)
+    model = tiny_model(device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path)
     with exact(model):
         assert torch.equal(feed_chunks(model, IDS, [1, 3, len(IDS)]), logits(model))
 

@@ -93,7 +93,8 @@ def test_the_stock_model_does_depend_on_the_chunking():
 @pytest.mark.usefixtures("either_path")
 def test_it_is_the_same_model(family):
     model, ids = tiny_model(family), random_ids(random.Random(1), 70)
-    stock = whole(model, ids)
+    # In transformers 5.17, the default attention leaves out Gemma 2's soft cap.
+    stock = whole(tiny_model(family, attn_implementation="eager"), ids)
     with exact(model):
         torch.testing.assert_close(whole(model, ids), stock, atol=5e-4, rtol=0)
 

@@ -113,7 +113,7 @@ class MockBackend:
         self.vocabulary = Vocabulary(table, [ids[end] for end in ends], [ids[t] for t in special], size=size)
         self.context_size, self.exact, self.counters = context_size, exact, Counters()
         self._patterns = [] if byte_patterns is None else _texts(byte_patterns, "byte_patterns")
-        self._force, self._script, self._cut_noise = force, script, cut_noise
+        self._force, self._script, self._cut_noise = force, script, float(cut_noise)
         self.identity = Identity(
             name, "", precision, hash_tokens(table), hash_tokens(self._patterns), "cpu", 0
         )

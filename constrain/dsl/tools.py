@@ -4,7 +4,7 @@ import inspect
 import json as jsonlib
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any
@@ -56,7 +56,7 @@ class Tool:
         from pydantic import PydanticUserError, TypeAdapter
 
         name, description = _named(callable, name, description)
-        if isinstance(parameters, str | list | int):
+        if isinstance(parameters, Sized | int) and not isinstance(parameters, type | Mapping):
             raise ToolError(f"parameters must be a pydantic model or a schema, not {shown(parameters)}")
         try:
             source = _arguments_model(callable, name) if parameters is None else parameters

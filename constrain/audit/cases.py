@@ -170,10 +170,10 @@ def undecided(case: Case) -> Callable[[bytes], bool]:
 def is_instance(case: Case, text: str) -> bool:
     """Whether `text` is valid under the case's schema, with its keys in any order."""
     plain = case.respell(text)
-    if _matches(text_matcher(case.grammar()), plain):
+    if takes_whole(text_matcher(case.grammar()), plain):
         return True
     try:
-        return _matches(text_matcher(compile_schema(case.json_schema, key_order="any")), plain)
+        return takes_whole(text_matcher(compile_schema(case.json_schema, key_order="any")), plain)
     except (GrammarError, LimitError):
         return False
 
@@ -192,10 +192,10 @@ def _padded(matcher: Matcher, text: str) -> str | None:
     """`text` with the outer whitespace that makes it match, if any does."""
     blanks = ("", " ", "\n")
     padded = (before + text.strip() + after for before in blanks for after in blanks)
-    return next((each for each in (text, *padded) if _matches(matcher.fork(), each)), None)
+    return next((each for each in (text, *padded) if takes_whole(matcher.fork(), each)), None)
 
 
-def _matches(matcher: Matcher, text: str) -> bool:
+def takes_whole(matcher: Matcher, text: str) -> bool:
     return matcher.accept_bytes(text.encode()) and matcher.can_end
 
 

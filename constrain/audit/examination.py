@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from constrain import decoding
-from constrain.audit.cases import Case, undecided
+from constrain.audit.cases import Case, takes_whole, undecided
 from constrain.audit.free import FreeRun
 from constrain.audit.inspection import Inspection
 from constrain.audit.observed import explain_observed
@@ -133,8 +133,8 @@ def _follow(
 
 def _check_answer(inspection: Inspection, grammar: Node, free: FreeRun, made: list[decoding.Step]) -> None:
     result = inspection.run.result
-    answer, matcher = result.text.encode(), text_matcher(grammar)
-    if not (matcher.accept_bytes(answer) and matcher.can_end):
+    answer = result.text.encode()
+    if not takes_whole(text_matcher(grammar), result.text):
         inspection.flag(max(0, len(made) - 1), (Cause.MASK, "The answer does not satisfy the constraint."))
     for span in result.spans:
         inspection.check_myopia(span, range(len(made)))

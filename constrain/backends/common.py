@@ -32,7 +32,7 @@ class ArrayLogits:
     def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
         token, value, values = self._top, self._top_value, self._values
         check_finite(value)
-        if mask is not None and not mask.item(token >> 5) >> (token & 31) & 1:
+        if mask is not None and not holds(mask, token):
             if not len(tokens := tokens_of(mask, len(values))):
                 return None
             token = int(tokens[values[tokens].argmax()])
@@ -63,6 +63,10 @@ class RowByRow:
         return [list(self._backend.branches(feed, tree)) for feed, tree in zip(feeds, paths, strict=True)]
 
 
+def holds(mask: NDArray[np.int32], token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
 def tokens_of(mask: NDArray[np.int32], size: int) -> NDArray[np.intp]:
     """The ids below `size` that a mask allows, ascending."""
     words = mask.nonzero()[0]
@@ -79,9 +83,10 @@ def check_finite(top: float) -> None:
         raise NumericsError(f"the model's top logit is {top}; if it overflowed in fp16, use bf16 or fp32")
 
 
-def check_size(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+def check_size(name: str, value: object, least: int, below: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < below:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
+    return int(value)
 
 
 def check_feed(feed: Feed, context_size: int | None) -> None:

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any, TypeGuard, cast
 
 from constrain.backends.base import Logits, Look, RemoteLogits
+from constrain.backends.common import holds
 from constrain.decoding import budget
 from constrain.decoding.context import Context
 from constrain.decoding.cursor import Cursor, OpenSpan
 from constrain.decoding.healing import find_openings, heals_in_one_pass
 from constrain.decoding.labels import Gen, Heat, Limit, Select, steering_nodes
-from constrain.decoding.masks import candidates, everything, holds, holds_several
+from constrain.decoding.masks import candidates, everything, holds_several
 from constrain.decoding.output import Output
 from constrain.decoding.overflow import Window, started
 from constrain.decoding.passes import Forecast, Reader, copied, forecast

@@ -58,10 +58,6 @@ def _allowed(matcher: Matcher, opening: Opening | None) -> Mask:
     return mask
 
 
-def holds(mask: Mask, token: int) -> bool:
-    return bool(mask.item(token >> 5) >> (token & 31) & 1)
-
-
 def holds_several(mask: Mask) -> bool:
     return int(np.count_nonzero(mask)) > 1 or int(mask.view(np.uint32).max()).bit_count() > 1
 

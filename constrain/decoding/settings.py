@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from constrain._arguments import shown
+from constrain.backends.common import check_size
 from constrain.errors import UsageError
 
 _TOO_LARGE = 10**4300
@@ -28,9 +29,7 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
 
 def check_count(name: str, value: object, low: int = 0) -> int:
     """`value` as an int, if it is a whole number of at least `low`."""
-    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) < _TOO_LARGE:
-        return int(value)
-    raise UsageError(f"{name} must be a whole number of at least {low}, not {shown(value)}")
+    return check_size(name, value, low, below=_TOO_LARGE)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -22,7 +22,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import constrain as c
-from constrain.dsl import saving
+from constrain.dsl.saving import states as saving
 
 _LONGEST_MESSAGE = 300
 _ODD_VALUES = [

@@ -29,7 +29,7 @@ from bench.timing import print_table
 from bench.workloads import EXTRACTION, PEOPLE, PERSON
 from constrain.backends import device
 from constrain.decoding import Context, Run, Sampling, Settings
-from constrain.decoding.loop import Decoder
+from constrain.decoding.loop.decoder import Decoder
 from constrain.errors import ExactnessError
 from constrain.integrations.transformers import ConstrainLogitsProcessor
 

@@ -7,24 +7,13 @@ from typing import Any
 from constrain import library, models
 from constrain._limits import limits
 from constrain.backends.exact import exact
-from constrain.dsl.blocks import assistant, block, role, silent, system, user
-from constrain.dsl.formats import gbnf, gbnf_to_lark, json, lark
-from constrain.dsl.functions import guidance
-from constrain.dsl.generation import gen, reasoning, regex
-from constrain.dsl.legacy import (
-    any_char,
-    any_char_but,
-    byte_range,
-    char_range,
-    char_set,
-    commit_point,
-    prefix_tree,
-)
-from constrain.dsl.matches import Match
-from constrain.dsl.toolcalls import tool_prompt
-from constrain.dsl.tools import Tool
-from constrain.dsl.values import Grammar, Program
-from constrain.dsl.verbs import (
+from constrain.dsl.lm.blocks import assistant, block, role, silent, system, user
+from constrain.dsl.tools.calls import tool_prompt
+from constrain.dsl.tools.definitions import Tool
+from constrain.dsl.values.functions import guidance
+from constrain.dsl.values.grammars import Grammar, Program
+from constrain.dsl.values.matches import Match
+from constrain.dsl.verbs.combinators import (
     at_most_n_repeats,
     capture,
     exactly_n_repeats,
@@ -39,6 +28,17 @@ from constrain.dsl.verbs import (
     token_limit,
     with_temperature,
     zero_or_more,
+)
+from constrain.dsl.verbs.formats import gbnf, gbnf_to_lark, json, lark
+from constrain.dsl.verbs.generation import gen, reasoning, regex
+from constrain.dsl.verbs.legacy import (
+    any_char,
+    any_char_but,
+    byte_range,
+    char_range,
+    char_set,
+    commit_point,
+    prefix_tree,
 )
 from constrain.errors import (
     BudgetError,

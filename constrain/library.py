@@ -1,9 +1,7 @@
 """The text verbs of `guidance.library`, for programs that import them from there."""
 
-from constrain.dsl.blocks import assistant, block, role, system, user
-from constrain.dsl.formats import gbnf_to_lark, json, lark
-from constrain.dsl.generation import gen, regex
-from constrain.dsl.verbs import (
+from constrain.dsl.lm.blocks import assistant, block, role, system, user
+from constrain.dsl.verbs.combinators import (
     at_most_n_repeats,
     capture,
     exactly_n_repeats,
@@ -18,6 +16,8 @@ from constrain.dsl.verbs import (
     with_temperature,
     zero_or_more,
 )
+from constrain.dsl.verbs.formats import gbnf_to_lark, json, lark
+from constrain.dsl.verbs.generation import gen, regex
 
 __all__ = [
     "assistant",

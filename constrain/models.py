@@ -8,7 +8,7 @@ from typing import Any, Literal
 from constrain.backends.base import Backend
 from constrain.decoding import Context, Sampling, Settings
 from constrain.decoding.settings import check_choice, check_switch
-from constrain.dsl.model import Model
+from constrain.dsl.lm.model import Model
 from constrain.errors import UsageError
 
 __all__ = ["LlamaCpp", "LlamaCppChat", "Mock", "Model", "Transformers", "TransformersChat", "from_backend"]

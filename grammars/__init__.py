@@ -7,8 +7,8 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from constrain._arguments import shown
-from constrain.dsl.formats import lark
-from constrain.dsl.values import Grammar
+from constrain.dsl.values.grammars import Grammar
+from constrain.dsl.verbs.formats import lark
 from constrain.errors import UsageError
 
 from . import parameters as _parameters

@@ -216,7 +216,7 @@ def use(result):
     """What was built from an odd argument must not fail later either."""
     if isinstance(result, Tool):
         result = constrain.tool_prompt([result]) + constrain.gen(tools=[result], max_tokens=1)
-    if isinstance(result, constrain.dsl.functions.GuidanceFunction):
+    if isinstance(result, constrain.dsl.values.functions.GuidanceFunction):
         result = result()
     if isinstance(result, Grammar | Program):
         lm() + result

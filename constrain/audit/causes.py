@@ -7,7 +7,7 @@ from constrain.audit.records import Cause, Step
 from constrain.audit.scorer import LogProbs, log_probs, shift
 from constrain.audit.validity import Position
 from constrain.audit.wording import counted, nats, percent, quoted
-from constrain.decoding.masks import unpack
+from constrain.decoding.loop.masks import unpack
 from constrain.decoding.records import Mask
 
 Finding = tuple[Cause, str]

@@ -13,7 +13,7 @@ from constrain.audit.causes import Finding
 from constrain.audit.records import Cause
 from constrain.audit.scorer import Ids, LogProbs, Walk
 from constrain.audit.wording import quoted
-from constrain.decoding.healing import Opening, find_openings, running_past
+from constrain.decoding.prompt.healing import Opening, find_openings, running_past
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import islice
 
 from constrain.backends.base import Backend, Batch, Logits, Look, RemoteLogits
-from constrain.decoding.context import Context
+from constrain.decoding.loop.result import Result
+from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Question, Request, answer
-from constrain.decoding.result import Result
 from constrain.decoding.running import Driver
 from constrain.decoding.settings import Settings, check_count
 from constrain.errors import ConstrainError, UsageError

@@ -6,10 +6,10 @@ from dataclasses import replace
 from threading import Lock
 
 from constrain.backends.base import Logits, Look
-from constrain.decoding.context import Context
-from constrain.decoding.loop import Decoder
+from constrain.decoding.loop.decoder import Decoder
+from constrain.decoding.loop.result import Finished, Result
+from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Question, Step, answer
-from constrain.decoding.result import Finished, Result
 from constrain.decoding.settings import Settings
 from constrain.grammar.nodes import Node
 

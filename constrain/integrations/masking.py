@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends import device
-from constrain.decoding.labels import Gen, Heat, Limit, Select, steering_nodes
-from constrain.dsl.values import Grammar
+from constrain.decoding.spans.labels import Gen, Heat, Limit, Select, steering_nodes
+from constrain.dsl.values.grammars import Grammar
 from constrain.errors import UsageError
 from constrain.matching import Matcher
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor
 
-from constrain.dsl.values import Grammar
+from constrain.dsl.values.grammars import Grammar
 from constrain.errors import NumericsError, UsageError, VocabularyError
 from constrain.integrations.masking import Follower, check_maskable, masked
 from constrain.matching import Matcher, Vocabulary

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from constrain.dsl import formats
-from constrain.dsl.generation import regex
-from constrain.dsl.values import Grammar
-from constrain.dsl.verbs import select, text
+from constrain.dsl.values.grammars import Grammar
+from constrain.dsl.verbs import formats
+from constrain.dsl.verbs.combinators import select, text
+from constrain.dsl.verbs.generation import regex
 from constrain.errors import ConstrainError, MissingDependencyError, UsageError, VocabularyError
 from constrain.integrations.masking import Follower, allow_only, check_maskable, masked
 from constrain.matching import Matcher, Vocabulary, text_matcher

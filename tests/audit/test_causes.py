@@ -11,10 +11,11 @@ from constrain.audit.prompts import check_prompt
 from constrain.audit.records import Settings
 from constrain.audit.trails import Trail
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, loop
-from constrain.decoding.cursor import Cursor
-from constrain.decoding.output import Output
-from constrain.decoding.sampling import Sampler
+from constrain.decoding import Context
+from constrain.decoding.loop import decoder as loop
+from constrain.decoding.loop.sampling import Sampler
+from constrain.decoding.spans.cursor import Cursor
+from constrain.decoding.spans.output import Output
 from constrain.matching import Matcher
 from tests.audit.helpers import PET, PETS, found, run, scripted
 from tests.backends.test_tokenizers import toy_sentencepiece, wrapped

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 import constrain
 from constrain.backends import device
 from constrain.backends.transformers import logits
-from constrain.decoding import loop
+from constrain.decoding.loop import decoder as loop
 from tests.backends.helpers import cold
 from tests.tiny_models import tiny_backend
 

@@ -9,9 +9,9 @@ import pytest
 from constrain.backends.common import ArrayLogits
 from constrain.backends.mock import MockBackend
 from constrain.decoding import Sampling, Settings, generate
-from constrain.decoding.masks import everything
-from constrain.decoding.sampling import Sampler, draw, uniform
-from constrain.decoding.tape import Tape
+from constrain.decoding.loop.masks import everything
+from constrain.decoding.loop.sampling import Sampler, draw, uniform
+from constrain.decoding.prompt.token_buffer import Tape
 from constrain.errors import NumericsError, UsageError
 from constrain.matching import Vocabulary
 from tests.decoding.toys import gen, run, scripted, select, settings

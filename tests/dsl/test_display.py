@@ -3,7 +3,7 @@
 import pytest
 
 from constrain import gen, select, silent
-from constrain.dsl import display
+from constrain.dsl.lm import display
 from tests.dsl.helpers import Page, says, scripted
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import constrain as c
 from constrain import gen, regex, select
-from constrain.dsl import markers
+from constrain.dsl.values import markers
 
 TEXTS = ["".join(letters) for size in range(6) for letters in itertools.product("ab-", repeat=size)]
 

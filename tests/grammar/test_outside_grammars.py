@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from constrain import GrammarError, lark
-from constrain.dsl.formats import lark_from_outside
+from constrain.dsl.verbs.formats import lark_from_outside
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""The decode loop: asking for logits, masking, sampling and scoring options."""

@@ -1,0 +1,262 @@
+"""The decode loop, as a state machine that asks for logits and is given them.
+
+One loop thus serves single runs, streams and batches. Each turn does one thing: score a select by
+likelihood, close a span that has used up its budget, or pick a token.
+"""
+
+from functools import cached_property
+from typing import Any, TypeGuard, cast
+
+from constrain.backends.base import Logits, Look, RemoteLogits
+from constrain.backends.common import holds
+from constrain.decoding.loop.masks import candidates, everything, holds_several
+from constrain.decoding.loop.passes import Forecast, Reader, copied, forecast
+from constrain.decoding.loop.sampling import Pick, Sampler
+from constrain.decoding.loop.scoring import OptionScores, OptionTree
+from constrain.decoding.prompt.context import Context
+from constrain.decoding.prompt.healing import find_openings, heals_in_one_pass
+from constrain.decoding.prompt.overflow import Window, started
+from constrain.decoding.prompt.token_buffer import State
+from constrain.decoding.records import Kind, Machine, Mask, Step
+from constrain.decoding.settings import Settings
+from constrain.decoding.spans import budget
+from constrain.decoding.spans.cursor import Cursor, OpenSpan
+from constrain.decoding.spans.labels import Gen, Heat, Limit, Select, steering_nodes
+from constrain.decoding.spans.output import Output
+from constrain.decoding.spans.writer import Writer
+from constrain.errors import MatchError
+from constrain.grammar.nodes import Marked, Node
+
+_SMALL_TREE = 32
+"""The nodes up to which a batch evaluates all options of a select at once."""
+
+
+class Decoder:
+    """One run of a grammar after a context."""
+
+    def __init__(self, context: Context, grammar: Node, settings: Settings, *, inspect: bool = False) -> None:
+        self.context, self.settings, self._inspect = context, settings, inspect
+        self._backend = backend = context.backend
+        self._vocabulary = vocabulary = backend.vocabulary
+        nodes = steering_nodes(grammar)
+        heats = [node.label.temperature for node in nodes if isinstance(node.label, Heat)]
+        self._heat_varies = bool(heats) and any([settings.sampling.temperature, *heats])
+        if len(heats) == len(nodes) and not self._heat_varies:
+            # Spans that only repeat a temperature of 0 steer nothing.
+            nodes = []
+        self.cursor = Cursor(vocabulary, grammar, nodes)
+        budget.check_budgets(backend, self.cursor.nodes)
+        self._start = state = context.state
+        self.window = Window(backend, settings)
+        self.window.check(len(state.tape))
+        openings = find_openings(vocabulary, state) if settings.heal else []
+        self._heals_in_one_pass = heals_in_one_pass(context, openings)
+        self.output = Output(backend, started(backend, state.tape), openings)
+        self.writer = Writer(backend, self.cursor, self.output)
+        self._reader = Reader(self.output, self.window)
+        self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
+        self._forecast = Forecast()
+        self._token_start = 0
+        self._scores_options = any(_by_likelihood(node.label) for node in nodes)
+        self.scores: dict[tuple[Marked, int], OptionScores] = {}
+        """The selects whose options have been scored, by node and start."""
+
+    def run(self, *, batched: bool = False) -> Machine[None]:
+        if batched:
+            yield from self._score_ahead()
+        while not self.writer.stuck:
+            if due := self._due_for_scoring():
+                yield from self._choose_by_score(*due)
+            elif self.writer.done:
+                break
+            elif spent := self.writer.spent_budget():
+                yield from self._written("closing", self.writer.close_at_limit(*spent))
+            elif self.output.opening:
+                yield from self._heal()
+            else:
+                yield from self._pick()
+        # An audit wants the steps of a faulty run, to name the cause.
+        if self.writer.stuck and not self._inspect:
+            raise MatchError("the mask allowed a token that the grammar rejects; please report this as a bug")
+        self.output.finish_healing()
+        self._reader.forget()
+
+    @property
+    def state(self) -> State:
+        """The context's state after the run."""
+        output = self.output
+        free = self.writer.ended_freely and output.ends_in_a_pick
+        sealed = len(output.tape) if free else self._start.sealed
+        return State(output.tape, sealed, output.loose, self._sampler.drawn)
+
+    def state_at(self, offset: int) -> State:
+        """The context's state at a byte of the output."""
+        return (
+            self._start._replace(tape=self.output.rewritten(offset).tape, loose=0) if offset else self._start
+        )
+
+    def decided_tail(self) -> bytes | None:
+        """The rest of the text, if only its split into tokens is left to the model."""
+        cursor, matcher = self.cursor, self.cursor.matcher
+        tail = matcher.forced_bytes()
+        if not tail or self.writer.overhanging:
+            return None
+        matcher.accept_bytes(tail)
+        decided = matcher.must_end
+        matcher.rollback(1)
+        if not decided:
+            return None
+        used = {span.node: self.output.count(span.start, cursor.offset) for span, _ in cursor.active(Limit)}
+        for node in cursor.nodes:
+            label = node.label
+            if isinstance(label, Limit) and used.get(node, 0) + len(tail) > label.max_tokens > 0:
+                return None
+            if (isinstance(label, Gen) and label.stop_name) or _by_likelihood(label):
+                return None
+        return tail
+
+    def _candidates(self) -> Mask:
+        """The tokens that may be picked. At an opening, the prompt's own is one."""
+        opening = self.output.opening
+        mask = candidates(self.cursor, opening, self.writer.runway())
+        if opening:
+            mask.view("uint32")[opening.own[0] >> 5] |= 1 << (opening.own[0] & 31)
+        return mask
+
+    def _heal(self) -> Machine[None]:
+        opening = self.output.opening
+        assert opening is not None
+        mask = None if self._heals_in_one_pass else self._candidates()
+        if mask is None or holds_several(mask):
+            yield from self._pick(mask)
+        else:
+            # There is nothing to ask, but the cut is made all the same: a free run makes it too.
+            self.output.tape = self.output.tape.cut()
+            yield Step(token=opening.own[0], kind="kept", data=b"", **self._circumstances(mask, None))
+            self.output.keep_own(opening)
+
+    def _pick(self, mask: Mask | None = None) -> Machine[None]:
+        output, opening, ending = self.output, self.output.opening, self.cursor.ending()
+        if opening or ending:
+            self._forecast = Forecast()
+        elif not self._forecast.forced:
+            self._forecast = forecast(self._backend, self.cursor.matcher)
+        forced = self._forecast.forced
+        # A GPU is running the pass from here on, and nothing waits for it before the mask is filled.
+        logits, ahead = yield from self._reader.read(self._draft)
+        if mask is None and (self._inspect or not forced):
+            mask = self._candidates()
+        temperature, top_p = (0.0, 1.0) if forced else self._heat()
+        among = everything(self._vocabulary) if forced or mask is None else mask
+        near = logits
+        if hasattr(logits, "bring_to_host"):
+            whole = self._sampler.needs_all_logits(temperature)
+            [near] = (yield Look(cast(RemoteLogits, logits), None if whole else among, *forced[:1])) or ()
+        pick = self._sampler.pick(near, among, output.tape, temperature, top_p)
+        kind: Kind = "chosen"
+        # The model mostly agrees with forced text, and then no mask is needed.
+        if forced and pick.token != forced[0] and not holds(self._candidates(), pick.token):
+            kind, pick = "forced", Pick(forced[0], float(near.log_probs(forced[:1])[0]))
+        fields, start = self._circumstances(mask, logits), len(output.data)
+        if opening and pick.token == opening.own[0]:
+            output.keep_own(opening)
+            kind = "kept"
+        else:
+            self._token_start = start
+            goes_on = self.writer.take(pick.token, pick.log_prob, ending, forced=bool(forced))
+            self._forecast = self._forecast.after(pick.token) if goes_on else Forecast()
+            kind = kind if goes_on else "end"
+        fields.update(log_prob=pick.log_prob, trace=pick.trace, ahead=ahead, temperature=temperature)
+        yield Step(token=pick.token, kind=kind, data=bytes(output.data[start:]), **fields)
+
+    def _circumstances(self, mask: Mask | None, logits: Logits | None) -> dict[str, Any]:
+        """The fields of a step that are read before its token is written."""
+        fields: dict[str, Any] = {
+            "feed": self.window.fit(self.output.tape.feed),
+            "may_end": self.cursor.takes_any_token(),
+        }
+        if opening := self.output.opening:
+            fields.update(prefix=opening.prefix, own=opening.own[0])
+        if self._inspect:
+            fields.update(moves=self.cursor.moves, runway=self.writer.runway(), mask=mask, logits=logits)
+        return fields
+
+    def _draft(self) -> tuple[int, ...]:
+        """The ids that are expected next, and may go into the pass that is about to be made."""
+        if opening := self.output.opening:
+            return opening.own if self._heals_in_one_pass else ()
+        # The prompt is a pass of its own, and a select makes the passes of a free run.
+        in_select = any(label.options for _, label in self.cursor.active(Select))
+        if not self.output.tokens or (in_select and not self._backend.exact):
+            return ()
+        if decided := self._forecast.forced + self._forecast.likely:
+            return decided if self.settings.jump_forward else ()
+        # After a draft that failed, a plain pass takes in the ids that wait.
+        if self._copies and self.output.ends_in_a_pick and len(self.output.tape.pending) == 1:
+            return copied(self._backend, self.cursor.matcher, self._prompt, self.output.data)
+        return ()
+
+    @cached_property
+    def _copies(self) -> bool:
+        if self.settings.draft is None:
+            return self._backend.exact and self.settings.jump_forward and self.settings.on_overflow == "error"
+        return self.settings.draft
+
+    @cached_property
+    def _prompt(self) -> bytes:
+        return self.context.text.encode()
+
+    def _heat(self) -> tuple[float, float]:
+        """The temperature and top-p of the next real choice, which lies after any forced bytes."""
+        cursor = self.cursor
+        temperature, top_p = self.settings.sampling.temperature, self.settings.sampling.top_p
+        if self._heat_varies:
+            offset = cursor.offset
+            if not cursor.ending():
+                cursor.feed(cursor.matcher.forced_bytes()[: self._vocabulary.longest])
+            for _, heat in reversed(cursor.active(Heat)):
+                temperature = temperature if heat.temperature is None else heat.temperature
+                top_p = top_p if heat.top_p is None else heat.top_p
+            cursor.rewind(offset)
+        return temperature, top_p
+
+    def _due_for_scoring(self) -> tuple[OpenSpan, tuple[bytes, ...]] | None:
+        """A select by likelihood that the last token has run into, or that must come next."""
+        if not self._scores_options:
+            return None
+        for span in self.cursor.active_since(min(self._token_start, self.cursor.offset)):
+            label = span.node.label
+            if _by_likelihood(label) and label.options and self.cursor.is_bound_to(span):
+                return span, label.options
+        return None
+
+    def _choose_by_score(self, span: OpenSpan, options: tuple[bytes, ...]) -> Machine[None]:
+        key = span.node, span.start
+        if span.start or key not in self.scores:
+            tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
+            self.scores[key] = tree.scores((yield from tree.ask()))
+        log_probs = self.scores[key].log_probs
+        ranking = sorted(range(len(options)), key=lambda index: -log_probs[index])
+        yield from self._written("scored", self.writer.fill(span, (options[index] for index in ranking)))
+
+    def _score_ahead(self) -> Machine[None]:
+        """In a batch, a few more tokens cost less than another pass: evaluate a first select's whole tree."""
+        for span, label in self.cursor.active(Select):
+            if label.options and 1 < len(label.options) <= _SMALL_TREE:
+                tree = OptionTree(self.context, self._start, label.options, self.settings)
+                if len(tree.paths) <= _SMALL_TREE:
+                    rows = list((yield tree.request) or ())
+                    self.scores[span.node, 0] = tree.scores(rows)
+                    self._reader.learn(dict(zip(tree.paths, rows, strict=True)))
+                return
+
+    def _written(self, kind: Kind, offset: int) -> Machine[None]:
+        """The steps of the tokens after `offset`, which were written with no pick."""
+        output, self._forecast, self._token_start = self.output, Forecast(), self.cursor.offset
+        for left in range(output.count(offset, len(output.data)), 0, -1):
+            feed = self.window.fit(output.tape.truncated(len(output.tape) - left).feed)
+            yield Step(feed, output.tokens[-left].id, kind, output.tokens[-left].data)
+
+
+def _by_likelihood(label: object) -> TypeGuard[Select]:
+    return isinstance(label, Select) and label.method == "likelihood"

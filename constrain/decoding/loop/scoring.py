@@ -1,0 +1,214 @@
+"""The probability of each option of a select, from one evaluation of the options' shared token tree.
+
+The tree holds the tokenizer's split of each option: after the prompt's own tokens, and from each opening of
+healing. Every token at every node either leads to another node or ends a path. A path counts for the longest
+option that its text begins with, unless that option ends in mid-word inside a token; otherwise it lies
+outside. So each path is counted once, and the options and the outside add up to 1.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrain.backends.base import Logits
+from constrain.decoding.prompt.context import Context
+from constrain.decoding.prompt.encoding import spell, splits_word
+from constrain.decoding.prompt.healing import find_openings, healed_spelling, heals_in_one_pass, running_past
+from constrain.decoding.prompt.overflow import Window, started
+from constrain.decoding.prompt.token_buffer import State
+from constrain.decoding.records import Machine, Path, Request
+from constrain.decoding.settings import Settings
+from constrain.errors import GrammarError, NumericsError
+from constrain.matching import Vocabulary
+
+_NOBODY = -1
+_REMEMBERED_TREES = 16
+_REMEMBERED_NODES = 64
+_REMEMBERED_TOKENS = 1024
+
+
+class _Node(NamedTuple):
+    """The tokens whose probabilities count after one path."""
+
+    tokens: list[int]
+    """Its children, then those that end the path and count for an option, then healing's swaps."""
+
+    children: list[Path]
+    owners: NDArray[np.int32]
+    """For each token that ends the path, the index of its option."""
+
+
+# The same small select tends to follow many prompts that end alike.
+_trees: WeakKeyDictionary[Vocabulary, dict[object, tuple[dict[Path, set[int]], dict[Path, _Node]]]]
+_trees = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class OptionScores:
+    """In the order of the options. Of equal options, the first has all their probability."""
+
+    log_probs: tuple[float, ...]
+    """The log-probability that the model, left free, goes on with each option."""
+
+    @property
+    def probabilities(self) -> tuple[float, ...]:
+        """The probabilities given that one of the options comes. They add up to 1."""
+        total = _log_sum(self.log_probs)
+        return tuple(math.exp(each - total) for each in self.log_probs)
+
+    @property
+    def outside(self) -> float:
+        """The probability that none of the options comes."""
+        return max(0.0, -math.expm1(_log_sum(self.log_probs)))
+
+    @property
+    def best(self) -> int:
+        """The index of the likeliest option; the first, in a tie."""
+        return int(np.argmax(self.log_probs))
+
+
+def score_options(context: Context, options: Sequence[bytes], settings: Settings) -> OptionScores:
+    """Score the options as continuations of `context`, by the model's raw probabilities."""
+    tree = OptionTree(context, context.state, options, settings)
+    return tree.scores(chain.from_iterable(request.ask(context.backend) for request in tree.requests()))
+
+
+class OptionTree:
+    """The paths after which logits are needed. They, and the texts here, begin at healing's first opening."""
+
+    def __init__(self, context: Context, state: State, options: Sequence[bytes], settings: Settings) -> None:
+        if not options:
+            raise GrammarError("select needs at least one option")
+        self._backend, self._vocabulary = context.backend, context.backend.vocabulary
+        self._window = Window(context.backend, settings)
+        openings = find_openings(self._vocabulary, state) if settings.heal else []
+        self._own, self._tail = (openings[0].own, openings[0].prefix) if openings else ((), b"")
+        self._openings = {self._own[: len(self._own) - len(each.own)]: each for each in openings}
+        self._heals_in_one_pass = heals_in_one_pass(context, openings)
+        self._tape = started(context.backend, state.tape)
+        self._count = len(options)
+        self._indexes: dict[bytes, int] = {}
+        for index, option in enumerate(options):
+            self._indexes.setdefault(self._tail + option, index)
+        self._texts = sorted(self._indexes)
+        known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._openings, *options)
+        self._children, self._nodes = found = known.get(key) or ({}, {})
+        if not self._children:
+            self._build()
+            if len(known) >= _REMEMBERED_TREES:
+                known.clear()
+            if max(len(self._children), len(options)) <= _REMEMBERED_NODES:
+                known[key] = found
+        self.paths = sorted(self._children)
+
+    def _build(self) -> None:
+        self._children[()] = set()
+        self._grow(self._own)
+        for text, following in zip(self._texts, [*self._texts[1:], None], strict=True):
+            self._add(
+                text[len(self._tail) :], has_longer=following is not None and following.startswith(text)
+            )
+
+    def _add(self, option: bytes, *, has_longer: bool) -> None:
+        spellings = [(*self._own, *spell(self._backend, option))]
+        for path, opening in self._openings.items():
+            if healed := healed_spelling(self._backend, opening, option):
+                spellings.append((*path, *healed))
+        for spelling in spellings:
+            # An option's last token needs logits after it only if a longer option may follow.
+            self._grow(spelling if has_longer else spelling[:-1])
+
+    def _grow(self, path: Path) -> None:
+        for length, token in enumerate(path):
+            self._children[path[:length]].add(token)
+            self._children.setdefault(path[: length + 1], set())
+
+    @property
+    def request(self) -> Request:
+        """One request for the logits after every path."""
+        root = self._tape.truncated(len(self._tape) - len(self._own))
+        return Request(self._window.fit(root.feed, max(map(len, self.paths))), paths=self.paths)
+
+    def requests(self) -> list[Request]:
+        """Requests for the same logits that go on from the passes which a run makes anyway."""
+        own = len(self._own)
+        on_own_path = all(path[:own] == self._own[: len(path)] for path in self.paths)
+        feed = self._window.fit(self._tape.feed, max(map(len, self.paths)) - own)
+        if not (self._heals_in_one_pass and on_own_path and len(feed.last) > own):
+            return [self.request]
+        later = [path[own:] for path in self.paths[own + 1 :]]
+        return [Request(feed, own + 1)] + [Request(feed, paths=later)] * bool(later)
+
+    def ask(self) -> Machine[Iterable[Logits]]:
+        answers = []
+        for request in self.requests():
+            answers.append((yield request) or ())
+        return chain.from_iterable(answers)
+
+    def scores(self, rows: Iterable[Logits]) -> OptionScores:
+        """The scores, from the logits after each path."""
+        reached: dict[Path, float] = {(): 0.0}
+        totals = np.full(self._count, -np.inf)
+        past_prompt = -math.inf
+        for path, logits in zip(self.paths, rows, strict=True):
+            tokens, children, owners = self._nodes.get(path) or self._node(path)
+            values, end = logits.log_probs(tokens) + reached[path], len(children) + len(owners)
+            reached.update(zip(children, values[: len(children)].tolist(), strict=True))
+            np.logaddexp.at(totals, owners, values[len(children) : end])
+            if end < len(tokens):
+                past_prompt = np.logaddexp(past_prompt, _log_sum(values[end:]))
+        if totals.max() == -math.inf:
+            raise NumericsError("the model gives probability zero to every option")
+        # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
+        given = np.logaddexp(past_prompt, reached[self._own])
+        return OptionScores(tuple(np.minimum(totals - given, 0.0).tolist()))
+
+    def _node(self, path: Path) -> _Node:
+        children, owners = list(self._children[path]), self._owners(path)
+        owners[children] = _NOBODY
+        ends, opening = np.flatnonzero(owners != _NOBODY), self._openings.get(path)
+        swaps = running_past(self._vocabulary, opening.prefix) if opening else []
+        node = _Node(children + ends.tolist() + swaps, [(*path, token) for token in children], owners[ends])
+        if len(node.tokens) <= _REMEMBERED_TOKENS and len(self.paths) <= _REMEMBERED_NODES:
+            self._nodes[path] = node
+        return node
+
+    def _owners(self, path: Path) -> NDArray[np.int32]:
+        """For each token, the option that it counts for if it ends a path at this node."""
+        vocabulary, opening = self._vocabulary, self._openings.get(path)
+        text = b"".join(vocabulary.tokens[token] for token in path)
+        owners = np.full(vocabulary.size, _NOBODY, np.int32)
+        if opening and self._tail in self._indexes:
+            owners[running_past(vocabulary, opening.prefix)] = self._indexes[self._tail]
+        elif len(text) >= len(self._tail):
+            owners[:] = self._option_so_far(path, text)
+        # In sorted order, a longer option comes after its prefixes and takes their tokens over.
+        for at in range(bisect_right(self._texts, max(text, self._tail)), len(self._texts)):
+            option = self._texts[at]
+            if not option.startswith(text):
+                break
+            for token in vocabulary.starting_with(option[len(text) :]):
+                if not splits_word(vocabulary.tokens[token], len(option) - len(text)):
+                    owners[token] = self._indexes[option]
+        return owners
+
+    def _option_so_far(self, path: Path, text: bytes) -> int:
+        """The longest option that a path has completed already."""
+        edges = {len(self._tail), *accumulate(len(self._vocabulary.tokens[token]) for token in path)}
+        for end in range(len(text), len(self._tail) - 1, -1):
+            if text[:end] in self._indexes and (end in edges or not splits_word(text, end)):
+                return self._indexes[text[:end]]
+        return _NOBODY
+
+
+def _log_sum(values: Sequence[float] | NDArray[np.float64]) -> float:
+    array = np.asarray(values)
+    top = float(array.max(initial=-np.inf))
+    return top if top == -math.inf else top + math.log(np.exp(array - top).sum())

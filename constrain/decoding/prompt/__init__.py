@@ -1,0 +1,1 @@
+"""From appended text to token ids: contexts, chat layout, healing and overflow."""

@@ -1,0 +1,1 @@
+"""Where the output stands in its grammar: open spans, stops and budgets."""

@@ -1,0 +1,101 @@
+"""The tokens that a run has written, on the tape of its prompt. They can be taken back to any byte."""
+
+from bisect import bisect_left, bisect_right
+from copy import copy
+
+from constrain.backends.base import Backend
+from constrain.decoding.prompt.encoding import spell
+from constrain.decoding.prompt.healing import Opening, healed_spelling
+from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.records import Token
+
+
+class Output:
+    def __init__(self, backend: Backend, tape: Tape, openings: list[Opening]) -> None:
+        self._backend = backend
+        self._openings = {each.position: each for each in openings}
+        self._prompt_length = len(tape)
+        self.tape = tape.truncated(openings[0].position) if openings else tape
+        """While healing goes on, it ends inside the prompt."""
+
+        self.tokens: list[Token] = []
+        self.ends: list[int] = []
+        """The offset in `data` at which each token ends."""
+
+        self.data = bytearray()
+        self._picked = 0
+
+    @property
+    def opening(self) -> Opening | None:
+        """The opening that healing has reached, if it still goes on."""
+        if self.tokens:
+            return None
+        return self._openings.get(len(self.tape))
+
+    @property
+    def ends_in_a_pick(self) -> bool:
+        return 0 < self._picked == len(self.tokens)
+
+    @property
+    def loose(self) -> int:
+        """How many tokens at the end the model had no say in, if they can be tokenised again as text."""
+        vocabulary = self._backend.vocabulary
+        ids = [token.id for token in self.tokens[self._picked :]]
+        data = b"".join(vocabulary.tokens[token] for token in ids)
+        is_text = vocabulary.special_ids.isdisjoint(ids) and data.decode(errors="ignore").encode() == data
+        return len(ids) if is_text and len(ids) <= len(self.tape.pending) else 0
+
+    def count(self, start: int, end: int) -> int:
+        """How many tokens overlap these bytes."""
+        return bisect_left(self.ends, end) - bisect_right(self.ends, start) + 1 if start < end else 0
+
+    def keep_own(self, opening: Opening) -> None:
+        """Put back the prompt's own tokens, up to the next opening."""
+        later = (position for position in self._openings if position > opening.position)
+        self.tape = self.tape.extended(opening.own[: next(later, self._prompt_length) - opening.position])
+
+    def finish_healing(self) -> None:
+        if opening := self.opening:
+            self.tape = self.tape.extended(opening.own)
+
+    def add(self, token: int, log_prob: float | None, *, forced: bool, picked: bool = False) -> None:
+        """Write a token. At an opening it must run past the prompt."""
+        opening = self.opening
+        data = self._backend.vocabulary.tokens[token][len(opening.prefix) if opening else 0 :]
+        self.tape = self.tape.extended((token,))
+        self.tokens.append(Token(token, data, log_prob, forced))
+        self.data += data
+        self.ends.append(len(self.data))
+        if picked:
+            self._picked = len(self.tokens)
+
+    def rewrite(self, offset: int, data: bytes = b"") -> None:
+        """Put `data` in place of the text after `offset`. The head of a token that is cut is spelled anew."""
+        whole = bisect_right(self.ends, offset)
+        start = self.ends[whole - 1] if whole else 0
+        head = bytes(self.data[start:offset])
+        cut = self.tokens[whole] if head and not data else None
+        self.tape = self.tape.truncated(len(self.tape) - len(self.tokens) + whole)
+        del self.tokens[whole:], self.ends[whole:], self.data[start:]
+        self._picked = min(self._picked, whole)
+        for index, token in enumerate(self._spelling(head + data)):
+            if cut is None or cut.log_prob is None:
+                self.add(token, None, forced=True)
+            else:
+                # What happened is that the model picked the longer token.
+                self.add(token, 0.0 if index else cut.log_prob, forced=cut.forced)
+
+    def _spelling(self, data: bytes) -> list[int]:
+        """The ids to write for `data`. This settles any healing."""
+        while opening := self.opening:
+            if healed := healed_spelling(self._backend, opening, data):
+                return healed
+            self.keep_own(opening)
+        return spell(self._backend, data)
+
+    def rewritten(self, offset: int, data: bytes = b"") -> "Output":
+        """A copy, after `rewrite`."""
+        twin = copy(self)
+        twin.tokens, twin.ends, twin.data = self.tokens.copy(), self.ends.copy(), self.data.copy()
+        twin.rewrite(offset, data)
+        return twin

@@ -1,0 +1,1 @@
+"""The immutable `lm` value, and what adding to it does."""

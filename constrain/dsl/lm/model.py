@@ -1,0 +1,274 @@
+"""The `lm` value: a model and a text. Nothing changes one; `+` and the methods give a new one."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+from constrain._arguments import check_path, shown
+from constrain.backends.base import Backend
+from constrain.decoding import Context, Run, Settings, Trace
+from constrain.decoding.settings import check_count
+from constrain.dsl.lm import display, running
+from constrain.dsl.lm.blocks import Block, OpenBlock, entered_blocks
+from constrain.dsl.lm.captures import Captured, Generated, Output, Stored, check_name
+from constrain.dsl.lm.running import State, Watcher
+from constrain.dsl.lm.steps import read_step_config
+from constrain.dsl.lm.streams import ModelStream, listener
+from constrain.dsl.saving.captures import Chosen
+from constrain.dsl.values.grammars import Addable, Grammar, Program, describe_type, read_string
+from constrain.dsl.values.markers import has_markers
+from constrain.errors import CaptureError, ConstrainError, UsageError
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class Traces(tuple[Trace, ...]):
+    """The sampler's record of each pick. It prints as a table for each."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"pick {index}\n{trace}" for index, trace in enumerate(self, 1))
+
+    __repr__ = __str__
+
+
+class Model:
+    """A language model and the text so far. `constrain.models` has the classes that make one."""
+
+    def __init__(self, context: Context, settings: Settings, *, echo: bool = False) -> None:
+        self._state = State(context, settings, {})
+        self.echo = echo
+        """Whether additions are written to the terminal. It is the one attribute that can be assigned."""
+
+    def _with(self, state: State) -> Self:
+        lm = object.__new__(type(self))
+        lm.__dict__.update(self.__dict__)
+        lm._state = state
+        return lm
+
+    def _watcher(self) -> Watcher | None:
+        echoes = self.echo and not any(block.silent for block in entered_blocks.get())
+        return listener.get() or (display.echo if echoes else None)
+
+    def __add__(self, other: Addable) -> Self:
+        watch = self._watcher()
+        if isinstance(other, str) and not has_markers(other):
+            # Most additions are plain text, which needs no grammar.
+            state = running.enter_blocks(self._state, entered_blocks.get(), watch)
+            return self._with(running.add_text(state, other, True, watch))
+        value = read_string(other) if isinstance(other, str) else other
+        if not isinstance(value, Grammar | Program):
+            raise UsageError(f"an lm takes a string, a grammar or a program, not {describe_type(other)}")
+        state = running.enter_blocks(self._state, entered_blocks.get(), watch)
+        if isinstance(value, Grammar):
+            return self._with(running.add_grammar(state, value, watch))
+        lm = self._with(state)
+        for stage in value.stages():
+            if isinstance(stage, Grammar):
+                lm += stage
+            elif not isinstance(lm := stage.run(lm), Model):
+                raise UsageError(f"{stage.name} must return its lm, not {type(lm).__name__}")
+        return lm
+
+    def chat(self, messages: Messages) -> Self:
+        """Add whole messages, as `{"role": ..., "content": ...}`, and begin the assistant's answer."""
+        watch = self._watcher()
+        turn = Block(role="assistant", loose=True)
+        state = running.end_turn(self._state, entered_blocks.get(), watch)
+        state = state._replace(blocks=(*state.blocks, OpenBlock(turn, state.context)))
+        return self._with(running.with_context(state, state.context.chat(messages), watch))
+
+    def stream(self) -> ModelStream:
+        """Something to add to and then iterate over, for the partial results."""
+        return ModelStream(self)
+
+    def map(
+        self,
+        prompts: Iterable[Addable | Messages],
+        grammar: Addable,
+        *,
+        batch_size: int = 16,
+        progress: bool | None = None,
+    ) -> list[Self | ConstrainError]:
+        """`lm + prompt + grammar` for each prompt, decoded in batches and returned in order.
+
+        A prompt may be a list of messages, as for `chat`. A row that fails holds its error, and a warning
+        says so. `progress` shows a bar; by default, only on a terminal.
+        """
+        from constrain.dsl.lm.batches import map_prompts
+
+        return map_prompts(self, prompts, grammar, batch_size, progress)
+
+    def __str__(self) -> str:
+        return self._state.context.text
+
+    def __repr__(self) -> str:
+        text = str(self)
+        return f"<{type(self).__name__} {'...' * (len(text) > 60)}{text[-60:]!r}>"
+
+    def _repr_html_(self) -> str:
+        return display.to_html(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state.context)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def endswith(self, suffix: str | tuple[str, ...]) -> bool:
+        if not all(isinstance(each, str) for each in (suffix if isinstance(suffix, tuple) else [suffix])):
+            raise UsageError(f"endswith takes a string, not {shown(suffix)}")
+        return str(self).endswith(suffix)
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """The ids that spell the text, as the model has them or would get them."""
+        return self._state.context.ids
+
+    @property
+    def engine(self) -> Backend:
+        """The backend, with its `vocabulary`, `counters` and cache, shared with every `lm` made from this."""
+        return self._state.context.backend
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in self._state.captures
+
+    def __getitem__(self, key: str) -> Any:
+        return self._each(key, lambda captured: captured.text)
+
+    # Without this, Python would iterate with `__getitem__`.
+    __iter__ = None
+
+    def __setitem__(self, key: str, value: object) -> NoReturn:
+        raise UsageError(f"an lm cannot be changed: write lm = lm.set({shown(key)}, ...)")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The text of a capture, or `default`."""
+        return self._each(key, lambda captured: captured.text) if key in self else default
+
+    def value(self, key: str) -> Any:
+        """The Python value of a capture: the option itself, parsed JSON, a typed object or a parse tree."""
+        return self._each(key, lambda captured: captured.value)
+
+    def log_prob(self, key: str, default: Any = None) -> Any:
+        """The log-probability that the model gave a capture's tokens, before any mask or temperature."""
+        return self._each(key, lambda captured: captured.log_prob) if key in self else default
+
+    def probabilities(self, key: str) -> Any:
+        """`{option: probability}` for a `select`. Its `outside` is the probability of none of them."""
+
+        def read(captured: Captured) -> Any:
+            choice = captured.choice if isinstance(captured, Chosen) else _generated(key, captured)
+            return choice.probabilities()
+
+        return self._each(key, read)
+
+    def cut_short(self, key: str | None = None) -> Any:
+        """Whether `max_tokens` ended this capture or, by default, any part of the latest grammar."""
+        if key is None:
+            return self._state.history is not None and self._latest(None).result.cut_short
+        return self._each(key, lambda captured: captured.cut_short)
+
+    def explain(self, key: str) -> Any:
+        """The audit of one capture: whether each pick was the top valid token, and if not, why."""
+        from constrain.audit import Explanation, explain
+
+        def explained(captured: Captured) -> Explanation:
+            context, node, settings, _, given = _generated(key, captured).output
+            if given:
+                raise UsageError(f"a step callback put text into {key!r}, so its picks cannot be audited")
+            return explain(context, node, settings, name=key, text=captured.text)
+
+        return self._each(key, explained)
+
+    def trace(self, key: str | None = None, top: int = 5) -> Traces:
+        """The leading tokens after each stage of the sampler, in the run that made a capture or the latest.
+
+        It repeats the run to show `top` tokens, unless the `trace` parameter recorded a number of its own.
+        """
+        top = check_count("top", top, 1)
+        context, node, settings, result, given = self._latest(key)
+        if not settings.sampling.trace:
+            sampling = replace(settings.sampling, trace=top)
+            result = Run(context, node, replace(settings, sampling=sampling), given=given).result
+        return Traces(step.trace for step in result.steps if step.trace is not None)
+
+    def _entry(self, key: str) -> Captured | tuple[Captured, ...]:
+        if key not in self:
+            names = ", ".join(map(repr, self._state.captures)) or "none"
+            raise CaptureError(f"no capture is named {shown(key)}; the lm has {names:.200}")
+        return self._state.captures[key]
+
+    def _each(self, key: str, read: Callable[[Captured], Any]) -> Any:
+        entry = self._entry(key)
+        return [read(each) for each in entry] if isinstance(entry, tuple) else read(entry)
+
+    def _latest(self, key: str | None) -> Output:
+        if key is not None:
+            entry = self._entry(key)
+            return _generated(key, (entry or (None,))[-1] if isinstance(entry, tuple) else entry).output
+        if self._state.history is None:
+            raise UsageError("this lm has not generated anything")
+        return self._state.history.output
+
+    def set(self, key: str, value: Any) -> Self:
+        """An `lm` with this capture. `list_append` adds to a list."""
+        entry = tuple(map(Stored, value)) if isinstance(value, list) else Stored(value)
+        return self._with(self._state._replace(captures={**self._state.captures, check_name(key): entry}))
+
+    def remove(self, key: str) -> Self:
+        """An `lm` without this capture."""
+        self._entry(key)
+        captures = {name: entry for name, entry in self._state.captures.items() if name != key}
+        return self._with(self._state._replace(captures=captures))
+
+    def copy(self) -> Self:
+        return self._with(self._state)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
+    def reset(self, clear_variables: bool = True) -> Self:
+        """An `lm` with the same model and settings, and no text."""
+        context, settings, captures = self._state[:3]
+        empty = Context(context.backend, context.passes)
+        return self._with(
+            State(empty, settings, {} if clear_variables else captures, steps=self._state.steps)
+        )
+
+    @property
+    def sampling_params(self) -> dict[str, Any]:
+        return self._state.settings.sampling.to_json()
+
+    def with_sampling_params(self, sampling_params: Mapping[str, Any]) -> Self:
+        """An `lm` with these sampling parameters changed. A value of None puts back the default."""
+        settings = self._state.settings
+        settings = replace(settings, sampling=settings.sampling.updated(sampling_params))
+        return self._with(self._state._replace(settings=settings))
+
+    def with_step_config(self, step_config: Mapping[str, Any]) -> Self:
+        """An `lm` that calls `callback` after each `step_every_k` tokens, and at any of `step_stop_tokens`.
+
+        The callback may return `{"injected_text": ...}`, which the grammar must allow. It replaces a stop.
+        """
+        return self._with(self._state._replace(steps=read_step_config(step_config)))
+
+    def save(self, path: str | os.PathLike[str], *, cache: bool = False) -> None:
+        """Write the text, token ids, captures, open blocks and settings, and with `cache` the KV cache."""
+        from constrain.dsl.saving.states import save_state
+
+        save_state(self._state, check_path("path", path), cache)
+
+    def load(self, path: str | os.PathLike[str]) -> Self:
+        """The `lm` that was saved at `path`, on this model. It goes on bit for bit as that one would."""
+        from constrain.dsl.saving.states import load_state
+
+        return self._with(load_state(self.engine, check_path("path", path))._replace(steps=self._state.steps))
+
+
+def _generated(key: str, captured: Captured | None) -> Generated:
+    if not isinstance(captured, Generated):
+        raise UsageError(f"{key!r} was set, loaded or captured by a block, so no one choice stands behind it")
+    return captured

@@ -1,0 +1,1 @@
+"""Tools, and the calls that a model makes to them."""

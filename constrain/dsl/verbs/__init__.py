@@ -1,0 +1,1 @@
+"""The functions that build grammars, such as `gen`, `select` and `json`."""

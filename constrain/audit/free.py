@@ -13,7 +13,7 @@ from constrain.audit.causes import Finding
 from constrain.audit.records import Cause
 from constrain.audit.scorer import Ids, LogProbs, Walk
 from constrain.audit.wording import quoted
-from constrain.decoding.prompt.healing import Opening, find_openings, running_past
+from constrain.decoding.prompt.healing import HealingPoint, find_healing_points, running_past
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 
@@ -41,7 +41,7 @@ class FreeRun:
     ) -> None:
         self._vocabulary = vocabulary = context.backend.vocabulary
         self._prompt = context.ids
-        self._openings = find_openings(vocabulary, context.state) if heal else []
+        self._healing_points = find_healing_points(vocabulary, context.state) if heal else []
         self._room = context.backend.context_size
         self._wants_more, self._left = wants_more, max_tokens
         self._matcher: Matcher | None = Matcher(vocabulary, grammar)
@@ -56,12 +56,12 @@ class FreeRun:
 
     def walk(self) -> Walk:
         ids, going = self._prompt, True
-        for opening in self._openings:
-            before = self._prompt[: opening.position]
+        for healing_point in self._healing_points:
+            before = self._prompt[: healing_point.position]
             seen = before or self._vocabulary.eos_ids[:1]
-            token = self._best_at(opening, (yield seen))
-            if token != opening.own[0]:
-                ids, going = (*before, token), self._write(seen, token, len(opening.prefix))
+            token = self._best_at(healing_point, (yield seen))
+            if token != healing_point.own[0]:
+                ids, going = (*before, token), self._write(seen, token, len(healing_point.prefix))
                 break
             self._picks.append(_Pick(seen, token, b""))
         # A model that rambles to the end of its context has not made the constrained run fail.
@@ -71,8 +71,8 @@ class FreeRun:
         if self._matcher and self._matcher.can_end:
             self.answer = self._matcher.text
 
-    def _best_at(self, opening: Opening, values: LogProbs) -> int:
-        tokens = sorted([opening.own[0], *running_past(self._vocabulary, opening.prefix)])
+    def _best_at(self, healing_point: HealingPoint, values: LogProbs) -> int:
+        tokens = sorted([healing_point.own[0], *running_past(self._vocabulary, healing_point.prefix)])
         return tokens[int(values[tokens].argmax())]
 
     def _best(self, values: LogProbs) -> int:

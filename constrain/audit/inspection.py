@@ -132,7 +132,7 @@ class Inspection:
     def _check_ids(self, made: decoding.Step, ids: Ids, position: Position) -> None:
         """The scorer is given the run's ids, so it would agree with a run that fed the model another text."""
         # An overflow drops text, and the start of a stop is fed without being part of the text.
-        if made.kind in _WRITTEN or made.runway or self._settings.on_overflow != "error":
+        if made.kind in _WRITTEN or made.overrun_grammar or self._settings.on_overflow != "error":
             return
         if not (spelled(self._backend, ids) + made.prefix).endswith(self._prompt + position.text):
             detail = "The ids that the model read do not spell the prompt and the answer so far."
@@ -150,11 +150,11 @@ class Inspection:
                 matchers[0].accept_bytes(move)
             else:
                 matchers[0].accept(move)
-        if made.runway:
-            node, text = made.runway
+        if made.overrun_grammar:
+            node, text = made.overrun_grammar
             matchers.append(Matcher(vocabulary, node))
             matchers[1].accept_bytes(text)
-        may_end = made.may_end if made.runway else may_end_at(matchers[0], claimed=made.may_end)
+        may_end = made.may_end if made.overrun_grammar else may_end_at(matchers[0], claimed=made.may_end)
         return Position(vocabulary, matchers, may_end=may_end, prefix=made.prefix, own=made.own)
 
     def _position_after(self, ids: Ids, token: int) -> Position:

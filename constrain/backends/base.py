@@ -63,7 +63,7 @@ class Logits(Protocol):
 class RemoteLogits(Logits, Protocol):
     """Logits on another device. The decode loop asks for all that a step needs of them at once."""
 
-    def bring_to_host(self, looks: "Sequence[Look[Self]]") -> list[Logits]:
+    def bring_to_host(self, looks: "Sequence[PickRequest[Self]]") -> list[Logits]:
         """For each look, logits that can answer it at once. It waits for the device one time."""
 
 
@@ -71,7 +71,7 @@ _Remote = TypeVar("_Remote")
 
 
 @dataclass(frozen=True, slots=True)
-class Look(Generic[_Remote]):
+class PickRequest(Generic[_Remote]):
     """What a pick will ask of its logits: `best(mask)` and `log_probs([token])`; with no mask, anything."""
 
     logits: _Remote

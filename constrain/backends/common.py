@@ -83,6 +83,14 @@ def check_finite(top: float) -> None:
         raise NumericsError(f"the model's top logit is {top}; if it overflowed in fp16, use bf16 or fp32")
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error or its cause is a failed allocation. On a CPU torch has no type for that."""
+    if error is None:
+        return False
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or "can't allocate memory" in str(error) or is_out_of_memory(error.__cause__)
+
+
 def check_size(name: str, value: object, least: int, below: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < below:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")

@@ -1,24 +1,34 @@
 """From a context and a grammar to text: healing, sampling, the decode loop and the scoring of options."""
 
-from constrain.decoding.batching import generate_many
 from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import special_spellings
 from constrain.decoding.records import Step, Token, Trace
-from constrain.decoding.running import Run, generate
+from constrain.decoding.running import Run, generate, generate_many
+from constrain.decoding.scheduler import Scheduler
 from constrain.decoding.settings import Sampling, Settings, check_choice, check_count, check_number
-from constrain.decoding.spans.labels import Gen, Heat, Limit, Select, gen_node, limited, select_node, tempered
+from constrain.decoding.spans.labels import (
+    Gen,
+    Limit,
+    SamplingOverride,
+    Select,
+    gen_node,
+    limited,
+    select_node,
+    tempered,
+)
 
 __all__ = [
     "Context",
     "Gen",
-    "Heat",
     "Limit",
     "OptionScores",
     "Result",
     "Run",
     "Sampling",
+    "SamplingOverride",
+    "Scheduler",
     "Select",
     "Settings",
     "SpanResult",

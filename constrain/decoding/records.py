@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain.backends.base import Backend, Feed, Logits, Look, RemoteLogits
+from constrain.backends.base import Backend, Feed, Logits, PickRequest, RemoteLogits
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary
 
@@ -115,7 +115,7 @@ class Step:
     moves: tuple[Move, ...] = field(default=(), repr=False, compare=False)
     """What brings a new matcher to where the pick was made."""
 
-    runway: tuple[Node, bytes] | None = field(default=None, repr=False, compare=False)
+    overrun_grammar: tuple[Node, bytes] | None = field(default=None, repr=False, compare=False)
     """A token that runs past a span's end is valid if a matcher of this node takes it after this text."""
 
 
@@ -131,13 +131,7 @@ class Token(NamedTuple):
 
 
 _Value = TypeVar("_Value")
-Question: TypeAlias = Request | Look[RemoteLogits]
-Machine: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
+Question: TypeAlias = Request | PickRequest[RemoteLogits]
+DecodeGenerator: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
 """A part of the loop. It runs no model and waits for no device: it yields a `Question` and is sent the
 logits, or yields a `Step`."""
-
-
-def answer(question: Question, backend: Backend) -> Iterable[Logits]:
-    return (
-        question.ask(backend) if isinstance(question, Request) else question.logits.bring_to_host([question])
-    )

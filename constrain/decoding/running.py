@@ -3,14 +3,17 @@
 import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from threading import Lock
 
-from constrain.backends.base import Logits, Look
+from constrain.backends.base import Logits, PickRequest
 from constrain.decoding.loop.decoder import Decoder
 from constrain.decoding.loop.result import Finished, Result
 from constrain.decoding.prompt.context import Context
-from constrain.decoding.records import Question, Step, answer
-from constrain.decoding.settings import Settings
+from constrain.decoding.records import Question, Step
+from constrain.decoding.scheduler import Job, Scheduler, run_alone, steps_alone
+from constrain.decoding.settings import Settings, check_count
+from constrain.errors import ConstrainError, UsageError
 from constrain.grammar.nodes import Node
 
 
@@ -41,13 +44,13 @@ class Driver:
         self._request: Question | None = None
         self._broken = False
 
-    def steps(self) -> Iterator[Step]:
-        """The steps that are left, with the model asked as they need."""
+    def steps(self) -> Job[None]:
+        """The job that makes the steps that are left."""
         while self._finished is None:
             if self._broken:
                 # An exception has ended the generator. A new one makes the same picks.
                 self._restart()
-            logits = None if self._request is None else answer(self._request, self._job[0].backend)
+            logits = None if self._request is None else (yield self._request)
             if step := self._send(logits):
                 yield step
 
@@ -56,7 +59,7 @@ class Driver:
         self._send(logits)
         while self._request is None and self._finished is None:
             self._send(None)
-        if isinstance(self._request, Look):
+        if isinstance(self._request, PickRequest):
             return self._request
         tail = b"" if self._request is None else self.decoder.decided_tail()
         if tail is None and self._request is not None:
@@ -65,8 +68,8 @@ class Driver:
 
     def finish(self) -> Finished:
         with self._lock:
-            for _ in self.steps():
-                pass
+            if self._finished is None:
+                run_alone(self._job[0].backend, self.steps())
         assert self._finished is not None
         return self._finished
 
@@ -105,6 +108,10 @@ class Run:
         self._driver = Driver(context, grammar, settings, given, inspect=inspect, batched=False)
 
     def __iter__(self) -> Iterator[Step]:
+        return steps_alone(self._driver.decoder.context.backend, self.job())
+
+    def job(self) -> Job[None]:
+        """The rest of the run, for a scheduler that runs it beside others."""
         return self._driver.steps()
 
     @property
@@ -122,10 +129,44 @@ class Run:
         return Result(self._driver.finish().decoder, b"", self._driver.finish)
 
 
-def generate(context: Context, grammar: Node, settings: Settings) -> Result:
-    """Run a grammar after a context."""
-    driver = Driver(context, grammar, settings, b"", inspect=False, batched=False)
+def generation(context: Context, grammar: Node, settings: Settings, *, batched: bool) -> Job[Result]:
+    """The job that runs a grammar after a context, until its text is known."""
+    driver = Driver(context, grammar, settings, b"", inspect=False, batched=batched)
     outcome = driver.advance()
     while not isinstance(outcome, Result):
-        outcome = driver.advance(answer(outcome, context.backend))
+        outcome = driver.advance((yield outcome))
     return outcome
+
+
+def generate(context: Context, grammar: Node, settings: Settings) -> Result:
+    """Run a grammar after a context."""
+    return run_alone(context.backend, generation(context, grammar, settings, batched=False))
+
+
+def generate_many(
+    runs: Iterable[tuple[Context, Node, Settings]], batch_size: int = 16
+) -> Iterator[tuple[int, Result | ConstrainError]]:
+    """Run grammars on one model. Gives each one's index and its result or error, as they finish."""
+    check_count("batch_size", batch_size, 1)
+    runs = iter(runs)
+    if (first := next(runs, None)) is None:
+        return iter(())
+    backend = first[0].backend
+
+    def jobs() -> Iterator[Job[Result]]:
+        for context, grammar, settings in chain([first], runs):
+            if context.backend is not backend:
+                raise UsageError("the jobs of one batch must share a model")
+            yield generation(context, grammar, settings, batched=True)
+
+    finished = Scheduler(backend, batch_size).run(jobs())
+    return ((index, row_error(task.error) if task.error else task.result()) for index, task in finished)
+
+
+def row_error(error: Exception) -> ConstrainError:
+    """What a row that failed holds: an error of ours, with any other as its cause."""
+    if isinstance(error, ConstrainError):
+        return error
+    ours = ConstrainError(f"{type(error).__name__}: {error}")
+    ours.__cause__ = error
+    return ours

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends import device
-from constrain.decoding.spans.labels import Gen, Heat, Limit, Select, steering_nodes
+from constrain.decoding.spans.labels import Gen, Limit, SamplingOverride, Select, steering_nodes
 from constrain.dsl.values.grammars import Grammar
 from constrain.errors import UsageError
 from constrain.matching import Matcher
@@ -23,7 +23,7 @@ def check_maskable(grammar: object) -> Grammar:
         match node.label:
             case Limit():
                 option = "max_tokens"
-            case Heat():
+            case SamplingOverride():
                 option = "temperature or top_p"
             case Gen() if node.label.stop is not None:
                 option = "a stop or suffix"

@@ -252,7 +252,7 @@ def test_a_run_that_feeds_the_model_other_text(monkeypatch):
 
     def wrong(self, *args, **options):
         add(self, *args, **options)
-        self.tape = self.tape.truncated(len(self.tape) - 1).extended([5])
+        self.buffer = self.buffer.truncated(len(self.buffer) - 1).extended([5])
 
     monkeypatch.setattr(Output, "add", wrong)
     assert ("boundary", "fault") in found(run(MockBackend(), Case(prompt="N:", regex="[0-9]{3}")))

@@ -173,9 +173,9 @@ def valid_tokens(vocabulary, grammar, step):
     matchers = [Matcher(vocabulary, grammar)]
     for move in step.moves:
         assert matchers[0].commit(move) if isinstance(move, Boundary) else matchers[0].accept_bytes(move)
-    if step.runway:
-        matchers.append(Matcher(vocabulary, step.runway[0]))
-        assert matchers[1].accept_bytes(step.runway[1])
+    if step.overrun_grammar:
+        matchers.append(Matcher(vocabulary, step.overrun_grammar[0]))
+        assert matchers[1].accept_bytes(step.overrun_grammar[1])
     valid = {step.own} - {None}
     for (token, data), matcher in product(enumerate(vocabulary.tokens), matchers):
         rest = data.removeprefix(step.prefix) if data.startswith(step.prefix) else b""

@@ -11,7 +11,7 @@ from constrain.backends.mock import MockBackend
 from constrain.decoding import Sampling, Settings, generate
 from constrain.decoding.loop.masks import everything
 from constrain.decoding.loop.sampling import Sampler, draw, uniform
-from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.errors import NumericsError, UsageError
 from constrain.matching import Vocabulary
 from tests.decoding.toys import gen, run, scripted, select, settings
@@ -68,7 +68,7 @@ def test_top_p_on_a_flat_distribution(top_p):
     vocabulary = Vocabulary([b"%d" % number for number in range(1000)])
     logits = ArrayLogits(np.zeros(1000, np.float32))
     sampler = Sampler(vocabulary, Sampling(trace=1000), (-1, 0))
-    trace = sampler.pick(logits, everything(vocabulary), Tape(), 1.0, top_p).trace
+    trace = sampler.pick(logits, everything(vocabulary), TokenBuffer(), 1.0, top_p).trace
     assert [each.token for each in trace.stages["final"] if each.probability] == list(
         range(round(1000 * top_p))
     )
@@ -81,7 +81,7 @@ def test_truncation_keeps_what_a_full_sort_keeps(seed):
     top_k, top_p = int(generator.choice([0, 0, 7, 5000])), float(generator.choice([0, 0.3, 0.95, 0.9999, 1]))
     vocabulary = Vocabulary([b"%d" % number for number in range(600)])
     sampler = Sampler(vocabulary, Sampling(top_k=top_k, trace=600), (-1, 0))
-    trace = sampler.pick(ArrayLogits(values), everything(vocabulary), Tape(), 1.0, top_p).trace
+    trace = sampler.pick(ArrayLogits(values), everything(vocabulary), TokenBuffer(), 1.0, top_p).trace
     ranked = sorted(range(600), key=lambda token: -values[token])[: top_k or None]
     totals = np.cumsum([math.exp(values[token]) for token in ranked])
     count = len(ranked) if top_p == 1 else 1 + sum(totals < top_p * totals[-1])

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends import device
-from constrain.backends.base import Logits, Look
+from constrain.backends.base import Logits, PickRequest
 from constrain.backends.common import ArrayLogits, check_finite
 
 _HOST = "cpu"
@@ -28,7 +28,7 @@ class DeviceLogits:
         return self._values.logsumexp(0, keepdim=True)
 
     @staticmethod
-    def bring_to_host(looks: Sequence[Look["DeviceLogits"]]) -> list[Logits]:
+    def bring_to_host(looks: Sequence[PickRequest["DeviceLogits"]]) -> list[Logits]:
         greedy = [look for look in looks if look.mask is not None]
         parts = [DeviceLogits._choose(greedy).flatten()] if greedy else []
         for look in looks:
@@ -40,7 +40,7 @@ class DeviceLogits:
         return [_whole(next(rows)) if look.mask is None else _Chosen(look, next(choices)) for look in looks]
 
     @staticmethod
-    def _choose(looks: Sequence[Look["DeviceLogits"]]) -> torch.Tensor:
+    def _choose(looks: Sequence[PickRequest["DeviceLogits"]]) -> torch.Tensor:
         """For each row: the top allowed id, its logit, the logit of the look's token, and the log total."""
         values = torch.stack([look.logits._values for look in looks])
         packed = np.empty((len(looks), -(-values.shape[1] // 32) + 1), np.int32)
@@ -58,7 +58,7 @@ class DeviceLogits:
     def best(self, mask: NDArray[np.int32] | None = None) -> tuple[int, float] | None:
         if mask is None:
             mask = np.full(-(-len(self._values) // 32), -1, np.int32)
-        return self.bring_to_host([Look(self, mask)])[0].best(mask)
+        return self.bring_to_host([PickRequest(self, mask)])[0].best(mask)
 
     def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
         chosen = self._values[device.upload_indices(tokens, self._values.device)]
@@ -79,7 +79,7 @@ class DeviceLogits:
 class _Chosen:
     """`DeviceLogits` that answer what one look asked for with no further transfer."""
 
-    def __init__(self, look: Look[DeviceLogits], numbers: Sequence[float]) -> None:
+    def __init__(self, look: PickRequest[DeviceLogits], numbers: Sequence[float]) -> None:
         self._look = look
         self._best, self._top, self._asked, self._log_total = numbers
 

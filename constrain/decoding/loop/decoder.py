@@ -7,21 +7,21 @@ likelihood, close a span that has used up its budget, or pick a token.
 from functools import cached_property
 from typing import Any, TypeGuard, cast
 
-from constrain.backends.base import Logits, Look, RemoteLogits
+from constrain.backends.base import Logits, PickRequest, RemoteLogits
 from constrain.backends.common import holds
 from constrain.decoding.loop.masks import candidates, everything, holds_several
-from constrain.decoding.loop.passes import Forecast, Reader, copied, forecast
+from constrain.decoding.loop.passes import Forecast, LogitsFetcher, copied, forecast
 from constrain.decoding.loop.sampling import Pick, Sampler
 from constrain.decoding.loop.scoring import OptionScores, OptionTree
 from constrain.decoding.prompt.context import Context
-from constrain.decoding.prompt.healing import find_openings, heals_in_one_pass
+from constrain.decoding.prompt.healing import find_healing_points, heals_in_one_pass
 from constrain.decoding.prompt.overflow import Window, started
 from constrain.decoding.prompt.token_buffer import State
-from constrain.decoding.records import Kind, Machine, Mask, Step
+from constrain.decoding.records import DecodeGenerator, Kind, Mask, Step
 from constrain.decoding.settings import Settings
 from constrain.decoding.spans import budget
 from constrain.decoding.spans.cursor import Cursor, OpenSpan
-from constrain.decoding.spans.labels import Gen, Heat, Limit, Select, steering_nodes
+from constrain.decoding.spans.labels import Gen, Limit, SamplingOverride, Select, steering_nodes
 from constrain.decoding.spans.output import Output
 from constrain.decoding.spans.writer import Writer
 from constrain.errors import MatchError
@@ -39,21 +39,21 @@ class Decoder:
         self._backend = backend = context.backend
         self._vocabulary = vocabulary = backend.vocabulary
         nodes = steering_nodes(grammar)
-        heats = [node.label.temperature for node in nodes if isinstance(node.label, Heat)]
-        self._heat_varies = bool(heats) and any([settings.sampling.temperature, *heats])
-        if len(heats) == len(nodes) and not self._heat_varies:
+        temperatures = [node.label.temperature for node in nodes if isinstance(node.label, SamplingOverride)]
+        self._sampling_varies = bool(temperatures) and any([settings.sampling.temperature, *temperatures])
+        if len(temperatures) == len(nodes) and not self._sampling_varies:
             # Spans that only repeat a temperature of 0 steer nothing.
             nodes = []
         self.cursor = Cursor(vocabulary, grammar, nodes)
         budget.check_budgets(backend, self.cursor.nodes)
         self._start = state = context.state
         self.window = Window(backend, settings)
-        self.window.check(len(state.tape))
-        openings = find_openings(vocabulary, state) if settings.heal else []
-        self._heals_in_one_pass = heals_in_one_pass(context, openings)
-        self.output = Output(backend, started(backend, state.tape), openings)
+        self.window.check(len(state.buffer))
+        healing_points = find_healing_points(vocabulary, state) if settings.heal else []
+        self._heals_in_one_pass = heals_in_one_pass(context, healing_points)
+        self.output = Output(backend, started(backend, state.buffer), healing_points)
         self.writer = Writer(backend, self.cursor, self.output)
-        self._reader = Reader(self.output, self.window)
+        self._fetcher = LogitsFetcher(self.output, self.window)
         self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
         self._forecast = Forecast()
         self._token_start = 0
@@ -61,7 +61,7 @@ class Decoder:
         self.scores: dict[tuple[Marked, int], OptionScores] = {}
         """The selects whose options have been scored, by node and start."""
 
-    def run(self, *, batched: bool = False) -> Machine[None]:
+    def run(self, *, batched: bool = False) -> DecodeGenerator[None]:
         if batched:
             yield from self._score_ahead()
         while not self.writer.stuck:
@@ -71,7 +71,7 @@ class Decoder:
                 break
             elif spent := self.writer.spent_budget():
                 yield from self._written("closing", self.writer.close_at_limit(*spent))
-            elif self.output.opening:
+            elif self.output.healing_point:
                 yield from self._heal()
             else:
                 yield from self._pick()
@@ -79,20 +79,22 @@ class Decoder:
         if self.writer.stuck and not self._inspect:
             raise MatchError("the mask allowed a token that the grammar rejects; please report this as a bug")
         self.output.finish_healing()
-        self._reader.forget()
+        self._fetcher.forget()
 
     @property
     def state(self) -> State:
         """The context's state after the run."""
         output = self.output
         free = self.writer.ended_freely and output.ends_in_a_pick
-        sealed = len(output.tape) if free else self._start.sealed
-        return State(output.tape, sealed, output.loose, self._sampler.drawn)
+        sealed = len(output.buffer) if free else self._start.sealed
+        return State(output.buffer, sealed, output.retokenize_count, self._sampler.drawn)
 
     def state_at(self, offset: int) -> State:
         """The context's state at a byte of the output."""
         return (
-            self._start._replace(tape=self.output.rewritten(offset).tape, loose=0) if offset else self._start
+            self._start._replace(buffer=self.output.rewritten(offset).buffer, retokenize_count=0)
+            if offset
+            else self._start
         )
 
     def decided_tail(self) -> bytes | None:
@@ -116,50 +118,53 @@ class Decoder:
         return tail
 
     def _candidates(self) -> Mask:
-        """The tokens that may be picked. At an opening, the prompt's own is one."""
-        opening = self.output.opening
-        mask = candidates(self.cursor, opening, self.writer.runway())
-        if opening:
-            mask.view("uint32")[opening.own[0] >> 5] |= 1 << (opening.own[0] & 31)
+        """The tokens that may be picked. At a healing point, the prompt's own is one."""
+        point = self.output.healing_point
+        mask = candidates(self.cursor, point, self.writer.overrun_grammar())
+        if point:
+            mask.view("uint32")[point.own[0] >> 5] |= 1 << (point.own[0] & 31)
         return mask
 
-    def _heal(self) -> Machine[None]:
-        opening = self.output.opening
-        assert opening is not None
+    def _heal(self) -> DecodeGenerator[None]:
+        point = self.output.healing_point
+        assert point is not None
         mask = None if self._heals_in_one_pass else self._candidates()
         if mask is None or holds_several(mask):
             yield from self._pick(mask)
         else:
-            # There is nothing to ask, but the cut is made all the same: a free run makes it too.
-            self.output.tape = self.output.tape.cut()
-            yield Step(token=opening.own[0], kind="kept", data=b"", **self._circumstances(mask, None))
-            self.output.keep_own(opening)
+            # Only one token is legal, so skip the model. Still end the pass here, so that rounding
+            # matches unconstrained generation.
+            self.output.buffer = self.output.buffer.cut()
+            yield Step(token=point.own[0], kind="kept", data=b"", **self._circumstances(mask, None))
+            self.output.keep_own(point)
 
-    def _pick(self, mask: Mask | None = None) -> Machine[None]:
-        output, opening, ending = self.output, self.output.opening, self.cursor.ending()
-        if opening or ending:
+    def _pick(self, mask: Mask | None = None) -> DecodeGenerator[None]:
+        output, point, ending = self.output, self.output.healing_point, self.cursor.ending()
+        if point or ending:
             self._forecast = Forecast()
         elif not self._forecast.forced:
             self._forecast = forecast(self._backend, self.cursor.matcher)
         forced = self._forecast.forced
         # A GPU is running the pass from here on, and nothing waits for it before the mask is filled.
-        logits, ahead = yield from self._reader.read(self._draft)
+        logits, ahead = yield from self._fetcher.read(self._draft)
         if mask is None and (self._inspect or not forced):
             mask = self._candidates()
-        temperature, top_p = (0.0, 1.0) if forced else self._heat()
+        temperature, top_p = (0.0, 1.0) if forced else self._sampling_here()
         among = everything(self._vocabulary) if forced or mask is None else mask
         near = logits
         if hasattr(logits, "bring_to_host"):
             whole = self._sampler.needs_all_logits(temperature)
-            [near] = (yield Look(cast(RemoteLogits, logits), None if whole else among, *forced[:1])) or ()
-        pick = self._sampler.pick(near, among, output.tape, temperature, top_p)
+            [near] = (
+                yield PickRequest(cast(RemoteLogits, logits), None if whole else among, *forced[:1])
+            ) or ()
+        pick = self._sampler.pick(near, among, output.buffer, temperature, top_p)
         kind: Kind = "chosen"
         # The model mostly agrees with forced text, and then no mask is needed.
         if forced and pick.token != forced[0] and not holds(self._candidates(), pick.token):
             kind, pick = "forced", Pick(forced[0], float(near.log_probs(forced[:1])[0]))
         fields, start = self._circumstances(mask, logits), len(output.data)
-        if opening and pick.token == opening.own[0]:
-            output.keep_own(opening)
+        if point and pick.token == point.own[0]:
+            output.keep_own(point)
             kind = "kept"
         else:
             self._token_start = start
@@ -172,19 +177,24 @@ class Decoder:
     def _circumstances(self, mask: Mask | None, logits: Logits | None) -> dict[str, Any]:
         """The fields of a step that are read before its token is written."""
         fields: dict[str, Any] = {
-            "feed": self.window.fit(self.output.tape.feed),
+            "feed": self.window.fit(self.output.buffer.feed),
             "may_end": self.cursor.takes_any_token(),
         }
-        if opening := self.output.opening:
-            fields.update(prefix=opening.prefix, own=opening.own[0])
+        if point := self.output.healing_point:
+            fields.update(prefix=point.prefix, own=point.own[0])
         if self._inspect:
-            fields.update(moves=self.cursor.moves, runway=self.writer.runway(), mask=mask, logits=logits)
+            fields.update(
+                moves=self.cursor.moves,
+                overrun_grammar=self.writer.overrun_grammar(),
+                mask=mask,
+                logits=logits,
+            )
         return fields
 
     def _draft(self) -> tuple[int, ...]:
         """The ids that are expected next, and may go into the pass that is about to be made."""
-        if opening := self.output.opening:
-            return opening.own if self._heals_in_one_pass else ()
+        if point := self.output.healing_point:
+            return point.own if self._heals_in_one_pass else ()
         # The prompt is a pass of its own, and a select makes the passes of a free run.
         in_select = any(label.options for _, label in self.cursor.active(Select))
         if not self.output.tokens or (in_select and not self._backend.exact):
@@ -192,7 +202,7 @@ class Decoder:
         if decided := self._forecast.forced + self._forecast.likely:
             return decided if self.settings.jump_forward else ()
         # After a draft that failed, a plain pass takes in the ids that wait.
-        if self._copies and self.output.ends_in_a_pick and len(self.output.tape.pending) == 1:
+        if self._copies and self.output.ends_in_a_pick and len(self.output.buffer.pending) == 1:
             return copied(self._backend, self.cursor.matcher, self._prompt, self.output.data)
         return ()
 
@@ -206,17 +216,17 @@ class Decoder:
     def _prompt(self) -> bytes:
         return self.context.text.encode()
 
-    def _heat(self) -> tuple[float, float]:
+    def _sampling_here(self) -> tuple[float, float]:
         """The temperature and top-p of the next real choice, which lies after any forced bytes."""
         cursor = self.cursor
         temperature, top_p = self.settings.sampling.temperature, self.settings.sampling.top_p
-        if self._heat_varies:
+        if self._sampling_varies:
             offset = cursor.offset
             if not cursor.ending():
                 cursor.feed(cursor.matcher.forced_bytes()[: self._vocabulary.longest])
-            for _, heat in reversed(cursor.active(Heat)):
-                temperature = temperature if heat.temperature is None else heat.temperature
-                top_p = top_p if heat.top_p is None else heat.top_p
+            for _, override in reversed(cursor.active(SamplingOverride)):
+                temperature = temperature if override.temperature is None else override.temperature
+                top_p = top_p if override.top_p is None else override.top_p
             cursor.rewind(offset)
         return temperature, top_p
 
@@ -230,7 +240,7 @@ class Decoder:
                 return span, label.options
         return None
 
-    def _choose_by_score(self, span: OpenSpan, options: tuple[bytes, ...]) -> Machine[None]:
+    def _choose_by_score(self, span: OpenSpan, options: tuple[bytes, ...]) -> DecodeGenerator[None]:
         key = span.node, span.start
         if span.start or key not in self.scores:
             tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
@@ -239,7 +249,7 @@ class Decoder:
         ranking = sorted(range(len(options)), key=lambda index: -log_probs[index])
         yield from self._written("scored", self.writer.fill(span, (options[index] for index in ranking)))
 
-    def _score_ahead(self) -> Machine[None]:
+    def _score_ahead(self) -> DecodeGenerator[None]:
         """In a batch, a few more tokens cost less than another pass: evaluate a first select's whole tree."""
         for span, label in self.cursor.active(Select):
             if label.options and 1 < len(label.options) <= _SMALL_TREE:
@@ -247,14 +257,14 @@ class Decoder:
                 if len(tree.paths) <= _SMALL_TREE:
                     rows = list((yield tree.request) or ())
                     self.scores[span.node, 0] = tree.scores(rows)
-                    self._reader.learn(dict(zip(tree.paths, rows, strict=True)))
+                    self._fetcher.learn(dict(zip(tree.paths, rows, strict=True)))
                 return
 
-    def _written(self, kind: Kind, offset: int) -> Machine[None]:
+    def _written(self, kind: Kind, offset: int) -> DecodeGenerator[None]:
         """The steps of the tokens after `offset`, which were written with no pick."""
         output, self._forecast, self._token_start = self.output, Forecast(), self.cursor.offset
         for left in range(output.count(offset, len(output.data)), 0, -1):
-            feed = self.window.fit(output.tape.truncated(len(output.tape) - left).feed)
+            feed = self.window.fit(output.buffer.truncated(len(output.buffer) - left).feed)
             yield Step(feed, output.tokens[-left].id, kind, output.tokens[-left].data)
 
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain.decoding.prompt.healing import Opening, running_past
+from constrain.decoding.prompt.healing import HealingPoint, running_past
 from constrain.decoding.records import Mask
 from constrain.decoding.spans.cursor import Cursor
 from constrain.grammar.nodes import Node
@@ -30,29 +30,31 @@ def everything(vocabulary: Vocabulary) -> Mask:
     return mask
 
 
-def candidates(cursor: Cursor, opening: Opening | None, runway: tuple[Node, bytes] | None) -> Mask:
-    """The tokens that may be picked. At an opening of healing, that leaves out the prompt's own."""
+def candidates(
+    cursor: Cursor, healing_point: HealingPoint | None, overrun_grammar: tuple[Node, bytes] | None
+) -> Mask:
+    """The tokens that may be picked. At a healing point, that leaves out the prompt's own."""
     vocabulary = cursor.matcher.vocabulary
     if cursor.takes_any_token():
-        if opening:
-            return _mask_of(vocabulary, running_past(vocabulary, opening.prefix))
+        if healing_point:
+            return _mask_of(vocabulary, running_past(vocabulary, healing_point.prefix))
         return everything(vocabulary)
-    mask = _allowed(cursor.matcher, opening)
-    if runway:
-        node, text = runway
+    mask = _allowed(cursor.matcher, healing_point)
+    if overrun_grammar:
+        node, text = overrun_grammar
         matcher = Matcher(vocabulary, node)
         if text:
             matcher.accept_bytes(text)
-        mask |= _allowed(matcher, opening)
-    if cursor.ending() and not opening:
+        mask |= _allowed(matcher, healing_point)
+    if cursor.ending() and not healing_point:
         mask |= _mask_of(vocabulary, list(vocabulary.special_ids)) & everything(vocabulary)
     return mask
 
 
-def _allowed(matcher: Matcher, opening: Opening | None) -> Mask:
+def _allowed(matcher: Matcher, healing_point: HealingPoint | None) -> Mask:
     mask = matcher.vocabulary.new_mask()
-    if opening:
-        matcher.fill_mask_after(opening.prefix, mask)
+    if healing_point:
+        matcher.fill_mask_after(healing_point.prefix, mask)
     else:
         matcher.fill_mask(mask)
     return mask

@@ -16,8 +16,8 @@ import numpy as np
 from constrain.backends.base import Backend, Logits
 from constrain.decoding.prompt.encoding import spell
 from constrain.decoding.prompt.overflow import Window
-from constrain.decoding.prompt.token_buffer import Tape
-from constrain.decoding.records import Machine, Path, Request
+from constrain.decoding.prompt.token_buffer import TokenBuffer
+from constrain.decoding.records import DecodeGenerator, Path, Request
 from constrain.decoding.spans.output import Output
 from constrain.errors import VocabularyError
 from constrain.matching import Matcher
@@ -79,48 +79,51 @@ def _split(backend: Backend, text: bytes) -> tuple[int, ...]:
         return ()
 
 
-class Reader:
-    """Gets the logits at the end of an output's tape, from the last pass if that holds them."""
+class LogitsFetcher:
+    """Gets the logits at the end of an output's buffer, from the last pass if that holds them."""
 
     def __init__(self, output: Output, window: Window) -> None:
         self._output = output
         self._window = window
-        self._asked = Tape()
+        self._asked = TokenBuffer()
         self._rows: list[Logits] = []
         self._tree: dict[Path, Logits] = {}
         self._root = 0
 
     def learn(self, tree: dict[Path, Logits]) -> None:
-        """Take the logits after some paths from where the tape ends now."""
-        self._tree, self._root = tree, len(self._output.tape)
+        """Take the logits after some paths from where the buffer ends now."""
+        self._tree, self._root = tree, len(self._output.buffer)
 
     def forget(self) -> None:
         """Free the logits. A result keeps its decoder for long."""
         self._rows, self._tree = [], {}
 
-    def read(self, draft: Callable[[], Sequence[int]]) -> Machine[tuple[Logits, tuple[int, ...]]]:
+    def read(self, draft: Callable[[], Sequence[int]]) -> DecodeGenerator[tuple[Logits, tuple[int, ...]]]:
         """The logits, and the later ids that shared their pass."""
-        tape = self._output.tape
+        buffer = self._output.buffer
         # An id that was not picked gets a new pass, or a draft would decide whether it is tokenised again.
-        if self._output.tokens and tape.pending and not self._output.ends_in_a_pick:
+        if self._output.tokens and buffer.pending and not self._output.ends_in_a_pick:
             self.forget()
-        if self._tree and (path := tuple(islice(reversed(tape), len(tape) - self._root))[::-1]) in self._tree:
+        if (
+            self._tree
+            and (path := tuple(islice(reversed(buffer), len(buffer) - self._root))[::-1]) in self._tree
+        ):
             return self._tree[path], ()
-        if not self._holds(tape):
+        if not self._holds(buffer):
             self.forget()
-            room = min(self._window.room(len(tape)), _LONGEST_DRAFT)
-            ahead = draft()[:room] if tape.pending else ()
-            self._asked = tape.extended(ahead)
+            room = min(self._window.room(len(buffer)), _LONGEST_DRAFT)
+            ahead = draft()[:room] if buffer.pending else ()
+            self._asked = buffer.extended(ahead)
             self._rows = list((yield Request(self._window.fit(self._asked.feed), len(ahead) + 1)) or ())
-        left = len(self._asked) - len(tape)
+        left = len(self._asked) - len(buffer)
         if not left:
-            self._output.tape = tape.cut()
-        return self._rows[-1 - left], self._asked.pending[len(tape.pending) :] if left else ()
+            self._output.buffer = buffer.cut()
+        return self._rows[-1 - left], self._asked.pending[len(buffer.pending) :] if left else ()
 
-    def _holds(self, tape: Tape) -> bool:
+    def _holds(self, buffer: TokenBuffer) -> bool:
         asked = self._asked
-        if not 0 <= len(asked) - len(tape) < len(self._rows):
+        if not 0 <= len(asked) - len(buffer) < len(self._rows):
             return False
-        if not tape.pending:
-            return tape.closed == asked.feed
-        return tape.closed == asked.closed and tape.pending == asked.pending[: len(tape.pending)]
+        if not buffer.pending:
+            return buffer.closed == asked.feed
+        return buffer.closed == asked.closed and buffer.pending == asked.pending[: len(buffer.pending)]

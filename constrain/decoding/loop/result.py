@@ -112,9 +112,9 @@ def _score_tokens(decoder: Decoder, places: list[int]) -> float:
     """The log-probability of tokens that were written without asking the model."""
     if not places:
         return 0.0
-    tape, ids = decoder.output.tape, [token.id for token in decoder.output.tokens]
+    buffer, ids = decoder.output.buffer, [token.id for token in decoder.output.tokens]
     paths = [ids[places[0] : place] for place in places]
-    feed = tape.truncated(len(tape) - len(ids) + places[0]).feed
+    feed = buffer.truncated(len(buffer) - len(ids) + places[0]).feed
     rows = decoder.context.backend.branches(decoder.window.fit(feed, spare=len(paths[-1])), paths)
     return sum(float(row.log_probs([ids[place]])[0]) for place, row in zip(places, rows, strict=True))
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from constrain._arguments import shown
 from constrain.backends.base import Logits
 from constrain.backends.common import tokens_of
-from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.decoding.records import Entry, Mask, Trace
 from constrain.decoding.settings import Sampling
 from constrain.errors import NumericsError, UsageError, VocabularyError
@@ -60,8 +60,10 @@ class Sampler:
         sampling = self._sampling
         return bool(temperature or sampling.penalises or sampling.logit_bias or sampling.trace)
 
-    def pick(self, logits: Logits, mask: Mask, tape: Tape, temperature: float, top_p: float = 1.0) -> Pick:
-        """The token that follows `tape`."""
+    def pick(
+        self, logits: Logits, mask: Mask, buffer: TokenBuffer, temperature: float, top_p: float = 1.0
+    ) -> Pick:
+        """The token that follows `buffer`."""
         sampling = self._sampling
         best = logits.best(mask)
         if best is None and mask.any():
@@ -74,7 +76,7 @@ class Sampler:
         # The stages work on the tokens that are left, which ascend.
         tokens = tokens_of(mask, len(raw))
         masked = raw[tokens].astype(np.float64)
-        penalised = _penalised(tokens, masked, reversed(tape), sampling)
+        penalised = _penalised(tokens, masked, reversed(buffer), sampling)
         top = int(penalised.argmax())
         if not np.isfinite(penalised[top]):
             raise NumericsError("logit_bias or a penalty is so large that the logits overflow")
@@ -84,7 +86,7 @@ class Sampler:
                 scaled = (penalised - penalised[top]) / temperature
             kept = _truncated(scaled, sampling.top_k, top_p, sampling.min_p)
             final = scaled[kept]
-            index = draw(_softmax(final), self._next_number(len(tape)))
+            index = draw(_softmax(final), self._next_number(len(buffer)))
         token, trace = int(tokens[kept[index]]), None
         if sampling.trace:
             stages = {

@@ -1,7 +1,7 @@
 """The probability of each option of a select, from one evaluation of the options' shared token tree.
 
-The tree holds the tokenizer's split of each option: after the prompt's own tokens, and from each opening of
-healing. Every token at every node either leads to another node or ends a path. A path counts for the longest
+The tree holds the tokenizer's split of each option: after the prompt's own tokens, and from each healing
+point. Every token at every node either leads to another node or ends a path. A path counts for the longest
 option that its text begins with, unless that option ends in mid-word inside a token; otherwise it lies
 outside. So each path is counted once, and the options and the outside add up to 1.
 """
@@ -20,10 +20,16 @@ from numpy.typing import NDArray
 from constrain.backends.base import Logits
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import spell, splits_word
-from constrain.decoding.prompt.healing import find_openings, healed_spelling, heals_in_one_pass, running_past
+from constrain.decoding.prompt.healing import (
+    find_healing_points,
+    healed_spelling,
+    heals_in_one_pass,
+    running_past,
+)
 from constrain.decoding.prompt.overflow import Window, started
 from constrain.decoding.prompt.token_buffer import State
-from constrain.decoding.records import Machine, Path, Request
+from constrain.decoding.records import DecodeGenerator, Path, Request
+from constrain.decoding.scheduler import run_alone
 from constrain.decoding.settings import Settings
 from constrain.errors import GrammarError, NumericsError
 from constrain.matching import Vocabulary
@@ -77,28 +83,30 @@ class OptionScores:
 def score_options(context: Context, options: Sequence[bytes], settings: Settings) -> OptionScores:
     """Score the options as continuations of `context`, by the model's raw probabilities."""
     tree = OptionTree(context, context.state, options, settings)
-    return tree.scores(chain.from_iterable(request.ask(context.backend) for request in tree.requests()))
+    return tree.scores(run_alone(context.backend, tree.ask()))
 
 
 class OptionTree:
-    """The paths after which logits are needed. They, and the texts here, begin at healing's first opening."""
+    """The paths after which logits are needed. They, and the texts here, begin at the first healing point."""
 
     def __init__(self, context: Context, state: State, options: Sequence[bytes], settings: Settings) -> None:
         if not options:
             raise GrammarError("select needs at least one option")
         self._backend, self._vocabulary = context.backend, context.backend.vocabulary
         self._window = Window(context.backend, settings)
-        openings = find_openings(self._vocabulary, state) if settings.heal else []
-        self._own, self._tail = (openings[0].own, openings[0].prefix) if openings else ((), b"")
-        self._openings = {self._own[: len(self._own) - len(each.own)]: each for each in openings}
-        self._heals_in_one_pass = heals_in_one_pass(context, openings)
-        self._tape = started(context.backend, state.tape)
+        healing_points = find_healing_points(self._vocabulary, state) if settings.heal else []
+        self._own, self._tail = (
+            (healing_points[0].own, healing_points[0].prefix) if healing_points else ((), b"")
+        )
+        self._healing_points = {self._own[: len(self._own) - len(each.own)]: each for each in healing_points}
+        self._heals_in_one_pass = heals_in_one_pass(context, healing_points)
+        self._buffer = started(context.backend, state.buffer)
         self._count = len(options)
         self._indexes: dict[bytes, int] = {}
         for index, option in enumerate(options):
             self._indexes.setdefault(self._tail + option, index)
         self._texts = sorted(self._indexes)
-        known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._openings, *options)
+        known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._healing_points, *options)
         self._children, self._nodes = found = known.get(key) or ({}, {})
         if not self._children:
             self._build()
@@ -118,8 +126,8 @@ class OptionTree:
 
     def _add(self, option: bytes, *, has_longer: bool) -> None:
         spellings = [(*self._own, *spell(self._backend, option))]
-        for path, opening in self._openings.items():
-            if healed := healed_spelling(self._backend, opening, option):
+        for path, healing_point in self._healing_points.items():
+            if healed := healed_spelling(self._backend, healing_point, option):
                 spellings.append((*path, *healed))
         for spelling in spellings:
             # An option's last token needs logits after it only if a longer option may follow.
@@ -133,20 +141,20 @@ class OptionTree:
     @property
     def request(self) -> Request:
         """One request for the logits after every path."""
-        root = self._tape.truncated(len(self._tape) - len(self._own))
+        root = self._buffer.truncated(len(self._buffer) - len(self._own))
         return Request(self._window.fit(root.feed, max(map(len, self.paths))), paths=self.paths)
 
     def requests(self) -> list[Request]:
         """Requests for the same logits that go on from the passes which a run makes anyway."""
         own = len(self._own)
         on_own_path = all(path[:own] == self._own[: len(path)] for path in self.paths)
-        feed = self._window.fit(self._tape.feed, max(map(len, self.paths)) - own)
+        feed = self._window.fit(self._buffer.feed, max(map(len, self.paths)) - own)
         if not (self._heals_in_one_pass and on_own_path and len(feed.last) > own):
             return [self.request]
         later = [path[own:] for path in self.paths[own + 1 :]]
         return [Request(feed, own + 1)] + [Request(feed, paths=later)] * bool(later)
 
-    def ask(self) -> Machine[Iterable[Logits]]:
+    def ask(self) -> DecodeGenerator[Iterable[Logits]]:
         answers = []
         for request in self.requests():
             answers.append((yield request) or ())
@@ -173,8 +181,8 @@ class OptionTree:
     def _node(self, path: Path) -> _Node:
         children, owners = list(self._children[path]), self._owners(path)
         owners[children] = _NOBODY
-        ends, opening = np.flatnonzero(owners != _NOBODY), self._openings.get(path)
-        swaps = running_past(self._vocabulary, opening.prefix) if opening else []
+        ends, healing_point = np.flatnonzero(owners != _NOBODY), self._healing_points.get(path)
+        swaps = running_past(self._vocabulary, healing_point.prefix) if healing_point else []
         node = _Node(children + ends.tolist() + swaps, [(*path, token) for token in children], owners[ends])
         if len(node.tokens) <= _REMEMBERED_TOKENS and len(self.paths) <= _REMEMBERED_NODES:
             self._nodes[path] = node
@@ -182,11 +190,11 @@ class OptionTree:
 
     def _owners(self, path: Path) -> NDArray[np.int32]:
         """For each token, the option that it counts for if it ends a path at this node."""
-        vocabulary, opening = self._vocabulary, self._openings.get(path)
+        vocabulary, healing_point = self._vocabulary, self._healing_points.get(path)
         text = b"".join(vocabulary.tokens[token] for token in path)
         owners = np.full(vocabulary.size, _NOBODY, np.int32)
-        if opening and self._tail in self._indexes:
-            owners[running_past(vocabulary, opening.prefix)] = self._indexes[self._tail]
+        if healing_point and self._tail in self._indexes:
+            owners[running_past(vocabulary, healing_point.prefix)] = self._indexes[self._tail]
         elif len(text) >= len(self._tail):
             owners[:] = self._option_so_far(path, text)
         # In sorted order, a longer option comes after its prefixes and takes their tokens over.

@@ -10,7 +10,7 @@ from constrain.backends.base import Backend, Feed
 from constrain.decoding.prompt.chat import Conversation, Message, read_messages, render_closed, render_opened
 from constrain.decoding.prompt.encoding import PASSES, Append, Piece, append_cuts, cut_prompt, encode_pieces
 from constrain.decoding.prompt.saving import Chain, dump_chain, load_chain
-from constrain.decoding.prompt.token_buffer import State, Tape
+from constrain.decoding.prompt.token_buffer import State, TokenBuffer
 from constrain.decoding.settings import check_choice
 from constrain.errors import ChatTemplateError, UsageError
 
@@ -100,7 +100,7 @@ class Context:
     @property
     def feed(self) -> Feed:
         """The ids and their passes, before any healing."""
-        return self.state.tape.feed
+        return self.state.buffer.feed
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -109,7 +109,7 @@ class Context:
     @property
     def reusable(self) -> Feed:
         """The passes that runs from here and from later appends can be expected to share."""
-        return self._encode(final_cut=True).tape.closed
+        return self._encode(final_cut=True).buffer.closed
 
     def _output_state(self) -> State | None:
         if self._settle is None:
@@ -129,14 +129,16 @@ class Context:
 
     def _encode(self, *, final_cut: bool) -> State:
         base, appends = self._since_output()
-        state = base._output_state() or State(Tape())
-        if state.loose and appends:
-            tape = state.tape
+        state = base._output_state() or State(TokenBuffer())
+        if state.retokenize_count and appends:
+            buffer = state.buffer
             spelled = b"".join(
-                self.backend.vocabulary.tokens[token] for token in tape.pending[-state.loose :]
+                self.backend.vocabulary.tokens[token] for token in buffer.pending[-state.retokenize_count :]
             )
             appends.insert(0, (Piece(spelled.decode()),))
-            state = state._replace(tape=tape.truncated(len(tape) - state.loose), loose=0)
+            state = state._replace(
+                buffer=buffer.truncated(len(buffer) - state.retokenize_count), retokenize_count=0
+            )
         at_start = base._settle is None
         ids = encode_pieces(self.backend, [piece for each in appends for piece in each], at_start=at_start)
         start_ids = list(self.backend.tokenizer.start_ids)
@@ -144,7 +146,7 @@ class Context:
         if at_start and not self._chat.rendered and ids[: len(start_ids)] != start_ids:
             ids = start_ids + ids
         cuts = [] if self.passes == "whole" else append_cuts(self.backend.vocabulary, ids, appends, final_cut)
-        return state._replace(tape=cut_prompt(state.tape, ids, cuts, blocks=self.passes == "blocks"))
+        return state._replace(buffer=cut_prompt(state.buffer, ids, cuts, blocks=self.passes == "blocks"))
 
     @property
     def role(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from constrain.backends.base import Backend
-from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.errors import VocabularyError
 from constrain.matching import Vocabulary
 
@@ -77,14 +77,14 @@ def _stretches(pieces: Sequence[Piece], spellings: re.Pattern[str]) -> Iterator[
         yield Piece(text[start:], last > start)
 
 
-def cut_prompt(tape: Tape, ids: Sequence[int], cuts: Sequence[int], *, blocks: bool) -> Tape:
-    """`tape` and `ids`, with a pass ending at each of the `cuts` into them, and at aligned blocks if
+def cut_prompt(buffer: TokenBuffer, ids: Sequence[int], cuts: Sequence[int], *, blocks: bool) -> TokenBuffer:
+    """`buffer` and `ids`, with a pass ending at each of the `cuts` into them, and at aligned blocks if
     asked."""
-    aligned = range(-len(tape) % BLOCK or BLOCK, len(ids), BLOCK) if blocks else ()
+    aligned = range(-len(buffer) % BLOCK or BLOCK, len(ids), BLOCK) if blocks else ()
     start = 0
     for end in sorted({*cuts, *aligned} - {0}):
-        tape, start = tape.extended(ids[start:end]).cut(), end
-    return tape.extended(ids[start:])
+        buffer, start = buffer.extended(ids[start:end]).cut(), end
+    return buffer.extended(ids[start:])
 
 
 def append_cuts(

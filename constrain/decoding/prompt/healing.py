@@ -15,7 +15,7 @@ from constrain.matching import Vocabulary
 _running_past: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
 
 
-class Opening(NamedTuple):
+class HealingPoint(NamedTuple):
     """A place in the prompt where its own token may be swapped for one that runs past the end."""
 
     position: int
@@ -26,29 +26,31 @@ class Opening(NamedTuple):
     """What they spell."""
 
 
-def find_openings(vocabulary: Vocabulary, state: State) -> list[Opening]:
-    """Every opening, earliest first. None lies before a special token or a sealed one."""
-    openings: list[Opening] = []
+def find_healing_points(vocabulary: Vocabulary, state: State) -> list[HealingPoint]:
+    """Every healing point, earliest first. None lies before a special token or a sealed one."""
+    healing_points: list[HealingPoint] = []
     longest = vocabulary.longest
-    position, own, prefix = len(state.tape), tuple[int, ...](), b""
-    for token in reversed(state.tape):
+    position, own, prefix = len(state.buffer), tuple[int, ...](), b""
+    for token in reversed(state.buffer):
         position, own, prefix = position - 1, (token, *own), vocabulary.tokens[token] + prefix
         if position < state.sealed or token in vocabulary.special_ids or len(prefix) >= longest:
             break
         if running_past(vocabulary, prefix):
-            openings.append(Opening(position, own, prefix))
-    return openings[::-1]
+            healing_points.append(HealingPoint(position, own, prefix))
+    return healing_points[::-1]
 
 
-def heals_in_one_pass(context: Context, openings: list[Opening]) -> bool:
-    """Whether the prompt goes in with its own tail, and the logits at the openings are read from that pass.
+def heals_in_one_pass(context: Context, healing_points: list[HealingPoint]) -> bool:
+    """Whether the logits at the healing points are read from one pass over the whole prompt.
 
     That needs later tokens not to disturb earlier ones, and a swap to cost little: the last pass is made
     again. After a final space, a swap is the rule.
     """
     backend = context.backend
     cheap = context.passes == "blocks" and backend.identity.precision == "fp32"
-    return bool(openings) and ((cheap and not openings[-1].prefix.endswith(b" ")) or backend.exact)
+    return bool(healing_points) and (
+        (cheap and not healing_points[-1].prefix.endswith(b" ")) or backend.exact
+    )
 
 
 def running_past(vocabulary: Vocabulary, prefix: bytes) -> list[int]:
@@ -63,7 +65,7 @@ def running_past(vocabulary: Vocabulary, prefix: bytes) -> list[int]:
     return found
 
 
-def healed_spelling(backend: Backend, opening: Opening, data: bytes) -> list[int] | None:
-    """The tokenizer's split of the opening's text and `data`, if its first token runs past the prompt."""
-    ids = spell(backend, opening.prefix + data)
-    return ids if len(backend.vocabulary.tokens[ids[0]]) > len(opening.prefix) else None
+def healed_spelling(backend: Backend, healing_point: HealingPoint, data: bytes) -> list[int] | None:
+    """The tokenizer's split of the point's text and `data`, if its first token runs past the prompt."""
+    ids = spell(backend, healing_point.prefix + data)
+    return ids if len(backend.vocabulary.tokens[ids[0]]) > len(healing_point.prefix) else None

@@ -9,7 +9,7 @@ import sys
 
 from constrain.backends.base import Backend, Feed
 from constrain.backends.common import check_length
-from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.decoding.settings import Settings
 from constrain.errors import UsageError
 
@@ -21,8 +21,8 @@ def _stand_in(backend: Backend) -> tuple[int, ...]:
     return backend.vocabulary.eos_ids[:1]
 
 
-def started(backend: Backend, tape: Tape) -> Tape:
-    return tape if len(tape) else tape.extended(_stand_in(backend))
+def started(backend: Backend, buffer: TokenBuffer) -> TokenBuffer:
+    return buffer if len(buffer) else buffer.extended(_stand_in(backend))
 
 
 class Window:

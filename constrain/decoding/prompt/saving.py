@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from constrain.backends.base import Feed
 from constrain.decoding.prompt.chat import Conversation
 from constrain.decoding.prompt.encoding import PASSES, Append, Piece
-from constrain.decoding.prompt.token_buffer import State, Tape
+from constrain.decoding.prompt.token_buffer import State, TokenBuffer
 from constrain.errors import StateError
 
 VERSION = 1
@@ -41,8 +41,8 @@ def dump_chain(chain: Chain) -> dict[str, Any]:
     for pieces, state in chain.links:
         append: dict[str, Any] = {"pieces": [list(piece) for piece in pieces]}
         if state is not None:
-            append |= {"feed": number(state.tape.closed), "pending": list(state.tape.pending)}
-            append |= {"sealed": state.sealed, "loose": state.loose, "drawn": list(state.drawn)}
+            append |= {"feed": number(state.buffer.closed), "pending": list(state.buffer.pending)}
+            append |= {"sealed": state.sealed, "loose": state.retokenize_count, "drawn": list(state.drawn)}
         appends.append(append)
     chat = asdict(chain.chat) | {"messages": [list(message) for message in chain.chat.messages]}
     return {"version": VERSION, "passes": chain.passes, "feeds": feeds, "appends": appends, "chat": chat}
@@ -69,10 +69,12 @@ def _link(data: Mapping[str, Any], feeds: list[Feed], vocabulary_size: int) -> t
     pieces = tuple(Piece(valid_text(text), typed(special, bool)) for text, special in _pairs(data["pieces"]))
     if data.keys() == {"pieces"}:
         return pieces, None
-    tape = Tape(feeds[below(data["feed"], len(feeds))], _ids(data["pending"], vocabulary_size))
+    buffer = TokenBuffer(feeds[below(data["feed"], len(feeds))], _ids(data["pending"], vocabulary_size))
     position, lap = typed(data["drawn"], list)
     drawn = (typed(position, int), typed(lap, int))
-    return pieces, State(tape, typed(data["sealed"], int), below(data["loose"], len(tape.pending) + 1), drawn)
+    return pieces, State(
+        buffer, typed(data["sealed"], int), below(data["loose"], len(buffer.pending) + 1), drawn
+    )
 
 
 def _conversation(data: Mapping[str, Any]) -> Conversation:

@@ -8,7 +8,7 @@ from constrain.backends.base import Feed
 
 
 @dataclass(frozen=True, slots=True)
-class Tape:
+class TokenBuffer:
     """Immutable. It never holds a shift: an overflow is dealt with when the model is asked."""
 
     closed: Feed = field(default_factory=Feed)
@@ -28,30 +28,30 @@ class Tape:
     def feed(self) -> Feed:
         return self.closed.then(self.pending)
 
-    def extended(self, ids: Iterable[int]) -> "Tape":
-        return Tape(self.closed, (*self.pending, *ids))
+    def extended(self, ids: Iterable[int]) -> "TokenBuffer":
+        return TokenBuffer(self.closed, (*self.pending, *ids))
 
-    def cut(self) -> "Tape":
-        """This tape with a pass ending here."""
-        return Tape(self.feed)
+    def cut(self) -> "TokenBuffer":
+        """This buffer with a pass ending here."""
+        return TokenBuffer(self.feed)
 
-    def truncated(self, length: int) -> "Tape":
+    def truncated(self, length: int) -> "TokenBuffer":
         """The first `length` ids. What is left of a broken pass waits again, to go in with what follows
         it."""
         closed, pending = self.closed, self.pending
         while closed.parent is not None and len(closed) > length:
             closed, pending = closed.parent, tuple(closed.last)
-        return Tape(closed, pending[: length - len(closed)])
+        return TokenBuffer(closed, pending[: length - len(closed)])
 
 
 class State(NamedTuple):
     """A context as the decode loop needs it."""
 
-    tape: Tape
+    buffer: TokenBuffer
     sealed: int = 0
     """How many ids healing must leave alone, because the model chose the last of them freely."""
 
-    loose: int = 0
+    retokenize_count: int = 0
     """How many ids at the end the model did not pick. They are tokenised again with the text that follows."""
 
     drawn: tuple[int, int] = (-1, 0)

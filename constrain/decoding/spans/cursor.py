@@ -237,10 +237,10 @@ class Cursor:
         if opened:
             live = _without_old_rivals(live, before.active) + opened
             for span in opened:
-                opening = Boundary(span.node, False)
-                span.inside = frozenset(each for each in live if opening in each.matcher.boundaries()) - {
-                    span
-                }
+                healing_point = Boundary(span.node, False)
+                span.inside = frozenset(
+                    each for each in live if healing_point in each.matcher.boundaries()
+                ) - {span}
             live = [span for span in live if not span.finished]
         active = before.active if tuple(live) == before.live else self._chain(live, before, offset)
         latest = self._ranks[active[-1].node] if active else before.latest

@@ -21,7 +21,7 @@ class Stop:
     """What ends a `gen` and is then left out."""
 
     pattern: Node
-    runway: Node
+    overrun_grammar: Node
     """The gen's text, the stop and then anything: what the model may write, though only the first stays."""
 
 
@@ -50,7 +50,7 @@ class Select:
     """None if an option is a grammar."""
 
     method: str = "greedy"
-    runway: Node | None = None
+    overrun_grammar: Node | None = None
     """`past_options` of the options."""
 
 
@@ -62,7 +62,7 @@ class Limit:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Heat:
+class SamplingOverride:
     """A span with sampling settings of its own. None keeps those of the span around it."""
 
     temperature: float | None
@@ -103,11 +103,11 @@ def tempered(body: Node, temperature: float | None, top_p: float | None = None) 
     """`body`, sampled with these settings."""
     if temperature is None and top_p is None:
         return body
-    heat = Heat(
+    override = SamplingOverride(
         None if temperature is None else check_number("temperature", temperature, 0),
         None if top_p is None else check_number("top_p", top_p, 0, 1),
     )
-    return Marked(body, heat)
+    return Marked(body, override)
 
 
 def gen_node(
@@ -137,10 +137,12 @@ def gen_node(
         if automata.matches(stop, b""):
             raise GrammarError("a stop must not match the empty text")
         text = nodes.ANY_TEXT if body is None else body
-        runway = nodes.Sequence((text, stop, _ANY_BYTES))
-        ending = Stop(nodes.Terminal(stop), nodes.Terminal(runway))
-        label = Gen(ending, stop_name, None if unbanned is None else nodes.Choice((unbanned, ending.runway)))
-        node = Marked(nodes.Terminal(nodes.Difference(text, runway)), label)
+        overrun_grammar = nodes.Sequence((text, stop, _ANY_BYTES))
+        ending = Stop(nodes.Terminal(stop), nodes.Terminal(overrun_grammar))
+        label = Gen(
+            ending, stop_name, None if unbanned is None else nodes.Choice((unbanned, ending.overrun_grammar))
+        )
+        node = Marked(nodes.Terminal(nodes.Difference(text, overrun_grammar)), label)
     node = tempered(limited(node, max_tokens), temperature, top_p)
     if capture is not None:
         node = Marked(node, capture)
@@ -168,7 +170,7 @@ def steering_nodes(grammar: Node) -> list[Marked]:
         node = stack.pop()
         if node not in seen:
             seen.add(node)
-            if isinstance(node, Marked) and isinstance(node.label, Gen | Select | Limit | Heat):
+            if isinstance(node, Marked) and isinstance(node.label, Gen | Select | Limit | SamplingOverride):
                 found.append(node)
             stack += reversed(_children(node))
     return found

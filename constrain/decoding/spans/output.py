@@ -1,21 +1,21 @@
-"""The tokens that a run has written, on the tape of its prompt. They can be taken back to any byte."""
+"""The tokens that a run has written, on the buffer of its prompt. They can be taken back to any byte."""
 
 from bisect import bisect_left, bisect_right
 from copy import copy
 
 from constrain.backends.base import Backend
 from constrain.decoding.prompt.encoding import spell
-from constrain.decoding.prompt.healing import Opening, healed_spelling
-from constrain.decoding.prompt.token_buffer import Tape
+from constrain.decoding.prompt.healing import HealingPoint, healed_spelling
+from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.decoding.records import Token
 
 
 class Output:
-    def __init__(self, backend: Backend, tape: Tape, openings: list[Opening]) -> None:
+    def __init__(self, backend: Backend, buffer: TokenBuffer, healing_points: list[HealingPoint]) -> None:
         self._backend = backend
-        self._openings = {each.position: each for each in openings}
-        self._prompt_length = len(tape)
-        self.tape = tape.truncated(openings[0].position) if openings else tape
+        self._healing_points = {each.position: each for each in healing_points}
+        self._prompt_length = len(buffer)
+        self.buffer = buffer.truncated(healing_points[0].position) if healing_points else buffer
         """While healing goes on, it ends inside the prompt."""
 
         self.tokens: list[Token] = []
@@ -26,43 +26,43 @@ class Output:
         self._picked = 0
 
     @property
-    def opening(self) -> Opening | None:
-        """The opening that healing has reached, if it still goes on."""
+    def healing_point(self) -> HealingPoint | None:
+        """The healing point that has been reached, if healing still goes on."""
         if self.tokens:
             return None
-        return self._openings.get(len(self.tape))
+        return self._healing_points.get(len(self.buffer))
 
     @property
     def ends_in_a_pick(self) -> bool:
         return 0 < self._picked == len(self.tokens)
 
     @property
-    def loose(self) -> int:
+    def retokenize_count(self) -> int:
         """How many tokens at the end the model had no say in, if they can be tokenised again as text."""
         vocabulary = self._backend.vocabulary
         ids = [token.id for token in self.tokens[self._picked :]]
         data = b"".join(vocabulary.tokens[token] for token in ids)
         is_text = vocabulary.special_ids.isdisjoint(ids) and data.decode(errors="ignore").encode() == data
-        return len(ids) if is_text and len(ids) <= len(self.tape.pending) else 0
+        return len(ids) if is_text and len(ids) <= len(self.buffer.pending) else 0
 
     def count(self, start: int, end: int) -> int:
         """How many tokens overlap these bytes."""
         return bisect_left(self.ends, end) - bisect_right(self.ends, start) + 1 if start < end else 0
 
-    def keep_own(self, opening: Opening) -> None:
-        """Put back the prompt's own tokens, up to the next opening."""
-        later = (position for position in self._openings if position > opening.position)
-        self.tape = self.tape.extended(opening.own[: next(later, self._prompt_length) - opening.position])
+    def keep_own(self, point: HealingPoint) -> None:
+        """Put back the prompt's own tokens, up to the next healing point."""
+        later = (position for position in self._healing_points if position > point.position)
+        self.buffer = self.buffer.extended(point.own[: next(later, self._prompt_length) - point.position])
 
     def finish_healing(self) -> None:
-        if opening := self.opening:
-            self.tape = self.tape.extended(opening.own)
+        if point := self.healing_point:
+            self.buffer = self.buffer.extended(point.own)
 
     def add(self, token: int, log_prob: float | None, *, forced: bool, picked: bool = False) -> None:
-        """Write a token. At an opening it must run past the prompt."""
-        opening = self.opening
-        data = self._backend.vocabulary.tokens[token][len(opening.prefix) if opening else 0 :]
-        self.tape = self.tape.extended((token,))
+        """Write a token. At a healing point it must run past the prompt."""
+        point = self.healing_point
+        data = self._backend.vocabulary.tokens[token][len(point.prefix) if point else 0 :]
+        self.buffer = self.buffer.extended((token,))
         self.tokens.append(Token(token, data, log_prob, forced))
         self.data += data
         self.ends.append(len(self.data))
@@ -75,7 +75,7 @@ class Output:
         start = self.ends[whole - 1] if whole else 0
         head = bytes(self.data[start:offset])
         cut = self.tokens[whole] if head and not data else None
-        self.tape = self.tape.truncated(len(self.tape) - len(self.tokens) + whole)
+        self.buffer = self.buffer.truncated(len(self.buffer) - len(self.tokens) + whole)
         del self.tokens[whole:], self.ends[whole:], self.data[start:]
         self._picked = min(self._picked, whole)
         for index, token in enumerate(self._spelling(head + data)):
@@ -87,10 +87,10 @@ class Output:
 
     def _spelling(self, data: bytes) -> list[int]:
         """The ids to write for `data`. This settles any healing."""
-        while opening := self.opening:
-            if healed := healed_spelling(self._backend, opening, data):
+        while point := self.healing_point:
+            if healed := healed_spelling(self._backend, point, data):
                 return healed
-            self.keep_own(opening)
+            self.keep_own(point)
         return spell(self._backend, data)
 
     def rewritten(self, offset: int, data: bytes = b"") -> "Output":

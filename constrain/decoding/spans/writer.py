@@ -56,29 +56,29 @@ class Writer:
         """How many bytes of the output are not the beginning of a stop."""
         return self._begun_stop.start if self._begun_stop and not self.done else len(self._output.data)
 
-    def runway(self) -> tuple[Node, bytes] | None:
+    def overrun_grammar(self) -> tuple[Node, bytes] | None:
         """Where a token may run past a span's end: what the model may write there, and has written."""
-        if (runway := self._runway()) and runway[0] is not self._spellable:
+        if (overrun_grammar := self._overrun_grammar()) and overrun_grammar[0] is not self._spellable:
             try:
-                Matcher(self._vocabulary, runway[0])
+                Matcher(self._vocabulary, overrun_grammar[0])
             except VocabularyError:
                 # A small vocabulary may have no token for a stop, or for anything after an option.
                 return None
-            self._spellable = runway[0]
-        return runway
+            self._spellable = overrun_grammar[0]
+        return overrun_grammar
 
-    def _runway(self) -> tuple[Node, bytes] | None:
+    def _overrun_grammar(self) -> tuple[Node, bytes] | None:
         cursor, data = self._cursor, self._output.data
         for span, label in cursor.active(Gen):
             if label.unbanned and cursor.can_close(span):
                 return label.unbanned, bytes(data[span.start :])
             if label.stop:
-                return label.stop.runway, bytes(data[span.start :])
+                return label.stop.overrun_grammar, bytes(data[span.start :])
         for span, choice in cursor.active(Select)[:1]:
-            if choice.options and choice.runway and not cursor.ending() and not span.decided:
+            if choice.options and choice.overrun_grammar and not cursor.ending() and not span.decided:
                 text = bytes(data[span.start :])
                 if not cursor.closings(span.node, span.start):
-                    return choice.runway, text
+                    return choice.overrun_grammar, text
                 # An option that the text has already passed cannot end in the next token.
                 if left := tuple(option for option in choice.options if option.startswith(text)):
                     return past_options(left), text

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
-from constrain.decoding.batching import generate_many, row_error
+from constrain.decoding.running import generate_many, row_error
 from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl.lm import running
 from constrain.dsl.lm.blocks import entered_blocks

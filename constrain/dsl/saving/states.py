@@ -88,8 +88,8 @@ def _state_from_json(backend: Backend, document: Mapping[str, Any], source: Path
 def _check_tokens(tokens: Sequence[bytes], data: Mapping[str, Any]) -> None:
     """Every id must have a spelling, and those that the next append tokenises again must spell a text."""
     for _, state in load_chain(data, len(tokens)).links:
-        if state is not None and state.loose:
-            b"".join(tokens[id_] for id_ in state.tape.pending[-state.loose :]).decode()
+        if state is not None and state.retokenize_count:
+            b"".join(tokens[id_] for id_ in state.buffer.pending[-state.retokenize_count :]).decode()
 
 
 def _cached_feed(state: State) -> Feed:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from hashlib import blake2b
 from itertools import chain
@@ -218,6 +219,12 @@ class MockBackend:
 
     def stream(self) -> "_Stream":
         return _Stream(self, Feed())
+
+    def replica(self) -> "MockBackend":
+        """The same model with a cache of its own."""
+        replica = copy(self)
+        replica._evaluated = set()
+        return replica
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
         return {"ids": np.array(feed.ids, np.int64)}

@@ -3,6 +3,7 @@
 import gc
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -96,6 +97,8 @@ class TransformersBackend:
         self._caches: dict[bool, PrefixCache | SnapshotCache] = {}
         self._logits: OrderedDict[tuple[bytes, int], list[Logits]] = OrderedDict()
         self._logits_bytes = 0
+
+    uses_runtime = False
 
     @property
     def model(self) -> Any:
@@ -191,6 +194,12 @@ class TransformersBackend:
 
     def stream(self) -> Stream:
         return ModelStream(self._runner, self.context_size)
+
+    def replica(self) -> "TransformersBackend":
+        """A backend on the same weights and counters, with a cache of its own."""
+        replica = copy(self)
+        replica._caches, replica._logits, replica._logits_bytes = {}, OrderedDict(), 0
+        return replica
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
         if self._layout is None or not len(feed):

@@ -11,7 +11,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 function(add_module name folder destination)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   nanobind_add_module(${name} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
   if(NOT MSVC)
     target_compile_options(${name} PRIVATE -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${CONSTRAIN_WERROR}>:-Werror>)
@@ -25,7 +25,8 @@ function(add_module name folder destination)
 endfunction()
 
 add_module(_engine constrain/native constrain/native)
-add_module(_kernels constrain/backends/exact/native constrain/backends/exact)
+add_module(_kernels constrain/runtime/kernels/native constrain/runtime/kernels)
+target_include_directories(_kernels PRIVATE constrain/runtime/kernels/native)
 
 # Exact mode's bits are those of its source, so the compiler may neither fuse nor reorder arithmetic.
 if(MSVC)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-NATIVE := $(wildcard constrain/native/*.[ch]pp constrain/backends/exact/native/*.[ch]pp)
+NATIVE := $(shell find constrain -name '*.[ch]pp')
 TORCH ?= torch==2.13.0
 
 .PHONY: install demo test lint format sanitize sanitize-threads install-check bench clean

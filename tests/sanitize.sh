@@ -22,7 +22,7 @@ from pathlib import Path
 
 import pytest
 
-for name in ("constrain.native._engine", "constrain.backends.exact._kernels"):
+for name in ("constrain.native._engine", "constrain.runtime.kernels._kernels"):
     (path,) = Path(sys.argv[1]).glob(name.rpartition(".")[2] + ".*.so")
     spec = importlib.util.spec_from_file_location(name, path)
     sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from constrain._arguments import shown
 from constrain.backends.base import Backend, Feed, Logits, Shift
-from constrain.backends.exact._kernels import total_weight
 from constrain.errors import ContextOverflowError, NumericsError, UsageError
+from constrain.runtime.kernels._kernels import total_weight
 
 
 class ArrayLogits:
@@ -104,6 +104,11 @@ def check_feed(feed: Feed, context_size: int | None) -> None:
     if isinstance(feed.last, Shift):
         raise UsageError("a pass must follow a shift before there are logits")
     check_length(len(feed), context_size)
+
+
+def check_ids(ids: Sequence[int], count: int) -> None:
+    if not len(ids) or min(ids) < 0 or max(ids) >= count:
+        raise UsageError(f"a pass needs one or more token ids from 0 to {count - 1}")
 
 
 def check_count(feed: Feed, count: int) -> None:

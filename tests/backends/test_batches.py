@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from constrain.backends.base import Feed
-from constrain.backends.transformers import plan
+from constrain.backends.transformers.stock import plan
 from constrain.errors import ContextOverflowError, NumericsError
 from tests.backends.helpers import alone, assert_close, assert_same, cold, random_ids, uncached
 from tests.tiny_models import FAMILIES, tiny_backend

@@ -12,7 +12,7 @@ from constrain import UsageError
 from constrain.audit import doctor, precisions
 from constrain.audit.doctor.checks import Verdict, examine
 from constrain.backends.transformers import TransformersBackend
-from constrain.backends.transformers.rotary import Rotary
+from constrain.backends.transformers.stock.rotary import Rotary
 from tests.tiny_models import tiny_backend, tiny_folder
 
 TOKENS = 24

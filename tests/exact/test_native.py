@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from constrain.backends.exact import cpu
-from constrain.backends.exact._kernels import instruction_sets, total_weight
+from constrain.runtime.kernels._kernels import instruction_sets, total_weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -11,10 +11,9 @@ from constrain.backends.exact.feeding import feed_batch, feed_chunks, input_devi
 from constrain.backends.exact.patches import PACKED, REPLACED_ATTENTION, find_patches, is_requested
 from constrain.backends.exact.tiles import TILE_HEIGHTS
 from constrain.errors import ExactnessError, UsageError
+from constrain.runtime.reading import LENGTH_DEPENDENT_ROPE
 
 Model = TypeVar("Model", bound=Module)
-
-_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
 class ExactContext(Generic[Model]):
@@ -64,7 +63,7 @@ def _check_structure(model: Any) -> None:
         raise ExactnessError(f"it uses {attention}; load it with attn_implementation='sdpa' or 'eager'")
     for name, module in model.named_modules():
         kinds = getattr(module, "rope_type", ())
-        if any(kind in str(kinds) for kind in _LENGTH_DEPENDENT_ROPE):
+        if any(kind in str(kinds) for kind in LENGTH_DEPENDENT_ROPE):
             raise ExactnessError(f"{name} scales its rotary embedding by the length of the call ({kinds})")
 
 

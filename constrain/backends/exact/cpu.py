@@ -1,22 +1,18 @@
-"""Calls the C++ kernels in `native/`, which define exact mode's sums on the CPU. Results are float32."""
-
-import ctypes
-import sys
+"""Calls the C++ kernels that define the hooks' sums on the CPU. Results are float32."""
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from constrain.backends.exact._kernels import Processor, instruction_sets
+from constrain.runtime.kernels._kernels import Processor, instruction_sets
+from constrain.runtime.kernels.cpu import torch_parallel_for
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def processor_for(instructions: str) -> Processor:
-    # Elsewhere than on Windows, a symbol is also looked for in the libraries that a library uses.
-    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
-    return Processor(instructions, ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
+    return Processor(instructions, torch_parallel_for())
 
 
 _processor = processor_for(instruction_sets()[0])

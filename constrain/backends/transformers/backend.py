@@ -1,10 +1,11 @@
 """A transformers model as a `Backend`."""
 
 import gc
+import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from constrain._arguments import shown
 from constrain.backends.base import Batch, Counters, Feed, Identity, Logits, Stream
 from constrain.backends.common import (
-    RowByRow,
     check_count,
     check_feed,
     check_length,
@@ -22,18 +22,14 @@ from constrain.backends.common import (
     hash_tokens,
 )
 from constrain.backends.precisions import check_precision
-from constrain.backends.transformers import describing, loading, saving
-from constrain.backends.transformers.batch import PackedBatch
-from constrain.backends.transformers.int8 import prepare_int8
-from constrain.backends.transformers.packing import can_pack
-from constrain.backends.transformers.plan import Path, Plan, small_trees
-from constrain.backends.transformers.prefix_cache import PrefixCache
-from constrain.backends.transformers.rotary import Rotary
-from constrain.backends.transformers.runner import Runner
-from constrain.backends.transformers.slots import Layout, Slots, holds_only_keys
-from constrain.backends.transformers.stream import ModelStream, SnapshotCache
+from constrain.backends.transformers import describing, loading
+from constrain.backends.transformers.paged import PagedEngine
+from constrain.backends.transformers.stock.engine import StockEngine
+from constrain.backends.transformers.stock.plan import Path, small_trees
 from constrain.backends.transformers.tokenizer import TransformersTokenizer
-from constrain.errors import UsageError
+from constrain.errors import ModelError, UsageError
+from constrain.runtime.reading import is_supported
+from constrain.runtime.runner import Runtime
 
 _LOGITS_SHARE = 8
 """One part in this many of `cache_bytes` is for logits."""
@@ -44,7 +40,7 @@ class TransformersBackend:
 
     Args:
         precision: One of `PRECISIONS`. By default fp32 on the CPU, and the checkpoint's own on a GPU.
-        exact: Make the logits depend on the ids alone.
+        exact: Make the logits depend on the ids alone: on the runtime if it knows the model, else by hooks.
         int8_threshold: The size from which LLM.int8 treats a feature as an outlier. The default is 6.
         chat_template: Jinja text to use in place of the tokenizer's.
         cache_bytes: What the prefix cache may keep beside the conversation in use.
@@ -74,78 +70,70 @@ class TransformersBackend:
         loading.check_threshold(int8_threshold, precision)
         check_size("cache_bytes", cache_bytes, 0)
         check_size("context_size", 2 if context_size is None else context_size, 2)
-        model, self.hf_tokenizer = loading.load(model, tokenizer, precision, int8_threshold, options)
-        self.context_size = describing.context_size_of(model, context_size)
-        if describing.precision_of(model) == "int8":
-            prepare_int8()
-        self._runner = Runner(model, exact)
-        with self._runner.working(), self._runner.probing():
-            probe, ids = (
-                ModelStream(self._runner, None),
-                [self._runner.probe_token, self._runner.probe_token + 1],
-            )
-            logits = probe.feed(ids).numpy()
-            self._layout = Layout(probe.cache) if holds_only_keys(probe.cache) else None
-            if self._layout:
-                self._runner.try_lean_pass(self._layout, ids, logits)
-            else:
-                self._runner.one_at_a_time = probe.forgets_state()
-        self.vocabulary = describing.vocabulary_of(model, self.hf_tokenizer, len(logits))
-        self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
-        self._rotary = Rotary(self._runner, self.context_size)
-        self._cache_bytes = cache_bytes
-        self._caches: dict[bool, PrefixCache | SnapshotCache] = {}
-        self._logits: OrderedDict[tuple[bytes, int], list[Logits]] = OrderedDict()
+        load = partial(loading.load, precision=precision, int8_threshold=int8_threshold, options=options)
+        loaded, self.hf_tokenizer = load(model, tokenizer, mapped=not exact)
+        self.context_size = describing.context_size_of(loaded, context_size)
+        self.counters = Counters()
+        self._logits_budget = cache_bytes // _LOGITS_SHARE
+        self._keys_budget = cache_bytes - self._logits_budget
+        self._logits: OrderedDict[tuple[bool, bytes, int], list[Logits]] = OrderedDict()
         self._logits_bytes = 0
+        self._model, self._is_replica = loaded, False
+        self._load_again: Callable[[], Any] | None = None
+        if exact and is_supported(loaded):
+            # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
+            is_ours = isinstance(model, str | os.PathLike)
+            self._read_tokenizer(loaded.lm_head.out_features, chat_template)
+            if is_ours:
+                _ = self.identity
+                self._model, self._load_again = None, cache(partial(_loaded, load, model, self.hf_tokenizer))
+            self._engine: PagedEngine | StockEngine = self._paged(loaded, consume=is_ours)
+        else:
+            self._engine = self._stock(loaded, exact)
+            self._read_tokenizer(self._engine.width, chat_template)
 
-    uses_runtime = False
+    def _read_tokenizer(self, width: int, chat_template: str | None) -> None:
+        self.vocabulary = describing.vocabulary_of(self._model, self.hf_tokenizer, width)
+        self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
+
+    def _paged(self, model: Any, *, consume: bool) -> PagedEngine:
+        with loading.model_errors("pack the model's weights"):
+            runtime = Runtime(model, self._keys_budget, consume=consume)
+        return PagedEngine(runtime, self.context_size, self._keys_budget, self.counters)
+
+    def _stock(self, model: Any, exact: bool) -> StockEngine:
+        return StockEngine(model, exact, self.context_size, self._keys_budget, self.counters)
 
     @property
     def model(self) -> Any:
-        return self._runner.model
+        """The transformers model. If the runtime has taken its weights over, it is loaded again."""
+        if self._model is None:
+            if self._load_again is None:
+                raise ModelError("the model has been closed")
+            self._model = self._load_again()
+        return self._model
 
     @cached_property
     def identity(self) -> Identity:
         return describing.identify(self.model, hash_tokens(self.vocabulary.tokens))
 
     @property
-    def counters(self) -> Counters:
-        return self._runner.counters
+    def uses_runtime(self) -> bool:
+        """Whether our own forward pass runs the model, and not that of transformers."""
+        return isinstance(self._engine, PagedEngine)
 
     @property
     def exact(self) -> bool:
-        return self._runner.exact
+        return self._engine.exact
 
     @property
     def can_shift(self) -> bool:
-        with self._runner.working():
-            return self._layout is not None and self._rotary.turns is not None
+        return self._engine.can_shift
 
     @property
     def cached_bytes(self) -> int:
         """What the prefix cache holds now beside the conversation in use."""
-        return self._logits_bytes + sum(cache.held_bytes for cache in list(self._caches.values()))
-
-    @cached_property
-    def _can_pack(self) -> bool:
-        with self._runner.working():
-            return self._layout is not None and can_pack(self._runner, Slots(self._layout))
-
-    def _cache(self) -> PrefixCache | SnapshotCache:
-        """The cache of the present mode, which `with exact(model)` changes under a stock backend."""
-        if (exact := self.exact) not in self._caches:
-            self._drop_caches()
-            budget = self._cache_bytes - self._cache_bytes // _LOGITS_SHARE
-            if self._layout is None:
-                self._caches[exact] = SnapshotCache(self._runner, budget)
-            else:
-                self._caches[exact] = PrefixCache(self._runner, self._layout, self._rotary, budget)
-        return self._caches[exact]
-
-    def _tree(self) -> PrefixCache:
-        cache = self._cache()
-        assert isinstance(cache, PrefixCache)
-        return cache
+        return self._logits_bytes + self._engine.cached_bytes
 
     def logits(self, feed: Feed) -> Logits:
         return self.logits_each(feed, 1)[0]
@@ -154,14 +142,14 @@ class TransformersBackend:
         check_feed(feed, self.context_size)
         self._check(feed)
         check_count(feed, count)
-        with self._runner.working():
-            cache, key = self._cache(), (feed.key, count)
+        with self._engine.lock:
+            key = self.exact, feed.key, count
             if key not in self._logits:
-                self._logits[key] = cache.logits(feed, count)
+                self._logits[key] = self._engine.logits(feed, count)
                 self._logits_bytes += 4 * count * self.vocabulary.size
             self._logits.move_to_end(key)
             found = self._logits[key]
-            while self._logits_bytes > self._cache_bytes // _LOGITS_SHARE:
+            while self._logits_bytes > self._logits_budget:
                 self._logits_bytes -= 4 * len(self._logits.popitem(last=False)[1]) * self.vocabulary.size
             return list(found)
 
@@ -173,66 +161,62 @@ class TransformersBackend:
     def branches(self, feed: Feed, paths: Sequence[Path]) -> Iterator[Logits]:
         self._check(feed)
         check_paths(feed, paths, self.context_size)
-        if not self._can_pack:
+        if not self._engine.can_pack:
             return (self.logits(_token_by_token(feed, path)) for path in paths)
-        return (logits for tree in small_trees(paths) for logits in self._run_tree(feed, tree))
+        return (logits for tree in small_trees(paths) for logits in self._tree(feed, tree))
 
-    def _run_tree(self, feed: Feed, paths: Sequence[Path]) -> list[Logits]:
-        plan, root = Plan(), -1
-        ends = plan.add_tree(0, len(feed), paths, root)
-        with self._runner.working():
-            found = {root: self.logits(feed)} if root in ends else {}
-            cache = self._tree()
-            cache.load(feed)
-            found |= plan.run(self._runner, cache.slots, ends)
-        return [found[end] for end in ends]
+    def _tree(self, feed: Feed, paths: Sequence[Path]) -> list[Logits]:
+        root = [] if all(map(len, paths)) else self.logits_each(feed, 1)
+        branches = [path for path in paths if len(path)]
+        found = iter(self._engine.tree(feed, branches) if branches else ())
+        return [next(found) if len(path) else root[0] for path in paths]
 
     def batch(self) -> Batch:
-        if self._layout is None or not self._can_pack:
-            return RowByRow(self)
-        return PackedBatch(self, self._runner, self._layout)
+        return self._engine.batch(self)
 
     def stream(self) -> Stream:
-        return ModelStream(self._runner, self.context_size)
+        return self._engine.stream()
 
     def replica(self) -> "TransformersBackend":
         """A backend on the same weights and counters, with a cache of its own."""
-        replica = copy(self)
-        replica._caches, replica._logits, replica._logits_bytes = {}, OrderedDict(), 0
-        return replica
+        other = copy(self)
+        other._engine, other._is_replica = self._engine.replica(), True
+        other._logits, other._logits_bytes = OrderedDict(), 0
+        return other
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
-        if self._layout is None or not len(feed):
-            return {}
         self._check(feed)
-        with self._runner.working():
-            cache = self._tree()
-            cache.load(feed)
-            return saving.to_arrays(feed, self.exact, self._layout, *cache.originals())
+        return self._engine.export_cache(feed) if len(feed) else {}
 
     def import_cache(self, feed: Feed, arrays: Mapping[str, NDArray[Any]]) -> None:
-        if self._layout is None or not arrays:
-            return
-        self._check(feed)
-        with self._runner.working():
-            self._tree().restore(feed, *saving.from_arrays(feed, self.exact, self._layout, arrays))
+        if arrays:
+            self._check(feed)
+            self._engine.import_cache(feed, arrays)
 
     def clear_cache(self) -> None:
         self.tokenizer.forget()
-        self._drop_caches()
-
-    def _drop_caches(self) -> None:
-        with self._runner.lock:
-            self._caches.clear()
-            self._logits.clear()
-            self._logits_bytes = 0
+        with self._engine.lock:
+            self._engine.clear_cache()
+            self._logits, self._logits_bytes = OrderedDict(), 0
+            # Whoever holds the model may have changed it, and the runtime's weights are a copy.
+            if self.uses_runtime and self._model is not None and not self._is_replica:
+                model = self._model
+                self._engine = (
+                    self._paged(model, consume=False) if is_supported(model) else self._stock(model, True)
+                )
 
     def close(self) -> None:
         _ = self.identity  # Reports still ask for it.
-        self.clear_cache()
-        self._runner.close()
+        with self._engine.lock:
+            self._model = self._load_again = None
+            self.clear_cache()
+            self._engine.close()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _loaded(load: Callable[..., tuple[Any, Any]], name: Any, tokenizer: Any) -> Any:
+    return load(name, tokenizer)[0]
 
 
 def _token_by_token(feed: Feed, path: Path) -> Feed:

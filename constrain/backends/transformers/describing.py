@@ -10,6 +10,7 @@ from constrain.backends.base import Identity
 from constrain.errors import ModelError, UsageError
 from constrain.matching import Vocabulary
 from constrain.matching.tokenizers import read_tokenizer
+from constrain.runtime.weights import block_scales
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SAMPLED_WEIGHTS = 256
@@ -55,6 +56,9 @@ def _hash_weights(model: Any) -> str:
         if (state := getattr(parameter, "quant_state", None)) is not None:
             digest.update(_summed_scales(state).hex().encode())
         else:
+            # A subclass, such as torchao's, keeps its numbers in plain tensors inside.
+            while hasattr(parameter, "__tensor_flatten__"):
+                parameter = getattr(parameter, parameter.__tensor_flatten__()[0][0])
             values = parameter.data.reshape(-1)
             sample = values[:: len(values) // _SAMPLED_WEIGHTS + 1]
             digest.update(sample.float().cpu().numpy().tobytes())
@@ -63,13 +67,8 @@ def _hash_weights(model: Any) -> str:
 
 def _summed_scales(state: Any) -> float:
     """What survives of a 4-bit weight when bitsandbytes repacks it for the CPU, at its first use."""
-    scales = state.absmax
-    if state.nested:
-        from bitsandbytes.functional import dequantize_blockwise
-
-        scales = dequantize_blockwise(scales, state.state2) + state.offset
     # In float64 the sum of such short numbers is exact, so their order does not matter.
-    return float(scales.to(torch.bfloat16).cpu().double().sum())
+    return float(block_scales(state).to(torch.bfloat16).cpu().double().sum())
 
 
 def vocabulary_of(model: Any, tokenizer: Any, width: int) -> Vocabulary:

@@ -1,13 +1,16 @@
 """Loads a model and its tokenizer by name, in a precision."""
 
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from constrain._arguments import check_path, shown
@@ -26,6 +29,12 @@ _HUB_OPTIONS = (
 )
 
 
+# The kernel that bitsandbytes misses there is for the repacked weights, which models loaded here never have.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
+    lambda record: "kernels-community" not in str(record.msg)
+)
+
+
 @contextmanager
 def model_errors(action: str) -> Iterator[None]:
     """Turn whatever the libraries raise into one short line."""
@@ -39,15 +48,25 @@ def model_errors(action: str) -> Iterator[None]:
 
 
 def load(
-    model: Any, tokenizer: Any, precision: str | None, int8_threshold: float | None, options: dict[str, Any]
+    model: Any,
+    tokenizer: Any,
+    precision: str | None,
+    int8_threshold: float | None,
+    options: dict[str, Any],
+    *,
+    mapped: bool = True,
 ) -> tuple[Any, Any]:
-    """The model and the tokenizer, each from a name, a folder or an object. The weights are fetched last."""
+    """The model and the tokenizer, each from a name, a folder or an object. The weights are fetched last.
+
+    Unless `mapped`, they are read one by one, so that a file is never in memory beside what is made of it.
+    """
     if isinstance(model, str | os.PathLike):
         check_path("model", model)
         name = os.path.expanduser(model)
         _check_name(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
-        return _load_model(name, precision, int8_threshold, options), tokenizer
+        with nullcontext() if mapped else patch("transformers.modeling_utils.safe_open", _open_unmapped):
+            return _load_model(name, precision, int8_threshold, options), tokenizer
     if not all(hasattr(model, name) for name in ("generate", "modules", "config")):
         raise UsageError(
             f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
@@ -66,6 +85,11 @@ def load(
             model.to(torch.device(device))
     # Dropout would make every pass differ.
     return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
+
+
+def _open_unmapped(*arguments: Any, **options: Any) -> Any:
+    """transformers opens files like this on Windows, but has no option for it."""
+    return safe_open(*arguments, **options | {"backend": "pread"})  # type: ignore[no-untyped-call]
 
 
 def _load_tokenizer(source: Any, options: dict[str, Any]) -> Any:
@@ -118,6 +142,12 @@ def _load_model(
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name!r} lacks {len(missing)} of a language model's weights, such as {missing[0]}")
+    if precision not in (None, found := precision_of(model)):
+        raise UsageError(f"{name!r} is saved in {found}, so it cannot be loaded in {precision}")
+    for module in model.modules():
+        # With AVX-512 BF16, bitsandbytes would repack 4-bit weights and always compute in bf16.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     model.config._commit_hash = _commit_of(name, options)
     return model
 

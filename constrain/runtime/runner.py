@@ -1,0 +1,79 @@
+"""Runs sequences of token ids through a model and its KV pool."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from threading import RLock
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+from constrain.runtime.kernels.cpu import CpuKernels
+from constrain.runtime.kv_pool import BlockTable, Ids, KVPool
+from constrain.runtime.passes import Plan
+from constrain.runtime.reading import page_shape, read_model
+
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+class Evaluation(NamedTuple):
+    logits: list[list[Tensor]]
+    tables: list[BlockTable]
+    passes: int
+    tokens: int
+
+
+class Runtime:
+    """A packed copy of a transformers model, and a pool. Use it inside `working`."""
+
+    def __init__(self, model: Any, cache_bytes: int, *, consume: bool) -> None:
+        self.page_shape = page_shape(model)
+        kernels = CpuKernels(self.page_shape)
+        self.model = read_model(model, kernels, consume=consume)
+        self._forward = kernels.compile(self.model.forward, self.model.vocabulary_size)
+        self.pool = KVPool(kernels, cache_bytes)
+        self.lock = RLock()
+
+    def with_new_pool(self, cache_bytes: int) -> "Runtime":
+        other = copy(self)
+        other.pool = KVPool(self.model.kernels, cache_bytes)
+        return other
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                # The pool may hold pages that were never filled.
+                self.pool.clear()
+                raise
+
+    def evaluate(self, owner: object, sequences: Sequence[tuple[Ids, int]]) -> Evaluation:
+        """For each sequence, the logits after so many of its last ids. `owner` then holds their pages."""
+        plan = Plan(self.pool)
+        numbers = [plan.add(ids, count) for ids, count in sequences]
+        if plan.new_pages:
+            self._check_memory(plan)
+        batches = list(plan.batches())
+        rows = [row for batch in batches for row in torch.unbind(self._forward(batch))]
+        self.pool.hold(owner, plan.tables)
+        found = dict(zip(sorted(plan.wanted), rows, strict=True))
+        logits = [[found[number] for number in each] for each in numbers]
+        return Evaluation(logits, plan.tables, len(batches), sum(len(batch.ids) for batch in batches))
+
+    def _check_memory(self, plan: Plan) -> None:
+        """Linux grants any allocation, and kills the process that uses more than there is."""
+        needed = (
+            plan.new_pages * self.model.kernels.page_bytes + 4 * len(plan.wanted) * self.model.vocabulary_size
+        )
+        if needed <= _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available:
+            return
+        self.pool.hold(plan, plan.tables)
+        self.pool.trim(0)
+        if needed > _SHARE_OF_FREE_MEMORY * (free := psutil.virtual_memory().available):
+            raise MemoryError(
+                f"the keys and logits need {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
+            )

@@ -1,5 +1,6 @@
 """Turns a loaded transformers model of a known family into the runtime's `Model`."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,16 +26,26 @@ def is_supported(model: Any) -> bool:
     if type(model).__name__ not in _CLASSES or model.dtype not in FLOAT_TYPES:
         return False
     body = _body(model)
-    modules = [model, *body.modules(), *model.lm_head.modules()]
-    weighted = [module for module in modules if isinstance(module, nn.Linear | nn.Embedding)]
+    weighted = [
+        module for module in (*body.modules(), model.lm_head) if isinstance(module, nn.Linear | nn.Embedding)
+    ]
     return (
-        all(map(_is_stock, modules))
+        all(map(_is_stock, model.modules()))
         and all(parameter.is_cpu for parameter in model.parameters())
         and all(read_weight(module) is not None for module in weighted)
         and _activation(body.config) in _ACTIVATIONS
         and all(layer.self_attn.is_causal and layer.self_attn.head_dim % 2 == 0 for layer in body.layers)
         and not any(kind in str(body.rotary_emb.rope_type) for kind in LENGTH_DEPENDENT_ROPE)
     )
+
+
+def watch(model: Any) -> Callable[[], bool]:
+    """A quick test of whether a hook or a layer has been added to the model since now, or a layer replaced."""
+    modules = list(model.modules())
+    hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
+    children = [module._modules for module in modules if module._modules]
+    known = [dict(each) for each in children]
+    return lambda: any(hooks) or children != known
 
 
 def page_shape(model: Any) -> PageShape:

@@ -73,13 +73,13 @@ def test_a_model_with_memory_fails_reruns(monkeypatch, capsys):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_model_that_sees_its_cuts_fails_chunking(exact):
-    backend = disturb(tiny_backend(exact=exact), lambda hidden: 1.0 * (hidden.shape[1] == 1))
+    backend = disturb(tiny_backend("cohere", exact=exact), lambda hidden: 1.0 * (hidden.shape[1] == 1))
     assert "chunking" in with_verdict(backend, Verdict.FAIL if exact else Verdict.WARN)
 
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_model_that_sees_other_rows_fails_batch_mates(exact):
-    backend = tiny_backend(exact=exact)
+    backend = tiny_backend("cohere", exact=exact)
     assert not with_verdict(backend, Verdict.FAIL) | with_verdict(backend, Verdict.WARN)
     disturb(backend, lambda hidden: 1.0 * (hidden.shape[:2].numel() > TOKENS))
     assert with_verdict(backend, Verdict.FAIL if exact else Verdict.WARN) == {"batch mates"}

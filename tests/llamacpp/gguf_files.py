@@ -4,7 +4,6 @@ import ctypes
 import json
 
 import gguf
-import llama_cpp
 
 
 def write_gguf(path, model, tokenizer, pre_tokenizer="gpt-2"):
@@ -74,6 +73,8 @@ def _add_pieces(writer, pieces):
 
 def quantize(source, kind):
     """A copy beside `source` in a type such as Q8_0."""
+    import llama_cpp
+
     target = source.with_name(f"{source.stem}.{kind}.gguf")
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")

@@ -193,7 +193,7 @@ def test_weights_are_read_from_their_file_and_not_mapped(monkeypatch):
     assert [how["backend"] for how in ways] == ["pread"]
 
 
-def test_clearing_the_cache_takes_in_changed_weights_and_hooks():
+def test_changed_weights_count_once_the_cache_is_cleared_and_hooks_at_once():
     model, feed = tiny_model(device="cpu"), Feed(random_ids(9))
     backend = on_runtime(model)
     model.model.norm.weight.data[3] = 5
@@ -201,7 +201,6 @@ def test_clearing_the_cache_takes_in_changed_weights_and_hooks():
     assert backend.uses_runtime
     assert_close(backend.logits(feed), uncached(model, feed.ids))
     model.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, output: output * 0.5)
-    backend.clear_cache()
     assert backend.exact
     assert not backend.uses_runtime
     assert_close(backend.logits(feed), uncached(model, feed.ids))

@@ -28,7 +28,7 @@ from constrain.backends.transformers.stock.engine import StockEngine
 from constrain.backends.transformers.stock.plan import Path, small_trees
 from constrain.backends.transformers.tokenizer import TransformersTokenizer
 from constrain.errors import ModelError, UsageError
-from constrain.runtime.reading import is_supported
+from constrain.runtime.reading import is_supported, watch
 from constrain.runtime.runner import Runtime
 
 _LOGITS_SHARE = 8
@@ -78,7 +78,10 @@ class TransformersBackend:
         self._keys_budget = cache_bytes - self._logits_budget
         self._logits: OrderedDict[tuple[bool, bytes, int], list[Logits]] = OrderedDict()
         self._logits_bytes = 0
-        self._model, self._is_replica = loaded, False
+        self._model = loaded
+        self._has_changed: Callable[[], bool] | None = None
+        """Set while the runtime has a copy of a model that someone else may change."""
+
         self._load_again: Callable[[], Any] | None = None
         if exact and is_supported(loaded):
             # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
@@ -87,9 +90,9 @@ class TransformersBackend:
             if is_ours:
                 _ = self.identity
                 self._model, self._load_again = None, cache(partial(_loaded, load, model, self.hf_tokenizer))
-            self._engine: PagedEngine | StockEngine = self._paged(loaded, consume=is_ours)
+            self._current: PagedEngine | StockEngine = self._paged(loaded, consume=is_ours)
         else:
-            self._engine = self._stock(loaded, exact)
+            self._current = self._stock(loaded, exact)
             self._read_tokenizer(self._engine.width, chat_template)
 
     def _read_tokenizer(self, width: int, chat_template: str | None) -> None:
@@ -99,10 +102,18 @@ class TransformersBackend:
     def _paged(self, model: Any, *, consume: bool) -> PagedEngine:
         with loading.model_errors("pack the model's weights"):
             runtime = Runtime(model, self._keys_budget, consume=consume)
+        self._has_changed = None if consume else watch(model)
         return PagedEngine(runtime, self.context_size, self._keys_budget, self.counters)
 
     def _stock(self, model: Any, exact: bool) -> StockEngine:
+        self._has_changed = None
         return StockEngine(model, exact, self.context_size, self._keys_budget, self.counters)
+
+    @property
+    def _engine(self) -> PagedEngine | StockEngine:
+        if self._has_changed and self._has_changed():
+            self.clear_cache()
+        return self._current
 
     @property
     def model(self) -> Any:
@@ -111,6 +122,7 @@ class TransformersBackend:
             if self._load_again is None:
                 raise ModelError("the model has been closed")
             self._model = self._load_again()
+            self._has_changed = watch(self._model)
         return self._model
 
     @cached_property
@@ -180,7 +192,7 @@ class TransformersBackend:
     def replica(self) -> "TransformersBackend":
         """A backend on the same weights and counters, with a cache of its own."""
         other = copy(self)
-        other._engine, other._is_replica = self._engine.replica(), True
+        other._current, other._has_changed = self._engine.replica(), None
         other._logits, other._logits_bytes = OrderedDict(), 0
         return other
 
@@ -195,20 +207,18 @@ class TransformersBackend:
 
     def clear_cache(self) -> None:
         self.tokenizer.forget()
-        with self._engine.lock:
-            self._engine.clear_cache()
+        with self._current.lock:
+            self._current.clear_cache()
             self._logits, self._logits_bytes = OrderedDict(), 0
-            # Whoever holds the model may have changed it, and the runtime's weights are a copy.
-            if self.uses_runtime and self._model is not None and not self._is_replica:
-                model = self._model
-                self._engine = (
-                    self._paged(model, consume=False) if is_supported(model) else self._stock(model, True)
-                )
+            if self._has_changed and is_supported(self._model):
+                self._current = self._paged(self._model, consume=False)
+            elif self._has_changed:
+                self._current = self._stock(self._model, exact=True)
 
     def close(self) -> None:
         _ = self.identity  # Reports still ask for it.
-        with self._engine.lock:
-            self._model = self._load_again = None
+        with self._current.lock:
+            self._model = self._load_again = self._has_changed = None
             self.clear_cache()
             self._engine.close()
         gc.collect()

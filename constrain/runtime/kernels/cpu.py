@@ -35,12 +35,12 @@ class CpuKernels(Graph):
     def __init__(self, shape: PageShape) -> None:
         element = str(shape.dtype).removeprefix("torch.")
         super().__init__(instruction_sets()[0], torch_parallel_for(), element, *shape[:3])
-        self._shape, self._packer = shape, Packer()
+        self._shape, self.packer = shape, Packer()
         features = shape.head_size + _whole_panels(shape.head_size)
         self.page_bytes = shape.layers * shape.heads * PAGE_SIZE * features * shape.dtype.itemsize
 
     def pack(self, weight: Weight) -> Matrix:
-        return self._packer.pack(weight)
+        return self.packer.pack(weight)
 
     def pack_vector(self, vector: Tensor) -> NDArray[np.float32]:
         return floats(vector)

@@ -43,6 +43,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._free = aligned_zeros(0)
+        self.packed_bytes = 0
 
     def pack(self, weight: Weight) -> Matrix:
         outputs = len(weight.values)
@@ -74,6 +75,7 @@ class Packer:
         if size > len(self._free):
             self._free = aligned_zeros(max(size, _ARENA_BYTES))
         data, self._free = self._free[:size], self._free[size:]
+        self.packed_bytes += size
         targets = torch.from_numpy(data).view(dtype).view(-1, width)
         for part, target in zip(_parts(values), _parts(targets), strict=True):
             arranged = arrange(_padded(part).reshape(-1, PANEL, width))

@@ -143,7 +143,7 @@ class _Reader:
     def _matrix(self, layer: Any) -> Matrix:
         weight = read_weight(layer)
         assert weight is not None
-        matrix = self._kernels.pack(weight)
+        matrix = self._kernels.pack(weight, consume=self._consume)
         if self._consume:
             del weight
             layer.weight.data = layer.weight.data.new_empty(0)

@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -83,20 +84,17 @@ class TransformersBackend:
         """Set while the runtime has a copy of a model that someone else may change."""
 
         self._load_again: Callable[[], Any] | None = None
-        if exact and is_supported(loaded):
-            # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
-            is_ours = isinstance(model, str | os.PathLike)
-            self._read_tokenizer(loaded.lm_head.out_features, chat_template)
-            if is_ours:
-                _ = self.identity
-                self._model, self._load_again = None, cache(partial(_loaded, load, model, self.hf_tokenizer))
-            self._current: PagedEngine | StockEngine = self._paged(loaded, consume=is_ours)
-        else:
+        self._current: PagedEngine | StockEngine
+        if not (exact and is_supported(loaded)):
             self._current = self._stock(loaded, exact)
-            self._read_tokenizer(self._engine.width, chat_template)
-
-    def _read_tokenizer(self, width: int, chat_template: str | None) -> None:
-        self.vocabulary = describing.vocabulary_of(self._model, self.hf_tokenizer, width)
+        elif isinstance(model, str | os.PathLike):
+            # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
+            self._weights_identity = describing.identify(loaded)
+            self._model, self._load_again = None, cache(partial(_loaded, load, model, self.hf_tokenizer))
+            self._current = self._paged(loaded, consume=True)
+        else:
+            self._current = self._paged(loaded, consume=False)
+        self.vocabulary = describing.vocabulary_of(loaded, self.hf_tokenizer, self._current.width)
         self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
 
     def _paged(self, model: Any, *, consume: bool) -> PagedEngine:
@@ -127,7 +125,11 @@ class TransformersBackend:
 
     @cached_property
     def identity(self) -> Identity:
-        return describing.identify(self.model, hash_tokens(self.vocabulary.tokens))
+        return replace(self._weights_identity, tokenizer_hash=hash_tokens(self.vocabulary.tokens))
+
+    @cached_property
+    def _weights_identity(self) -> Identity:
+        return describing.identify(self.model)
 
     @property
     def uses_runtime(self) -> bool:

@@ -29,13 +29,14 @@ def precision_of(model: Any) -> str:
     return names.get(model.dtype, str(model.dtype).removeprefix("torch."))
 
 
-def identify(model: Any, tokenizer_hash: str) -> Identity:
+def identify(model: Any) -> Identity:
+    """All but the hash of the tokenizer."""
     devices = dict.fromkeys(parameter.device for parameter in model.parameters())
     return Identity(
         name=model.config.name_or_path or type(model).__name__,
         revision=getattr(model.config, "_commit_hash", None) or "",
         precision=precision_of(model),
-        tokenizer_hash=tokenizer_hash,
+        tokenizer_hash="",
         weights_hash=_hash_weights(model),
         device=", ".join(map(_describe, devices)),
         memory_bytes=int(model.get_memory_footprint()),

@@ -11,11 +11,13 @@ from unittest.mock import patch
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from constrain._arguments import check_path, shown
 from constrain.backends.transformers.describing import DTYPES, precision_of
 from constrain.errors import ConstrainError, ModelError, UsageError
+from constrain.runtime.kernels._kernels import release_free_memory
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -65,7 +67,7 @@ def load(
         name = os.path.expanduser(model)
         _check_name(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
-        with nullcontext() if mapped else patch("transformers.modeling_utils.safe_open", _open_unmapped):
+        with nullcontext() if mapped else _one_weight_at_a_time():
             return _load_model(name, precision, int8_threshold, options), tokenizer
     if not all(hasattr(model, name) for name in ("generate", "modules", "config")):
         raise UsageError(
@@ -87,9 +89,18 @@ def load(
     return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
 
 
-def _open_unmapped(*arguments: Any, **options: Any) -> Any:
-    """transformers opens files like this on Windows, but has no option for it."""
-    return safe_open(*arguments, **options | {"backend": "pread"})  # type: ignore[no-untyped-call]
+@contextmanager
+def _one_weight_at_a_time() -> Iterator[None]:
+    def open_unmapped(*arguments: Any, **options: Any) -> Any:
+        return safe_open(*arguments, **options | {"backend": "pread"})  # type: ignore[no-untyped-call]
+
+    with (
+        # transformers opens files like this on Windows, but has no option for it.
+        patch("transformers.modeling_utils.safe_open", open_unmapped),
+        # Quantizing frees the floats of each weight, and glibc would keep nearly all of that memory.
+        register_module_parameter_registration_hook(lambda *_: release_free_memory()),
+    ):
+        yield
 
 
 def _load_tokenizer(source: Any, options: dict[str, Any]) -> Any:

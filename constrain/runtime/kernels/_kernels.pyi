@@ -28,6 +28,9 @@ class Processor:
 def release_free_memory() -> None:
     """Hands back to the system what the C library has kept of freed tensors."""
 
+def discard(bytes: object, /) -> None:
+    """Lets the system take back the memory of an array that will not be read again."""
+
 class Matrix:
     """A packed linear layer; see `packing.py`."""
 

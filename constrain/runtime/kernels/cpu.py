@@ -39,8 +39,8 @@ class CpuKernels(Graph):
         features = shape.head_size + _whole_panels(shape.head_size)
         self.page_bytes = shape.layers * shape.heads * PAGE_SIZE * features * shape.dtype.itemsize
 
-    def pack(self, weight: Weight) -> Matrix:
-        return self.packer.pack(weight)
+    def pack(self, weight: Weight, *, consume: bool = False) -> Matrix:
+        return self.packer.pack(weight, consume)
 
     def pack_vector(self, vector: Tensor) -> NDArray[np.float32]:
         return floats(vector)

@@ -85,8 +85,8 @@ class Batch(NamedTuple):
 class Kernels(Protocol):
     page_bytes: int
 
-    def pack(self, weight: Weight) -> Matrix:
-        """A copy in the layout that `linear` and `embed` read."""
+    def pack(self, weight: Weight, *, consume: bool = False) -> Matrix:
+        """A copy in the layout that `linear` and `embed` read. With `consume`, the original may be destroyed."""
 
     def pack_vector(self, vector: Tensor) -> Vector: ...
 

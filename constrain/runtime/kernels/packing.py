@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from constrain.runtime.kernels._kernels import Matrix
+from constrain.runtime.kernels._kernels import Matrix, discard
 from constrain.runtime.kernels.interface import FloatWeight, FourBitWeight, Int8Weight, Weight
 
 PANEL = 16
@@ -45,13 +45,13 @@ class Packer:
         self._free = aligned_zeros(0)
         self.packed_bytes = 0
 
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight, consume: bool) -> Matrix:
         outputs = len(weight.values)
         bias = None if weight.bias is None else floats(_padded(weight.bias))
         match weight:
             case FloatWeight(values):
                 dtype = _narrowest(values)
-                data = self._fill(values, dtype, lambda panels: panels.mT)
+                data = self._fill(values, dtype, lambda panels: panels.mT, consume)
                 return Matrix(str(dtype).removeprefix("torch."), outputs, values.shape[1], data, bias)
             case Int8Weight(values, absmax, threshold):
                 data = self._fill(values, torch.int8, _int8_panels)
@@ -68,7 +68,9 @@ class Packer:
                     "4bit", outputs, inputs, data, bias, spread.view(np.float32), floats(code), block
                 )
 
-    def _fill(self, values: Tensor, dtype: torch.dtype, arrange: Callable[[Tensor], Tensor]) -> NDArray[Any]:
+    def _fill(
+        self, values: Tensor, dtype: torch.dtype, arrange: Callable[[Tensor], Tensor], consume: bool = False
+    ) -> NDArray[Any]:
         """`arrange` takes [panel, output, input] to the order of the bytes."""
         outputs, width = values.shape
         size = -(-outputs // PANEL) * PANEL * width * dtype.itemsize
@@ -80,6 +82,9 @@ class Packer:
         for part, target in zip(_parts(values), _parts(targets), strict=True):
             arranged = arrange(_padded(part).reshape(-1, PANEL, width))
             target.view(arranged.shape).copy_(arranged)
+            if consume and part.is_contiguous():
+                # The embeddings can be half of a small quantized model.
+                discard(part.view(torch.uint8).numpy())
         return data
 
 

@@ -3,6 +3,8 @@
 
 #ifdef __GLIBC__
 #include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 using namespace constrain::kernels;
@@ -32,6 +34,16 @@ NB_MODULE(_kernels, module) {
     malloc_trim(0);
 #endif
   });
+  module.def("discard",
+             []([[maybe_unused]] const nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>& bytes) {
+#ifdef __GLIBC__
+               const Index page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<Index>(bytes.data());
+               const Index first = round_up(start, page),
+                           end = (start + static_cast<Index>(bytes.size())) / page * page;
+               if (first < end)
+                 madvise(bytes.data() + (first - start), static_cast<size_t>(end - first), MADV_DONTNEED);
+#endif
+             });
   bind_processor(module);
   bind_graph(module);
 }

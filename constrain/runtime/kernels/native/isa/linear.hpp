@@ -57,7 +57,6 @@ void expand(PanelTile& tile, const Lanes::Codebook& codebook, float* levels) {
     }
     tile.panels[panel] = reinterpret_cast<const uint8_t*>(levels);
   }
-  tile.term_bytes = kPanel * Index{sizeof(float)};
 }
 
 template <typename T>
@@ -81,7 +80,7 @@ void multiply_blocks(const LinearTask& task, const Lanes::Codebook* codebook = n
                 : (task.first_panel - panel) * matrix.panel_bytes + kBlockTerms * tile.term_bytes;
         for (Index i = 0; i < tile.panel_count; ++i) tile.ahead[i] = moved(tile.panels[i], to_next);
         const Index share = divide_up(tile.terms * tile.term_bytes, tiles);
-        tile.ahead_step = divide_up(kExpands ? kCacheLine / 8 : kCacheLine, tiles);
+        tile.ahead_step = divide_up(kExpands ? kCacheLine / 2 : kCacheLine, tiles);
         if constexpr (kExpands) expand(tile, *codebook, levels);
         const Rows in = tile.in.from(top), out = tile.out.from(top);
         for (Index index = 0; index < tiles; ++index) {

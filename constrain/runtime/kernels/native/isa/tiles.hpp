@@ -39,7 +39,7 @@ class Accumulator {
     Vector totals[Height * kVectors];
     float* const out = tile.out.data + first * kPanel;
     const Index step = tile.out.step, length = kScaled ? tile.block : tile.terms;
-    for (Index start = 0; start < tile.terms; start += length) {
+    for (Index start = 0, block = 0; start < tile.terms; start += length, ++block) {
       CONSTRAIN_UNROLL
       for (Index i = 0; i < Height * kVectors; ++i) {
         totals[i] = kScaled || tile.fresh ? Lanes::all(0) : Lanes::load(at(out, step, i));
@@ -52,7 +52,7 @@ class Accumulator {
       CONSTRAIN_UNROLL
       for (Index i = 0; i < Height * kVectors; ++i) {
         if constexpr (kScaled) {
-          const float* scales = tile.scales[first + i % kVectors / kPerPanel] + start / length * kPanel;
+          const float* scales = tile.scales[first + i % kVectors / kPerPanel] + block * kPanel;
           const Vector before = tile.fresh && !start ? Lanes::all(0) : Lanes::load(at(out, step, i));
           totals[i] = Lanes::fma(totals[i], Lanes::load(scales + i % kPerPanel * kLanes), before);
         }
@@ -77,7 +77,8 @@ class Accumulator {
     CONSTRAIN_UNROLL
     for (Index i = 0; i < Height * kVectors; ++i) {
       const Index row = kByRow ? i / kVectors : i % Height, vector = kByRow ? i % kVectors : i / Height;
-      const uint8_t* line = tile.panels[first + vector / kPerPanel] + term * tile.term_bytes;
+      const uint8_t* line = tile.panels[first + vector / kPerPanel] +
+                            term * (kScaled ? kPanel * Index{sizeof(float)} : tile.term_bytes);
       const Vector weights = Lanes::load(reinterpret_cast<const Stored*>(line) + vector % kPerPanel * kLanes);
       Vector& total = totals[row * kVectors + vector];
       total = Lanes::fma(Lanes::all(tile.in[row][term]), weights, total);
@@ -86,15 +87,21 @@ class Accumulator {
 
   static CONSTRAIN_INLINE void add_floats(const PanelTile& tile, Index first, Index term, Index end,
                                           Totals& totals) {
-    constexpr Index kPerLine = kCacheLine / (kPanel * Index{sizeof(Stored)});
-    for (Index ahead = term / kPerLine * tile.ahead_step; term + kPerLine <= end; term += kPerLine) {
+    constexpr Index kPerLine = kCacheLine / (kPanel * Index{sizeof(Stored)}), kAtOnce = 4;
+    // Expanded levels are in the cache, and a line of the nibbles that come next lasts for eight terms.
+    constexpr Index kPerFetch = kScaled ? kAtOnce : kPerLine;
+    for (Index ahead = term / kPerFetch * tile.ahead_step; term + kAtOnce <= end; term += kAtOnce) {
       CONSTRAIN_UNROLL
-      for (Index panel = 0; panel < Panels; ++panel) prefetch(tile.ahead[first + panel], ahead);
-      ahead += tile.ahead_step;
-      CONSTRAIN_UNROLL
-      for (Index i = 0; i < kPerLine; ++i) add_term(tile, first, term + i, totals);
+      for (Index i = 0; i < kAtOnce; ++i) {
+        if (i % kPerFetch == 0) {
+          CONSTRAIN_UNROLL
+          for (Index panel = 0; panel < Panels; ++panel) prefetch(tile.ahead[first + panel], ahead);
+          ahead += tile.ahead_step;
+        }
+        add_term(tile, first, term + i, totals);
+      }
     }
-    if (kPerLine > 1 && term < end) add_term(tile, first, term, totals);
+    for (; !kScaled && term < end; ++term) add_term(tile, first, term, totals);
   }
 
   static CONSTRAIN_INLINE void add_nibbles(const PanelTile& tile, Index first, Index term, Index end,
@@ -112,8 +119,8 @@ class Accumulator {
         codebook.decode(tile.panels[first + vector / kPerPanel] + offset, vector % kPerPanel, half, levels);
         CONSTRAIN_UNROLL
         for (Index j = 0; j < 4; ++j) {
-          totals[vector] =
-              Lanes::fma(Lanes::all(tile.in.data[term + 4 * half + j]), levels[j], totals[vector]);
+          const Vector in = Lanes::all(tile.in.data[term + 4 * half + j]);
+          totals[vector] = Lanes::fma(in, levels[j], totals[vector]);
         }
       }
     }
@@ -125,8 +132,8 @@ void accumulate(const PanelTile& tile, Index rows) {
   if constexpr (Height > 1) {
     if (rows < Height) return accumulate<T, Height - 1>(tile, rows);
   }
-  // Decoding nibbles takes half of the registers.
-  constexpr Index kPanels = std::is_same_v<T, Nibbles> ? panels_for(1, 4) : panels_for(Height);
+  // Decoding nibbles takes half of the registers, and long enough to hide the wait for a second total.
+  constexpr Index kPanels = std::is_same_v<T, Nibbles> ? (kPerPanel == 1 ? 4 : 1) : panels_for(Height);
   Index panel = 0;
   for (; panel + kPanels <= tile.panel_count; panel += kPanels)
     Accumulator<Height, kPanels, T>::run(tile, panel);

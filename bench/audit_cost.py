@@ -19,18 +19,18 @@ from numpy.typing import NDArray
 
 from constrain import decoding
 from constrain.audit import Case, suite
-from constrain.audit.examination import as_the_dsl_builds, examine
-from constrain.audit.precisions import load
-from constrain.audit.records import Settings
-from constrain.audit.suites import SUITES
-from constrain.audit.trails import Trail
+from constrain.audit.cases.suites import SUITES
+from constrain.audit.compare.traces import ReferenceTrace
+from constrain.audit.records import AuditSettings
+from constrain.audit.run.examination import as_the_dsl_builds, examine
+from constrain.audit.run.precisions import load
 from constrain.backends.base import Backend
 
 Cost = NDArray[np.float64]
 """CPU seconds, passes and tokens."""
 
 
-_SETTINGS = Settings(model="", probes=0, max_tokens=24)
+_SETTINGS = AuditSettings(model="", probes=0, max_tokens=24)
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def adding_to(total: Cost, backend: Backend) -> Iterator[None]:
     total += reading() - before
 
 
-def generate(backend: Backend, case: Case, settings: Settings) -> str:
+def generate(backend: Backend, case: Case, settings: AuditSettings) -> str:
     context = decoding.Context(backend).append(case.prompt or "", special=True)
     grammar = as_the_dsl_builds(case, case.grammar(), settings.max_tokens)
     return decoding.generate(context, grammar, decoding.Settings()).text
@@ -57,16 +57,18 @@ def generate_plainly(backend: Backend, case: Case, answer: str) -> None:
         stream.feed([token]).best()
 
 
-def costs(backend: Backend, cases: Sequence[Case], trails: dict[str, Trail]) -> tuple[Cost, Cost, Cost]:
+def costs(
+    backend: Backend, cases: Sequence[Case], traces: dict[str, ReferenceTrace]
+) -> tuple[Cost, Cost, Cost]:
     """The audit's, ours and the plain one's. The first model to meet a case is its reference."""
     audited, ours, plain = np.zeros((3, 3))
     for case in cases:
-        reference = trails.get(case.id)
-        trail = None if reference else trails.setdefault(case.id, Trail())
+        reference = traces.get(case.id)
+        trace = None if reference else traces.setdefault(case.id, ReferenceTrace())
         with adding_to(ours, backend):
             answer = generate(backend, case, _SETTINGS)
         with adding_to(audited, backend):
-            run = examine(backend, case, _SETTINGS, reference, trail)
+            run = examine(backend, case, _SETTINGS, reference, trace)
         with adding_to(plain, backend):
             generate_plainly(backend, case, answer)
         if run.answer != answer:
@@ -80,14 +82,14 @@ def main() -> None:
     parser.add_argument("--precisions", default="fp16,int8,nf4")
     parser.add_argument("--cases", type=int, nargs=3, default=[1, 6, 5], help=f"of {', '.join(SUITES)}")
     args = parser.parse_args()
-    trails: dict[str, Trail] = {}
+    traces: dict[str, ReferenceTrace] = {}
     print("precision, suite: the audit over ours and over plain, in CPU time; passes of the three")
     for precision in args.precisions.split(","):
-        backend = load(Settings(model=args.model), precision)
+        backend = load(AuditSettings(model=args.model), precision)
         # Tables of the vocabulary are built on first use.
         costs(backend, [Case(prompt="Pet:", select=[" cat", " dog"])], {})
         for name, count in filter(all, zip(SUITES, args.cases, strict=True)):
-            audited, ours, plain = costs(backend, suite(name, count), trails)
+            audited, ours, plain = costs(backend, suite(name, count), traces)
             ratios = f"{audited[0] / ours[0]:.2f} {audited[0] / plain[0]:.2f}"
             print(f"{precision}, {name}: {ratios}; {audited[1]:.0f} {ours[1]:.0f} {plain[1]:.0f}", flush=True)
 

@@ -23,10 +23,10 @@ from typing import Any
 from unittest.mock import patch
 
 from constrain.audit import read_cases
-from constrain.audit.baseline import compare
-from constrain.audit.render import page, plots, terminal
-from constrain.audit.render.files import write_pages
-from constrain.audit.reportfile import SavedReport
+from constrain.audit.compare.baseline import compare
+from constrain.audit.report import page, plots, terminal
+from constrain.audit.report.files import write_pages
+from constrain.audit.report.jsonfile import SavedReport
 from constrain.errors import CaseError, ReportError
 
 _REPORT = Path(__file__).parent.parent / "tests/audit/report-1.json"

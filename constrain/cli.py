@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Sequence
 
 from constrain.audit import commands, doctor
-from constrain.audit.wording import printable
 from constrain.errors import ConstrainError, ConstrainWarning
+from constrain.verify.wording import printable
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130

@@ -257,7 +257,7 @@ def _surroundings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     # Drawing an audit's plots would take most of this file's time.
-    monkeypatch.setattr("constrain.audit.runner.write_pages", lambda *arguments: None)
+    monkeypatch.setattr("constrain.audit.run.runner.write_pages", lambda *arguments: None)
 
 
 @pytest.mark.filterwarnings("ignore::constrain.ConstrainWarning")

@@ -1,12 +1,13 @@
 """Rescores constrained picks, names the cause of each disagreement, and compares precisions."""
 
-from constrain.audit.casefiles import read_cases
-from constrain.audit.cases import Case
-from constrain.audit.explanation import Explanation, explain
-from constrain.audit.records import Cause, Overview, Report
-from constrain.audit.reportfile import read_report
-from constrain.audit.runner import audit
-from constrain.audit.suites import suite
+from constrain.audit.cases.case import Case
+from constrain.audit.cases.files import read_cases
+from constrain.audit.cases.suites import suite
+from constrain.audit.records import Overview, Report
+from constrain.audit.report.jsonfile import read_report
+from constrain.audit.run.runner import audit
+from constrain.verify.explanation import Explanation, explain
+from constrain.verify.records import Cause
 
 __all__ = [
     "Case",

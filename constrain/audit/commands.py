@@ -6,21 +6,22 @@ from pathlib import Path
 
 from rich.console import Console
 
-from constrain.audit.baseline import check_overlap, compare
-from constrain.audit.casefiles import read_cases
-from constrain.audit.cases import Case
-from constrain.audit.cluster import LOCAL
-from constrain.audit.records import Overview, Settings
-from constrain.audit.render import terminal
-from constrain.audit.render.files import write_pages
-from constrain.audit.replay import replay
-from constrain.audit.reportfile import SavedReport, make_folder, read_report, report_path
-from constrain.audit.runner import PRECISIONS, audit
-from constrain.audit.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
-from constrain.audit.wording import printable, quoted
+from constrain.audit.cases.case import Case
+from constrain.audit.cases.files import read_cases
+from constrain.audit.cases.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
+from constrain.audit.compare.baseline import check_overlap, compare
+from constrain.audit.records import AuditSettings, Overview
+from constrain.audit.report import terminal
+from constrain.audit.report.files import write_pages
+from constrain.audit.report.jsonfile import SavedReport, make_folder, read_report, report_path
+from constrain.audit.run.cluster import LOCAL
+from constrain.audit.run.replay import replay
+from constrain.audit.run.runner import PRECISIONS, audit
 from constrain.errors import UsageError
+from constrain.verify.tables import step_table
+from constrain.verify.wording import printable, quoted
 
-_DEFAULTS = Settings(model="")
+_DEFAULTS = AuditSettings(model="")
 _LOG_WIDTH = 160
 
 
@@ -119,7 +120,7 @@ def run_replay(args: argparse.Namespace) -> int:
     console.print(
         printable(f"{again.case} at {again.precision}: {run.error or quoted(run.answer)}"), soft_wrap=True
     )
-    console.print(terminal.step_table(run.steps, run.flags))
+    console.print(step_table(run.steps, run.flags))
     lines = [f"Step {flag.step}, {flag.cause} ({flag.kind}): {flag.detail}" for flag in run.flags]
     lines += [run.observed.detail] if run.observed else []
     had = f"{recorded.error or quoted(recorded.answer)} with {', '.join(recorded.causes) or 'no flag'}"

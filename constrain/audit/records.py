@@ -3,115 +3,29 @@
 Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields that they do not know.
 """
 
-import math
-from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
     NonNegativeInt,
-    PlainSerializer,
     PositiveInt,
     model_validator,
 )
 
-from constrain.audit.cases import Case
+from constrain.audit.cases.case import Case
+from constrain.verify.records import Cause as Cause
+from constrain.verify.records import Count, Number, Record, ScoredStep, ScoredToken, causes_of
+from constrain.verify.records import Flag as Flag
+from constrain.verify.records import Kind as Kind
+from constrain.verify.records import Probe as Probe
 
 VERSION = 1
-
-_MOST = 10**15
-"""No true figure is larger, and nothing overflows in rendering one that is not."""
-
-Number = Annotated[
-    float, Field(ge=-_MOST, le=_MOST), PlainSerializer(lambda value: float(f"{value:.6g}"), when_used="json")
-]
-Count = Annotated[int, Field(ge=0, le=_MOST)]
-Kind = Literal["fault", "warning", "note"]
-
-
-class Cause(StrEnum):
-    """Why a pick is not what the model, left alone, would have written."""
-
-    MASK = "mask"
-    SAMPLER = "sampler"
-    NUMERICS = "numerics"
-    BOUNDARY = "boundary"
-    STEERED = "steered"
-    MYOPIA = "myopia"
-    PRECISION = "precision"
-
-    def kind(self, *, exact: bool = False) -> Kind:
-        if self in (Cause.MASK, Cause.SAMPLER) or (self is Cause.NUMERICS and exact):
-            return "fault"
-        return "warning" if self in (Cause.NUMERICS, Cause.BOUNDARY) else "note"
-
-
-class Record(BaseModel):
-    # A limit makes pydantic read each string, and so refuse half of a surrogate pair.
-    model_config = ConfigDict(allow_inf_nan=False, str_max_length=2**31 - 1)
-
-
-class Token(Record):
-    id: int
-    text: str
-    """Its bytes, with `\\xNN` for those that are not UTF-8."""
-
-    log_prob: Annotated[Number, Field(le=0)]
-    """In the scorer's own pass, before any mask."""
-
-    ends: bool = False
-    """It does not continue a constraint that may end, so choosing it means "end here"."""
-
-    @property
-    def probability(self) -> float:
-        return math.exp(self.log_prob)
-
-    @property
-    def choice(self) -> int | None:
-        """What choosing it decides. All the tokens that end the constraint decide the same."""
-        return None if self.ends else self.id
-
-
-class Flag(Record):
-    cause: Cause
-    kind: Kind
-    step: int
-    detail: str
-
-
-class Probe(Record):
-    """The worst that other chunkings of the same ids did to one step."""
-
-    shift: Number
-    """The largest move of a top-10 log-probability."""
-
-    kl: Number
-    flipped: bool
-    """Whether another valid token came out on top."""
-
-
-class Step(Record):
-    """One pick of a constrained run, rescored."""
-
-    pick: Token
-    free_top: Token
-    top_valid: Token
-    margin: Number | None
-    """How far `top_valid` leads the next valid choice. None if there is no other."""
-
-    valid_mass: Number
-    runner_up: Token | None = None
-    forced: bool = False
-    noise: Probe | None = None
 
 
 class Comparison(Record):
     """One step of the reference's run, scored by another precision on the reference's own ids."""
 
-    free_top: Token
-    top_valid: Token
+    free_top: ScoredToken
+    top_valid: ScoredToken
     margin: Number | None
     kl: Number
     kl_valid: Number
@@ -131,7 +45,7 @@ class Observation(Record):
     detail: str
 
 
-class Run(Record):
+class CaseRun(Record):
     """One case at one precision. If `error` is set, nothing else is."""
 
     error: str | None = None
@@ -143,7 +57,7 @@ class Run(Record):
 
     free_right: bool | None = None
     prompt_tokens: Count = 0
-    steps: list[Step] = []
+    steps: list[ScoredStep] = []
     on_reference: list[Comparison] = []
     """One for each step of the reference's run. Empty for the reference itself."""
 
@@ -163,12 +77,12 @@ class Run(Record):
     @property
     def causes(self) -> list[Cause]:
         """The causes of its flags, gravest first."""
-        return [cause for cause in Cause if any(flag.cause is cause for flag in self.flags)]
+        return causes_of(self.flags)
 
 
-class Result(Record):
+class CaseResult(Record):
     case: Case
-    runs: dict[str, Run]
+    runs: dict[str, CaseRun]
     """By precision. One that failed before it reached this case is missing."""
 
 
@@ -299,7 +213,7 @@ class Precision(Record):
     figures: Figures | None = None
 
 
-class Settings(Record):
+class AuditSettings(Record):
     """All that decides a run, besides the case and the precision."""
 
     model: str
@@ -341,7 +255,7 @@ class Overview(Record):
     created: str
     suite: str
     cases: Count
-    settings: Settings
+    settings: AuditSettings
     environment: Environment
     reference: str
     precisions: list[Precision]
@@ -367,4 +281,8 @@ class Overview(Record):
 
 
 class Report(Overview):
-    results: list[Result]
+    results: list[CaseResult]
+
+
+# The names of release 0.1.0, which `decoding` uses for other things.
+Run, Result, Settings, Step, Token = CaseRun, CaseResult, AuditSettings, ScoredStep, ScoredToken

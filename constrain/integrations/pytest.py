@@ -8,13 +8,13 @@ from tempfile import mkdtemp
 from typing import Any
 
 from constrain._arguments import check_path
-from constrain.audit.cases import Case
-from constrain.audit.precisions import Loader
+from constrain.audit.cases.case import Case
 from constrain.audit.records import Overview
-from constrain.audit.render.table import MOST_CHANGES, describe
-from constrain.audit.render.verdict import findings, headline
-from constrain.audit.reportfile import make_folder, report_path
-from constrain.audit.runner import PRECISIONS, audit
+from constrain.audit.report.jsonfile import make_folder, report_path
+from constrain.audit.report.table import MOST_CHANGES, describe
+from constrain.audit.report.verdict import findings, headline
+from constrain.audit.run.precisions import Loader
+from constrain.audit.run.runner import PRECISIONS, audit
 
 __all__ = ["assert_no_regression"]
 

@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 
 from constrain.audit import Case, read_report
-from constrain.audit.examination import examine
-from constrain.audit.records import Settings
+from constrain.audit.records import AuditSettings
+from constrain.audit.run.examination import examine
 from constrain.backends.mock import MockBackend
 
 TOPICS = [" business", " health", " science", " sports"]
@@ -25,7 +25,7 @@ def scripted(table, tokens=(), kind=MockBackend, **options):
 
 
 def run(backend, case=PET, **settings):
-    return examine(backend, case, Settings(model="mock", **settings))
+    return examine(backend, case, AuditSettings(model="mock", **settings))
 
 
 def found(result):

@@ -162,6 +162,6 @@ def test_recall_asks_for_one_of_fifty_codes():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("reader", "count"), [("cases", 200), ("reports", 60)])
 def test_damaged_files_are_read_faithfully_or_refused(tmp_path, monkeypatch, reader, count):
-    monkeypatch.setattr("constrain.audit.render.page.plots", lambda overview: [])
+    monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
     outcomes = {READERS[reader](tmp_path, random.Random(seed)) for seed in range(count)}
     assert outcomes == {"read", "refused"}

@@ -8,7 +8,7 @@ import pytest
 
 from constrain.audit import read_report
 from constrain.cli import main
-from tests.audit.test_causes import plant_mask
+from tests.verify.test_causes import plant_mask
 
 
 def test_audit_report_and_replay(tmp_path, capsys):
@@ -40,7 +40,7 @@ def test_audit_report_and_replay(tmp_path, capsys):
 
 def test_a_fault_exits_with_1(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
-        "constrain.audit.runner.in_a_child", sys.modules["constrain.audit.runner"].in_this_process
+        "constrain.audit.run.runner.in_a_child", sys.modules["constrain.audit.run.runner"].in_this_process
     )
     plant_mask(monkeypatch, 1)
     assert (
@@ -82,7 +82,7 @@ def test_a_fault_exits_with_1(tmp_path, monkeypatch, capsys):
 )
 def test_bad_input_exits_with_2_before_any_model_loads(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("constrain.audit.runner.in_a_child", pytest.fail)
+    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", pytest.fail)
     (tmp_path / "bad.jsonl").write_text('{"prompt": "x", "select": []}')
     assert main(arguments.split()) == 2
     [line] = capsys.readouterr().err.splitlines()

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from constrain.audit import Case, audit, read_report, suite
-from constrain.audit.render.files import write_pages
+from constrain.audit.report.files import write_pages
 from tests.audit.browser import Browser, find_chromium
 from tests.audit.helpers import rounded
 

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from constrain.audit import audit, read_report, suite
-from constrain.audit.cluster import _PRIVATE, ray_crew
+from constrain.audit.run.cluster import _PRIVATE, ray_executor
 from tests.audit.helpers import findings_of, rounded
 
 ray = pytest.importorskip("ray")
@@ -19,7 +19,7 @@ ray = pytest.importorskip("ray")
 @pytest.fixture(scope="module")
 def cluster():
     """The address of a private Ray, to which this process is attached."""
-    with ray_crew("local", None):
+    with ray_executor("local", None):
         yield ray.get_runtime_context().gcs_address
 
 
@@ -62,7 +62,7 @@ def _always_dies(precision):
 
 
 def test_a_precision_that_kills_every_worker_is_reported_and_the_others_go_on(tmp_path, monkeypatch, cluster):
-    monkeypatch.setattr("constrain.audit.cluster._RETRIES", 1)
+    monkeypatch.setattr("constrain.audit.run.cluster._RETRIES", 1)
     overview = audit(suite("classification", 2), _always_dies, "d,a", out=tmp_path, ray="local", workers=1)
     assert "Ray workers failed" in overview.precisions[0].error
     assert (overview.reference, overview.precisions[1].figures.cases) == ("a", 2)

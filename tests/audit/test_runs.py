@@ -10,16 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from constrain.audit import Case, audit, read_report, store, suite
+from constrain.audit import Case, audit, read_report, suite
 from constrain.audit.records import Environment
-from constrain.audit.render.verdict import findings, headline
-from constrain.audit.replay import replay
+from constrain.audit.report.verdict import findings, headline
+from constrain.audit.run import store
+from constrain.audit.run.replay import replay
 from constrain.backends.mock import MockBackend
 from constrain.cli import main
 from constrain.errors import ConstrainWarning, ModelError, ReportError, UsageError
 from constrain.integrations.pytest import assert_no_regression
 from tests.audit.helpers import PET, PETS, findings_of, rounded, scripted
-from tests.audit.test_causes import plant_mask
+from tests.verify.test_causes import plant_mask
 
 CASES = suite("classification", 12)
 
@@ -27,7 +28,7 @@ CASES = suite("classification", 12)
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
     """They take longer than all the rest, and have their own tests."""
-    monkeypatch.setattr("constrain.audit.render.page.plots", lambda overview: [])
+    monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
 
 
 def leaning(cat, dog, **options):
@@ -360,7 +361,9 @@ def test_the_verdict_explains_observed_outputs(tmp_path):
 
 
 def test_an_audit_that_the_first_release_began_is_resumed(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("constrain.audit.runner.environment", lambda: Environment(libraries={}, hardware={}))
+    monkeypatch.setattr(
+        "constrain.audit.run.runner.environment", lambda: Environment(libraries={}, hardware={})
+    )
     shutil.copyfile(Path(__file__).parent / "progress-1.sqlite", tmp_path / "progress.sqlite")
     overview = audit(CASES[:3], rounded, "a,d", out=tmp_path, progress=True)
     assert "a: resuming after 3 of 3" in capsys.readouterr().err

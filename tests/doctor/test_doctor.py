@@ -9,8 +9,9 @@ import torch
 from tokenizers import Tokenizer, normalizers
 
 from constrain import UsageError
-from constrain.audit import doctor, precisions
+from constrain.audit import doctor
 from constrain.audit.doctor.checks import Verdict, examine
+from constrain.audit.run import precisions
 from constrain.backends.transformers import TransformersBackend
 from constrain.backends.transformers.stock.rotary import Rotary
 from tests.tiny_models import tiny_backend, tiny_folder

@@ -3,10 +3,10 @@
 import argparse
 from contextlib import closing
 
-from constrain.audit import precisions
 from constrain.audit.doctor.checks import Finding, Verdict, examine, unavailable
 from constrain.audit.doctor.table import Column, render
-from constrain.audit.records import Settings
+from constrain.audit.records import AuditSettings
+from constrain.audit.run import precisions
 from constrain.backends.base import Backend
 from constrain.backends.exact import exact
 from constrain.errors import ExactnessError, UsageError
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the table. Returns 1 if a check failed, else 0."""
-    settings = Settings(model=args.model, revision=args.revision)
+    settings = AuditSettings(model=args.model, revision=args.revision)
     names = precisions.split_precisions(args.precisions)
     for name in names:
         precisions.check_name(name, settings)

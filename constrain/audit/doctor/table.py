@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from constrain.audit.doctor.checks import CHECKS, Finding
-from constrain.audit.environment import environment
-from constrain.audit.wording import printable
+from constrain.audit.run.environment import environment
 from constrain.backends.base import Identity
+from constrain.verify.wording import printable
 
 _LEGEND = """\
 A bare ok means identical bits. A number is the largest shift of a top-10 log-probability, and KL is that of

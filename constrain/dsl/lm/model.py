@@ -171,7 +171,7 @@ class Model:
 
     def explain(self, key: str) -> Any:
         """The audit of one capture: whether each pick was the top valid token, and if not, why."""
-        from constrain.audit import Explanation, explain
+        from constrain.verify.explanation import Explanation, explain
 
         def explained(captured: Captured) -> Explanation:
             context, node, settings, _, given = _generated(key, captured).output

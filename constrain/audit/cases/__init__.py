@@ -1,0 +1,1 @@
+"""What is audited: cases, the files that hold them, and the built-in suites."""

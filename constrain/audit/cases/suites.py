@@ -1,0 +1,135 @@
+"""The built-in suites. Case `n` depends on the seed and `n` alone, so a long run extends a shorter one."""
+
+import random
+import string
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+
+from constrain._arguments import shown
+from constrain.audit.cases.case import Case
+from constrain.decoding import check_count
+from constrain.errors import UsageError
+
+SUITES = ("recall", "classification", "extraction")
+DEFAULT_COUNT = 100
+DEFAULT_ENTRIES = 50
+
+_CODES = [letter + other for letter in string.ascii_uppercase for other in string.ascii_uppercase]
+
+# Each topic has subjects and what may be said of any of them. The last two of each lean toward another topic,
+# since only close calls tell precisions apart.
+_TOPICS = {
+    "sports": (
+        ("The goalkeeper", "A young sprinter", "The home team", "The tennis champion", "The club's coach"),
+        ("won the final", "broke the season record", "trained for the cup", "signed a costly contract",
+         "is out with a knee injury"),
+    ),
+    "business": (
+        ("The bank", "A retail chain", "The airline", "A steel maker", "The firm's founder"),
+        ("raised its profit forecast", "cut two hundred jobs", "bought a smaller rival",
+         "sponsors a marathon", "opened a research lab"),
+    ),
+    "science": (
+        ("An astronomer", "A team of physicists", "The geologist", "A chemistry student", "The observatory"),
+        ("published a new theory", "measured a faint signal", "repeated an old experiment", "sold a patent",
+         "studied how we sleep"),
+    ),
+    "health": (
+        ("The hospital", "A family doctor", "The night nurse", "A rural clinic", "The surgeon"),
+        ("treated a rare infection", "warned about the flu", "vaccinated the children", "raised its fees",
+         "advised daily running"),
+    ),
+}  # fmt: skip
+_WHEN = ("on Monday", "last week", "this spring", "in March", "again", "yesterday")
+
+_NAMES = (
+    "Amara",
+    "Bruno",
+    "Chen",
+    "Dalia",
+    "Emil",
+    "Farah",
+    "Goran",
+    "Hana",
+    "Ines",
+    "Jonas",
+    "Kofi",
+    "Lena",
+)
+_CITIES = ("Lima", "Oslo", "Cairo", "Porto", "Hanoi", "Quito", "Riga", "Dakar", "Perth", "Kyoto")
+_GOODS = ("lamps", "chairs", "books", "plates", "kettles", "towels")
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 16}, "age": {"type": "integer", "maximum": 120}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+_ORDER = 'start: COUNT " " GOODS\nCOUNT: /[1-9][0-9]?/\nGOODS: ' + " | ".join(
+    f'"{goods}"' for goods in _GOODS
+)
+
+
+def suite(name: str, count: int = DEFAULT_COUNT, *, seed: int = 0, entries: int | None = None) -> list[Case]:
+    """The first `count` cases of a built-in suite. `entries` is the length of each list in `recall`."""
+    makers: dict[str, Callable[[random.Random, str], Case]] = {
+        "recall": partial(_recall, DEFAULT_ENTRIES if entries is None else entries),
+        "classification": _classification,
+        "extraction": _extraction,
+    }
+    if not isinstance(name, str) or name not in makers:
+        raise UsageError(f"no suite is called {shown(name)}; the built-in suites are {', '.join(SUITES)}")
+    if entries is not None and name != "recall":
+        raise UsageError(f"entries applies to the recall suite, not to {name}")
+    if entries is not None and not (isinstance(entries, Integral) and 2 <= entries <= len(_CODES)):
+        raise UsageError(f"entries must be from 2 to {len(_CODES)}, not {shown(entries)}")
+    try:
+        key = f"{name} {seed}".encode().decode()
+    except ValueError:
+        raise UsageError(f"seed must be a whole number of modest size, not {shown(seed)}") from None
+    numbers = range(1, check_count("count", count) + 1)
+    return [makers[name](random.Random(f"{key} {n}"), f"{name}-{n:03}") for n in numbers]
+
+
+def _recall(entries: int, chance: random.Random, case_id: str) -> Case:
+    codes = chance.sample(_CODES, entries)
+    asked = chance.randrange(entries)
+    listing = "".join(f"Entry {number:03}: {code}\n" for number, code in enumerate(codes, 1))
+    return Case(
+        id=case_id,
+        prompt=f"{listing}\nWhich is {asked + 1:03}?\nEntry {asked + 1:03}:",
+        select=[f" {code}\n" for code in codes],
+        expected=f" {codes[asked]}\n",
+    )
+
+
+def _classification(chance: random.Random, case_id: str) -> Case:
+    topics = chance.sample(sorted(_TOPICS), len(_TOPICS))
+    topic = chance.choice(topics)
+    headline = " ".join(chance.choice(words) for words in (*_TOPICS[topic], _WHEN))
+    return Case(
+        id=case_id,
+        prompt=f"Topics: {', '.join(topics)}.\nNews: {headline}.\nTopic:",
+        select=[f" {name}" for name in topics],
+        expected=f" {topic}",
+    )
+
+
+def _extraction(chance: random.Random, case_id: str) -> Case:
+    name, other = chance.sample(_NAMES, 2)
+    age, other_age = chance.sample(range(18, 90), 2)
+    count, goods = chance.randrange(2, 40), chance.choice(_GOODS)
+    date = f"{chance.randrange(2001, 2030)}-{chance.randrange(1, 13):02}-{chance.randrange(1, 29):02}"
+    city = chance.choice(_CITIES)
+    story = f"On {date}, {name}, {age}, of {city} bought {count} {goods} from {other}, {other_age}."
+
+    def asking(question: str) -> str:
+        return f"{story}\n{question}\n"
+
+    kind = chance.choice(("regex", "schema", "lark"))
+    if kind == "regex":
+        return Case(id=case_id, prompt=asking("Date of the sale:"), regex=r"\d{4}-\d\d-\d\d", expected=date)
+    if kind == "lark":
+        return Case(id=case_id, prompt=asking("Items bought:"), lark=_ORDER, expected=f"{count} {goods}")
+    buyer = f'{{"name": "{name}", "age": {age}}}'
+    return Case(id=case_id, prompt=asking("The buyer as JSON:"), schema=_PERSON, expected=buyer)

@@ -1,0 +1,185 @@
+"""What changed since an earlier report, and whether the noise floor can account for it.
+
+Runs are paired by precision and by their case's prompt and constraint, so ids may be renumbered.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from constrain.audit.cases.case import Case
+from constrain.audit.compare.statistics import SIGNIFICANT, difference
+from constrain.audit.records import Baseline, CaseResult, CaseRun, Change, Overview
+from constrain.audit.report.jsonfile import SavedReport
+from constrain.errors import ConstrainWarning, ReportError
+from constrain.verify.records import ScoredStep
+from constrain.verify.wording import counted, nats, quoted
+
+_ORDER = ("regression", "changed", "improvement", "noise")
+
+
+def check_overlap(old: SavedReport, cases: Iterable[Case], precisions: Sequence[str]) -> None:
+    """Raise if nothing could be compared, since such a check could never fail."""
+    names = [precision.name for precision in old.overview.precisions if precision.figures]
+    if not set(names) & set(precisions):
+        raise ReportError(f"the baseline has none of these precisions, only {', '.join(names)}")
+    if {_question(result.case) for result in old}.isdisjoint(map(_question, cases)):
+        raise ReportError("the baseline has none of these cases: their prompts or constraints differ")
+
+
+def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path: str) -> Baseline:
+    pairing = _Pairing(old)
+    for result in results:
+        pairing.add(result)
+    changes = [*_unfinished(old.overview, new), *pairing.drifts(), *pairing.changes]
+    changes.sort(key=lambda change: _ORDER.index(change.kind))
+    notes = list(_differences(_facts(old.overview), _facts(new)))
+    if unpaired := pairing.runs - pairing.compared:
+        notes.append(f"with no answer in the baseline to compare: {counted(unpaired, 'run')}")
+    if dropped := pairing.unmet.total():
+        notes.append(f"only in the baseline, and so not checked: {counted(dropped, 'run')}")
+        warnings.warn(notes[-1], ConstrainWarning, stacklevel=2)
+    return Baseline(
+        path=path,
+        created=old.overview.created,
+        compared=pairing.compared,
+        # One report may hold a part of the other, as under --limit.
+        too_few=2 * pairing.compared <= min(pairing.runs, pairing.old_runs),
+        changes=changes,
+        notes=notes,
+    )
+
+
+class _Pairing:
+    """Sets each new run beside the baseline's."""
+
+    def __init__(self, old: SavedReport) -> None:
+        self._old = old
+        self._places: dict[str, int] = {}
+        self._noise: Counter[tuple[str, bool | None, bool | None]] = Counter()
+        self.unmet: Counter[tuple[int, str]] = Counter()
+        for index, result in enumerate(old):
+            place = self._places.setdefault(_question(result.case), index)
+            self.unmet.update((place, name) for name in result.runs)
+        self.old_runs, self.runs, self.compared = self.unmet.total(), 0, 0
+        self.changes: list[Change] = []
+
+    def add(self, result: CaseResult) -> None:
+        case, place = result.case, self._places.get(_question(result.case))
+        self.runs += len(result.runs)
+        if place is None:
+            return
+        for name, before in self._old[place].runs.items():
+            if (after := result.runs.get(name)) is None:
+                continue
+            del self.unmet[place, name]
+            self.compared += before.error is None
+            for change in _changes(case, name, before, after, _floor(self._old.overview, name)):
+                self.changes.append(change)
+                if change.kind == "noise":
+                    self._noise[name, case.is_right(before.answer), case.is_right(after.answer)] += 1
+
+    def drifts(self) -> Iterator[Change]:
+        """Noise has no direction, so many close calls that all go wrong are a regression together."""
+        for name in dict.fromkeys(name for name, _, _ in self._noise):
+            gained, lost = self._noise[name, False, True], self._noise[name, True, False]
+            if lost > gained and difference(gained, lost, gained + lost).p_value < SIGNIFICANT:
+                detail = f"{lost:,} close calls went wrong and {gained:,} right, too one-sided for noise"
+                yield Change(kind="regression", precision=name, case=None, detail=detail)
+
+
+def _question(case: Case) -> str:
+    return case.digest(question_only=True)
+
+
+def _unfinished(old: Overview, new: Overview) -> Iterator[Change]:
+    finished = {precision.name for precision in old.precisions if not precision.error}
+    for each in new.precisions:
+        if each.error and each.name in finished:
+            detail = f"it no longer finishes: {each.error}"
+            yield Change(kind="regression", precision=each.name, case=None, detail=detail)
+
+
+def _floor(old: Overview, name: str) -> float:
+    """How far noise may move one log-probability: by the baseline, or a noisy upgrade would excuse itself."""
+    figures = next((each.figures for each in old.precisions if each.name == name), None)
+    return figures.noise.shift.p99 if figures and figures.noise else 0.0
+
+
+def _changes(case: Case, precision: str, before: CaseRun, after: CaseRun, floor: float) -> Iterator[Change]:
+    place = {"precision": precision, "case": case.id}
+    if before.error or after.error:
+        if not before.error:
+            yield Change(kind="regression", detail=f"it now ends in an error: {after.error}", **place)
+        elif not after.error:
+            yield Change(kind="improvement", detail="it no longer ends in an error", **place)
+        return
+    old_faults, new_faults = (
+        {flag.cause for flag in run.flags if flag.kind == "fault"} for run in (before, after)
+    )
+    for cause in sorted(new_faults - old_faults):
+        yield Change(kind="regression", detail=f"a new {cause} fault", **place)
+    for cause in sorted(old_faults - new_faults):
+        yield Change(kind="improvement", detail=f"the {cause} fault is gone", **place)
+    if before.answer == after.answer:
+        return
+    swing = _swing(before, after)
+    detail = f"{quoted(before.answer)} became {quoted(after.answer)}"
+    if swing is not None:
+        detail += f" (a swing of {nats(swing)} nats; noise allows {nats(2 * floor)})"
+    if swing is not None and swing <= 2 * floor:
+        yield Change(kind="noise", detail=detail, **place)
+    elif case.is_right(after.answer):
+        yield Change(
+            kind="changed" if case.is_right(before.answer) else "improvement", detail=detail, **place
+        )
+    else:
+        yield Change(
+            kind="changed" if case.is_right(before.answer) is False else "regression", detail=detail, **place
+        )
+
+
+def _swing(before: CaseRun, after: CaseRun) -> float | None:
+    """How far two tokens moved against each other where the runs part. None if no close call parted them."""
+    for old, new in zip(before.steps, after.steps, strict=False):
+        if old.pick.choice != new.pick.choice:
+            rivals = {old.pick.choice, new.pick.choice}
+            # A margin is over the runner-up, and says nothing of a third token.
+            if old.margin is None or new.margin is None or not _top_two(old) == _top_two(new) == rivals:
+                return None
+            # If the scorer's top stayed, a run left it, which takes one margin's worth of noise and not two.
+            top_moved = old.top_valid.choice != new.top_valid.choice
+            return old.margin + new.margin if top_moved else max(old.margin, new.margin)
+    return None
+
+
+def _top_two(step: ScoredStep) -> set[int | None]:
+    return {token.choice for token in (step.top_valid, step.runner_up) if token}
+
+
+def _facts(report: Overview) -> dict[str, object]:
+    weights = {
+        f"{each.name} {field}": getattr(each.model, field)
+        for each in report.precisions
+        if each.model
+        for field in ("revision", "weights_hash", "device")
+    }
+    elsewhere = {
+        f"{each.name} {name}": value
+        for each in report.precisions
+        if each.model and each.model.environment
+        for name, value in (each.model.environment.libraries | each.model.environment.hardware).items()
+    }
+    return {
+        **report.settings.model_dump(),
+        **report.environment.libraries,
+        **report.environment.hardware,
+        **weights,
+        **elsewhere,
+    }
+
+
+def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
+    for name, value in new.items():
+        if old.get(name, value) != value:
+            yield f"{name} was {old[name]} and is {value}"

@@ -1,0 +1,72 @@
+"""Scores one precision on the reference's own token ids, and lays down the trail that makes that possible."""
+
+from constrain.audit.compare.traces import ReferenceStep, ReferenceTrace, TopKLogProbs
+from constrain.audit.records import Comparison
+from constrain.grammar.nodes import Node
+from constrain.matching import Matcher, Vocabulary
+from constrain.verify.causes import Finding
+from constrain.verify.inspection import Scored
+from constrain.verify.records import Cause
+from constrain.verify.scorer import Ids, LogProbs, Walk
+from constrain.verify.validity import Position
+from constrain.verify.wording import nats, quoted
+
+
+def reference_step(scored: Scored, ids_before: Ids) -> ReferenceStep:
+    position, top = scored.position, scored.step.top_valid
+    kept = len(ids_before) if scored.ids[: len(ids_before)] == ids_before else 0
+    return ReferenceStep(
+        kept=kept,
+        added=list(scored.ids[kept:]),
+        spelled=_spelled(position.vocabulary, scored.ids[kept:]),
+        text=position.text,
+        prefix=position.prefix,
+        own=position.own,
+        may_end=position.may_end,
+        forced=scored.step.forced,
+        top_valid=top,
+        everything=TopKLogProbs.of(scored.values),
+        valid=TopKLogProbs.of(scored.values, position.valid),
+    )
+
+
+def _spelled(vocabulary: Vocabulary, ids: Ids | list[int]) -> bytes:
+    return b"\0".join(b"".join(vocabulary.tokens[token : token + 1]) for token in ids)
+
+
+class TeacherForcedScorer:
+    """A model whose vocabulary spells the reference's ids another way is not compared."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: Node, trace: ReferenceTrace) -> None:
+        self._vocabulary, self._grammar, self._trail = vocabulary, grammar, trace
+        self.comparisons: list[Comparison] = []
+        self.findings: list[tuple[int, Finding]] = []
+
+    def walk(self) -> Walk:
+        if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trail.steps):
+            for ids, step in self._trail.walk():
+                self._compare(step, (yield ids))
+
+    def _compare(self, theirs: ReferenceStep, values: LogProbs) -> None:
+        matcher = Matcher(self._vocabulary, self._grammar)
+        matcher.accept_bytes(theirs.text)
+        position = Position(
+            self._vocabulary, [matcher], may_end=theirs.may_end, prefix=theirs.prefix, own=theirs.own
+        )
+        ours = position.rank(values)
+        if ours.top_valid.choice != theirs.top_valid.choice and not theirs.forced:
+            lead = ours.top_valid.log_prob - float(values[min(theirs.top_valid.id, len(values) - 1)])
+            detail = (
+                f"On the reference's ids the top valid token is {quoted(ours.top_valid.text)}, "
+                f"{nats(lead)} nats above the reference's {quoted(theirs.top_valid.text)}."
+            )
+            self.findings.append((len(self.comparisons), (Cause.PRECISION, detail)))
+        self.comparisons.append(
+            Comparison(
+                free_top=ours.free_top,
+                top_valid=ours.top_valid,
+                margin=ours.margin,
+                kl=theirs.everything.divergence(values),
+                kl_valid=theirs.valid.divergence(values),
+            )
+        )

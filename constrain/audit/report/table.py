@@ -1,0 +1,102 @@
+"""The table of figures by precision, as text that every format lays out in its own way."""
+
+from collections.abc import Iterator
+
+from constrain.audit.compare.statistics import interval
+from constrain.audit.records import Against, Baseline, Change, Figures, Overview, Precision, Rate, Spread
+from constrain.verify.wording import nats, percent
+
+MOST_CHANGES = 20
+"""How many changes from a baseline the terminal and Markdown list."""
+
+Rows = list[tuple[str, list[str]]]
+
+
+def sections(overview: Overview) -> dict[str, Rows]:
+    """Rows of a label and one cell for each precision, under headings. Empty rows are left out."""
+    table: dict[str, dict[str, list[str]]] = {heading: {} for heading in _headings(overview.reference)}
+    for column, precision in enumerate(overview.precisions):
+        for heading, cells in zip(table, _column(precision), strict=False):
+            for label, cell in cells.items():
+                table[heading].setdefault(label, [""] * len(overview.precisions))[column] = cell
+    filled = {heading: [row for row in rows.items() if any(row[1])] for heading, rows in table.items()}
+    return {heading: rows for heading, rows in filled.items() if rows}
+
+
+def describe(change: Change) -> str:
+    place = change.precision if change.case is None else f"{change.case} at {change.precision}"
+    return f"{change.kind}: {place}: {change.detail}"
+
+
+def listed_changes(baseline: Baseline) -> list[str]:
+    """The first changes, how many are left out, and the notes."""
+    listed = [describe(change) for change in baseline.changes[:MOST_CHANGES]]
+    if more := len(baseline.changes) - len(listed):
+        listed.append(f"{more:,} more in report.html")
+    return listed + baseline.notes
+
+
+def _headings(reference: str) -> list[str]:
+    return ["Answers", f"Against {reference}", "Cases by cause", "Steps", "Noise floor", "Cost"]
+
+
+def _column(precision: Precision) -> Iterator[dict[str, str]]:
+    figures = precision.figures
+    if figures is None:
+        yield {"Errors": "did not run"}
+        return
+    yield {
+        "Accuracy, constrained": _rate(figures.accuracy),
+        "Accuracy, free": _rate(figures.free_accuracy),
+        "Same as free, where valid": _fraction(figures.agreement) or "none valid",
+        "Errors": str(figures.errors or ""),
+    }
+    yield _against(figures.against) if figures.against else {}
+    yield {str(cause): f"{count:,}" for cause, count in figures.causes.items()}
+    mass, margin, noise = figures.valid_mass, figures.margin, figures.noise
+    yield {
+        "Valid mass: median / p10": f"{percent(mass.median)} / {percent(mass.p10)}" if mass else "",
+        "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
+    }
+    yield {
+        "Shift: mean / p99 / max": _tail(noise.shift) if noise else "",
+        "KL: mean / p99 / max": _tail(noise.kl) if noise else "",
+        "Top valid token flips": _fraction(noise.flips) if noise else "",
+    }
+    yield _cost(figures, precision.model.memory_bytes if precision.model else 0)
+
+
+def _against(against: Against) -> dict[str, str]:
+    accuracy = against.accuracy
+    return {
+        "Answers changed": _fraction(against.changed),
+        "To wrong / to right": f"{accuracy.lost:,} / {accuracy.gained:,}" if accuracy else "",
+        "Same top token": _rate(against.top_agreement),
+        "Same top valid token": _rate(against.valid_agreement),
+        "KL, all: mean / p99 / max": _tail(against.kl),
+        "KL, valid: mean / p99 / max": _tail(against.kl_valid),
+    }
+
+
+def _cost(figures: Figures, memory_bytes: int) -> dict[str, str]:
+    # The first reports timed the two runs as one.
+    plain = figures.constrained_seconds or figures.generation_seconds
+    what = "Constrained run" if figures.constrained_seconds else "Constrained and free run"
+    whole, ran = figures.generation_seconds + figures.audit_seconds, figures.cases - figures.errors
+    return {
+        "Weights": f"{memory_bytes / 1e6:,.0f} MB" if memory_bytes else "",
+        f"{what}, a case": f"{plain / ran:.3g} s" if plain and ran else "",
+        "Whole audit over that": f"{whole / plain:.1f}x" if plain else "",
+    }
+
+
+def _rate(rate: Rate) -> str:
+    return f"{percent(rate.count / rate.total)} ({interval(rate)})" if rate.total else ""
+
+
+def _fraction(rate: Rate) -> str:
+    return f"{rate.count:,}/{rate.total:,} ({interval(rate)})" if rate.total else ""
+
+
+def _tail(spread: Spread | None) -> str:
+    return " / ".join(map(nats, (spread.mean, spread.p99, spread.max))) if spread else ""

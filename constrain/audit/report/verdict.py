@@ -1,0 +1,127 @@
+"""The findings of a report in plain words."""
+
+from constrain.audit.compare.statistics import SIGNIFICANT, interval
+from constrain.audit.records import Against, Baseline, Difference, Figures, Observations, Overview, Precision
+from constrain.audit.run.precisions import is_gguf
+from constrain.verify.records import Cause
+from constrain.verify.wording import counted, nats, percent
+
+_NEGLIGIBLE = 0.05
+"""An accuracy interval within this much either way counts as "the same", and a wider one as unknown."""
+
+
+def headline(overview: Overview) -> str:
+    faults = sum(each.figures.faults for each in overview.precisions if each.figures)
+    problems = [f"{counted(faults, 'run')} with a fault"] if faults else []
+    if overview.regressions:
+        problems.append(f"{counted(len(overview.regressions), 'regression')} against the baseline")
+    if problems:
+        return f"Failed: {' and '.join(problems)}."
+    if overview.baseline and overview.baseline.too_few:
+        return "Incomplete: no fault was found, but too few runs could be compared with the baseline."
+    if not overview.passed:
+        return "Incomplete: no fault was found, but errors left some runs unchecked."
+    return (
+        f"No fault in {counted(overview.cases, 'case')} at {counted(len(overview.precisions), 'precision')}."
+    )
+
+
+def findings(overview: Overview) -> list[str]:
+    """One short paragraph for each precision, then one for the baseline."""
+    paragraphs = [" ".join(_sentences(each, overview.reference)) for each in overview.precisions]
+    return [*paragraphs, _baseline(overview.baseline)] if overview.baseline else paragraphs
+
+
+def _sentences(precision: Precision, reference: str) -> list[str]:
+    name, figures = precision.name, precision.figures
+    sentences = [f"{name} did not finish: {precision.error}"] if precision.error else []
+    if figures is None:
+        return sentences
+    if figures.against and figures.against.changed.total:
+        sentences += _against(name, figures.against, reference)
+    elif name == reference:
+        right = figures.accuracy
+        score = f", with {right.count:,} of {right.total:,} answers right" if right.total else ""
+        sentences.append(f"{name} is the reference{score}.")
+    if figures.errors:
+        sentences.append(
+            f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
+        )
+    sentences += _engine(name, figures, exact=bool(precision.model and precision.model.exact))
+    return [*sentences, _observed(figures.observed)] if figures.observed else sentences
+
+
+def _observed(seen: Observations) -> str:
+    if not seen.differing:
+        return f"It gives the observed output in {'all ' * (seen.total > 1)}{counted(seen.total, 'case')}."
+    named = [f"{count:,} {cause}" for cause, count in seen.causes.items()]
+    if unexplained := seen.differing - sum(seen.causes.values()):
+        named.append(f"{unexplained:,} unexplained")
+    return (
+        f"The observed output differs in {seen.differing:,} of {counted(seen.total, 'case')} "
+        f"({', '.join(named)}). {seen.example}"
+    )
+
+
+def _against(name: str, against: Against, reference: str) -> list[str]:
+    changed = against.changed
+    first = (
+        f"{name} changes {changed.count:,} of {reference}'s {counted(changed.total, 'answer')} "
+        f"({percent(changed.count / changed.total)}, 95% interval {interval(changed)})"
+    )
+    if against.accuracy is None:
+        vague = changed.high - changed.low > 2 * _NEGLIGIBLE
+        return [f"{first}.", *["There are too few cases to tell that rate to within 5 points."] * vague]
+    each_way = (
+        f": {against.accuracy.lost:,} to wrong, {against.accuracy.gained:,} to right" if changed.count else ""
+    )
+    return [f"{first}{each_way}.", _accuracy(against.accuracy)]
+
+
+def _accuracy(change: Difference) -> str:
+    points = f"({100 * change.low:+.1f} to {100 * change.high:+.1f} points)"
+    if change.p_value < SIGNIFICANT:
+        return f"It is {'more' if change.gained > change.lost else 'less'} accurate {points}."
+    if max(-change.low, change.high) <= _NEGLIGIBLE:
+        return f"Its accuracy is the same to within {100 * _NEGLIGIBLE:.0f} points {points}."
+    return f"There are too few cases to tell whether its accuracy differs {points}."
+
+
+def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
+    sentences = [
+        f"Fault: {cause} in {counted(count, 'case')}."
+        for cause, count in figures.causes.items()
+        if count and cause.kind(exact=exact) == "fault"
+    ]
+    if differing := figures.agreement.total - figures.agreement.count:
+        sentences.append(
+            f"In {counted(differing, 'case')} the free answer was valid, yet the constrained one differs."
+        )
+    if (noisy := figures.causes.get(Cause.NUMERICS)) and not exact:
+        shift = (
+            f" (log-probabilities moved by up to {nats(figures.noise.shift.max)})" if figures.noise else ""
+        )
+        cure = "" if is_gguf(name) else "; exact mode rules that out"
+        sentences.append(
+            f"In {counted(noisy, 'case')} its pick depends on how the same tokens are fed{shift}{cure}."
+        )
+    if figures.valid_mass and figures.valid_mass.p10 < 0.05:
+        sentences.append("At one step in ten or more, under 5% of the probability was on valid tokens.")
+    return sentences
+
+
+def _baseline(baseline: Baseline) -> str:
+    kinds = [change.kind for change in baseline.changes]
+    start = f"Against the baseline, over {counted(baseline.compared, 'run')}:"
+    gap = (
+        " Half of the runs or more have no pair in it: see that it fits, or record it again."
+        * baseline.too_few
+    )
+    if not kinds:
+        return f"{start} nothing changed.{gap}"
+    return (
+        f"{start} {counted(kinds.count('regression'), 'regression')}, "
+        f"{counted(kinds.count('improvement'), 'improvement')}, "
+        f"{counted(kinds.count('changed'), 'other change')}, "
+        f"and {kinds.count('noise'):,} within the noise floor.{gap}"
+    )

@@ -1,0 +1,1 @@
+"""Runs the cases: loading models, workers, and the saved progress."""

@@ -1,0 +1,88 @@
+"""The names in `--precisions`, and the model that each one loads."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from constrain.audit.records import AuditSettings
+from constrain.backends.base import Backend
+from constrain.backends.precisions import check_precision
+from constrain.errors import UsageError
+
+MOCK = "mock"
+
+Loader = Callable[[str], Backend]
+"""Makes the model for a precision's name."""
+
+_CACHE_BYTES = 64 << 20
+"""For cached prefixes besides the live one. Cases seldom share any."""
+
+_NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?P<exact>\+exact)?")
+
+
+def split_precisions(precisions: str | Sequence[str]) -> list[str]:
+    given = precisions.split(",") if isinstance(precisions, str) else precisions
+    is_text = isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given)
+    names = [str(name).strip() for name in given] if is_text else []
+    if not names or not all(name and name.isprintable() for name in names):
+        raise UsageError("precisions must list one or more names, such as fp16,int8,nf4")
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"the precision {name:.200} is listed twice")
+    return names
+
+
+def check_name(name: str, settings: AuditSettings) -> None:
+    """Raise unless `load` would understand `name`. Loads nothing."""
+    if not is_gguf(name):
+        _parse(name)
+    elif not os.path.isfile(Path(name).expanduser()):
+        raise UsageError(f"{name}: no such file")
+    elif settings.exact:
+        raise UsageError(f"{name}: a GGUF file has no exact mode; ask for it by precision, as in int8+exact")
+
+
+def load(settings: AuditSettings, name: str) -> Backend:
+    """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
+    if is_gguf(name):
+        from constrain.backends.llamacpp import LlamaCppBackend
+
+        return LlamaCppBackend(str(Path(name).expanduser()))
+    precision, threshold, exact = _parse(name)
+    if settings.model == MOCK:
+        from constrain.backends.mock import MockBackend
+
+        return MockBackend(precision=precision, exact=exact or settings.exact)
+    from transformers.utils import logging
+
+    from constrain.backends.transformers import TransformersBackend
+
+    # Its bar would garble the audit's own.
+    logging.disable_progress_bar()
+    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision else {}
+    return TransformersBackend(
+        settings.model,
+        precision=precision,
+        exact=exact or settings.exact,
+        int8_threshold=threshold,
+        cache_bytes=_CACHE_BYTES,
+        **pinned,
+    )
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _parse(name: str) -> tuple[str, float | None, bool]:
+    match = _NAME.fullmatch(name)
+    if match is None:
+        raise UsageError(
+            f"cannot read the precision {name!r}; write nf4, int8:threshold=0, int8+exact or FILE.gguf"
+        )
+    check_precision(match["base"])
+    if match["threshold"] and match["base"] != "int8":
+        raise UsageError(f"{name}: only int8 has a threshold")
+    return match["base"], float(match["threshold"]) if match["threshold"] else None, bool(match["exact"])

@@ -1,0 +1,77 @@
+"""Runs one case of a report again, with the report's own settings."""
+
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from constrain.audit.records import CaseResult, CaseRun, Report
+from constrain.audit.report.jsonfile import read_report
+from constrain.audit.run.precisions import Loader
+from constrain.audit.run.runner import audit
+from constrain.errors import ModelError, ReportError
+from constrain.verify.records import Cause
+
+
+class Replay(NamedTuple):
+    case: str
+    precision: str
+    recorded: CaseRun
+    run: CaseRun
+
+    @property
+    def reproduced(self) -> bool:
+        """Whether the picks and the flags are those of the report."""
+        recorded, now = (
+            (run.error, [step.pick.id for step in run.steps], [(flag.step, flag.cause) for flag in run.flags])
+            for run in (self.recorded, self.run)
+        )
+        return recorded == now
+
+
+def replay(
+    report: Report, case: str | None = None, precision: str | None = None, model: str | Loader | None = None
+) -> Replay:
+    """`case` and `precision` default to the gravest flag's. `model` stands in for the report's."""
+    result, name = _chosen(report, case, precision)
+    recorded = result.runs[name]
+    settings = report.settings.model_dump(exclude={"model"})
+    if model is None:
+        model = report.settings.model
+        loaded = next((each.model for each in report.precisions if each.name == name), None)
+        settings["revision"] = (loaded and loaded.revision) or report.settings.revision
+    elif not isinstance(model, str):
+        settings |= {"exact": False, "revision": None}
+    # The reference is loaded only if a flag depends on it.
+    names = [report.reference, name] if Cause.PRECISION in recorded.causes else [name]
+    with TemporaryDirectory() as folder:
+        for each in audit([result.case], model, names, out=folder, **settings).precisions:
+            if each.error:
+                raise ModelError(f"{each.name}: {each.error}")
+        return Replay(result.case.id, name, recorded, read_report(folder).results[0].runs[name])
+
+
+def _chosen(report: Report, case: str | None, precision: str | None) -> tuple[CaseResult, str]:
+    names = [each.name for each in report.precisions]
+    if precision not in (None, *names):
+        raise ReportError(f"the report has no precision {precision!r}, only {', '.join(names)}")
+    results = [result for result in report.results if case in (None, result.case.id)]
+    if not results:
+        raise ReportError(f"the report has no case {case!r}")
+    runs = [(result, name) for result in results for name in result.runs if precision in (None, name)]
+    if case is None:
+        runs = [(result, name) for result, name in runs if result.runs[name].flags or result.runs[name].error]
+    if not runs:
+        raise ReportError(
+            f"{case} was not run at {precision}" if case else "no case is flagged; name one to replay"
+        )
+    return max(runs, key=lambda pair: _gravity(pair[0].runs[pair[1]]))
+
+
+def _gravity(run: CaseRun) -> tuple[bool, ...]:
+    kinds = {flag.kind for flag in run.flags}
+    return (
+        "fault" in kinds,
+        run.error is not None,
+        "warning" in kinds,
+        Cause.PRECISION in run.causes,
+        bool(kinds),
+    )

@@ -1,0 +1,94 @@
+"""Finished runs, on disk, so that a killed audit goes on where it was and memory holds one case at a time.
+
+A run is filed under all that it depends on, so another command in the same folder neither reuses nor harms
+it.
+"""
+
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from constrain.audit.records import CaseRun, Loaded
+from constrain.audit.report.jsonfile import make_folder
+from constrain.errors import ReportError
+
+_COMMIT_SECONDS = 0.2
+_TABLES = """
+    create table if not exists runs (
+        shelf text, digest text, run text, trail text, primary key (shelf, digest)
+    );
+    create table if not exists models (shelf text primary key, loaded text);
+"""
+
+
+class RunStore:
+    """The runs of one precision, by their case's digest."""
+
+    def __init__(self, database: sqlite3.Connection, key: str) -> None:
+        self._database, self._key = database, key
+        self._committed = time.monotonic()
+
+    def digests(self) -> set[str]:
+        return {
+            digest
+            for (digest,) in self._database.execute("select digest from runs where shelf = ?", [self._key])
+        }
+
+    def run(self, digest: str) -> CaseRun | None:
+        stored = self._column("run", digest)
+        return CaseRun.model_validate_json(stored) if stored else None
+
+    def trace(self, digest: str) -> str | None:
+        return self._column("trail", digest)
+
+    def _column(self, name: str, digest: str) -> str | None:
+        query = f"select {name} from runs where shelf = ? and digest = ?"
+        row = self._database.execute(query, [self._key, digest]).fetchone()
+        return row[0] if row else None
+
+    def add(self, digest: str, run: CaseRun, trace: str | None) -> None:
+        row = [self._key, digest, run.model_dump_json(exclude_defaults=True), trace]
+        self._database.execute("insert or replace into runs values (?, ?, ?, ?)", row)
+        if time.monotonic() - self._committed > _COMMIT_SECONDS:
+            self._database.commit()
+            self._committed = time.monotonic()
+
+    def model(self) -> Loaded | None:
+        row = self._database.execute("select loaded from models where shelf = ?", [self._key]).fetchone()
+        return Loaded.model_validate_json(row[0]) if row else None
+
+    def set_model(self, loaded: Loaded) -> None:
+        before = self.model()
+        if before and before.weights_hash != loaded.weights_hash:
+            raise ReportError(
+                "the model's weights changed since this audit began; delete progress.sqlite to start over"
+            )
+        self._database.execute(
+            "insert or replace into models values (?, ?)", [self._key, loaded.model_dump_json()]
+        )
+
+    def forget(self, digests: Iterable[str]) -> None:
+        rows = ((self._key, digest) for digest in digests)
+        self._database.executemany("delete from runs where shelf = ? and digest = ?", rows)
+        if not self.digests():
+            self._database.execute("delete from models where shelf = ?", [self._key])
+
+
+@contextmanager
+def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
+    """The folder's `progress.sqlite`, which is removed if it is left empty."""
+    path = folder / "progress.sqlite"
+    make_folder(folder)
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            database.executescript(_TABLES)
+            try:
+                yield database
+            finally:
+                database.commit()
+                if not database.execute("select 1 from runs limit 1").fetchone():
+                    path.unlink()
+    except sqlite3.Error as error:
+        raise ReportError(f"{path}: {error}; if it is damaged, delete it to start over") from None

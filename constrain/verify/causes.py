@@ -1,0 +1,105 @@
+"""Names the cause where a pick and the scorer disagree. A slip gets one cause, the first in the chain."""
+
+import numpy as np
+
+from constrain import decoding
+from constrain.decoding.loop.masks import unpack
+from constrain.decoding.records import Mask
+from constrain.verify.records import Cause, ScoredStep
+from constrain.verify.scorer import LogProbs, log_probs, max_logprob_delta
+from constrain.verify.validity import Position
+from constrain.verify.wording import counted, nats, percent, quoted
+
+Finding = tuple[Cause, str]
+
+_LITTLE_MASS = 0.5
+_BEYOND_ROUNDING = 2.0
+"""A shift of more nats than this is too large to put down to rounding."""
+
+
+def check_pick(
+    made: decoding.Step, step: ScoredStep, position: Position, scored: LogProbs, *, greedy: bool, exact: bool
+) -> Finding | None:
+    """What went wrong between the model and the pick, if anything did."""
+    if not position.is_valid(made.token):
+        return Cause.MASK, f"The pick {quoted(step.pick.text)} is not valid here."
+    run = None if made.logits is None else log_probs(made.logits)
+    own = position.rank(scored if run is None else run)
+    if made.mask is not None and (finding := _check_mask(made.mask, position, scored)):
+        return finding
+    # Forced text owes the model nothing, unless its free top token is valid.
+    bound = made.kind != "forced" or position.is_valid(own.free_top.id)
+    if greedy:
+        if bound and own.top_valid.choice != step.pick.choice:
+            return _wrong_pick(step, own.top_valid.text, was_forced=made.kind == "forced" or run is None)
+        bound = bound or position.is_valid(step.free_top.id)
+        if bound and run is not None and step.top_valid.choice != step.pick.choice:
+            return Cause.NUMERICS, _other_logits(step, max_logprob_delta(scored, run))
+    if (
+        run is not None
+        and (moved := max(max_logprob_delta(scored, run), max_logprob_delta(run, scored))) > _BEYOND_ROUNDING
+    ):
+        detail = f"The run's logits lie {nats(moved)} nats from a fresh pass's: suspect a stale cache."
+        return Cause.NUMERICS, detail
+    if exact and run is not None and not np.array_equal(run, scored):
+        return Cause.NUMERICS, f"The model is exact, yet the scorer's logits differ by {nats(moved)} nats."
+    return None
+
+
+def _check_mask(mask: Mask, position: Position, scored: LogProbs) -> Finding | None:
+    allowed = unpack(mask, len(scored))
+    wrong = position.decided & (allowed != position.valid)
+    if not wrong.any():
+        return None
+    [token] = position.best(scored, wrong, 1)
+    slip = "let the invalid token {} through" if allowed[token] else "hid the valid token {}"
+    more = f", and is wrong on {counted(int(wrong.sum()) - 1, 'more token')}" if wrong.sum() > 1 else ""
+    return Cause.MASK, f"The mask {slip.format(quoted(position.token(token, scored).text))}{more}."
+
+
+def _wrong_pick(step: ScoredStep, wanted: str, *, was_forced: bool) -> Finding:
+    pick, top = quoted(step.pick.text), quoted(wanted)
+    if was_forced:
+        return (
+            Cause.BOUNDARY,
+            f"{pick} was forced where the model would write {top}, so it read other ids than a free run.",
+        )
+    return Cause.SAMPLER, f"The pick was {pick}, but {top} was the top valid token of the run's own logits."
+
+
+def _other_logits(step: ScoredStep, moved: float) -> str:
+    hint = " That is too far for rounding: suspect a stale cache." if moved > _BEYOND_ROUNDING else ""
+    return (
+        f"{quoted(step.pick.text)} was right for the run's logits, but a fresh pass over the same ids puts "
+        f"{quoted(step.top_valid.text)} on top. Log-probabilities moved by up to {nats(moved)} nats.{hint}"
+    )
+
+
+def check_steering(step: ScoredStep, position: Position) -> Finding | None:
+    """What the model wanted, if the constraint did not let it."""
+    if position.is_valid(step.free_top.id):
+        return None
+    detail = f"The model wanted {quoted(step.free_top.text)} ({percent(step.free_top.probability)})"
+    if step.valid_mass < _LITTLE_MASS:
+        detail += _near_miss(position, position.data(step.free_top.id))
+        detail += f"; valid tokens held {percent(step.valid_mass)}"
+    return Cause.STEERED, f"{detail}."
+
+
+def _near_miss(position: Position, wanted: bytes) -> str:
+    """The small change, if there is one, that keeps `wanted` out."""
+    bare = wanted.lstrip()
+    spaced = wanted[: len(wanted) - len(bare)]
+    space = "a leading space" if spaced == b" " else "leading whitespace"
+    case = "a capital" if bare[:1].isupper() else "lower case"
+    recased = bare[:1].swapcase() + bare[1:]
+    for respelled, cause in (
+        (bare, space),
+        (b" " + wanted, "no leading space"),
+        (spaced + recased, case),
+        (recased, f"{space} and {case}"),
+        (b" " + recased, f"no leading space and {case}"),
+    ):
+        if bare and position.admits(respelled):
+            return f", which is invalid only for having {cause}"
+    return ""

@@ -1,0 +1,227 @@
+"""Follows one run of the decode loop, and rescores each of its steps."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from constrain import decoding
+from constrain.grammar.nodes import Node
+from constrain.matching import Boundary, Matcher
+from constrain.verify.causes import Finding, check_pick, check_steering
+from constrain.verify.prompts import check_prompt, spelled
+from constrain.verify.records import Cause, Flag, Probe, ScoredStep
+from constrain.verify.scorer import Follower, Ids, LogProbs, Scorer, max_logprob_delta, other_cuts
+from constrain.verify.topk import TopKLogProbs
+from constrain.verify.validity import Position, may_end_at
+from constrain.verify.wording import nats, percent, quoted
+
+_WRITTEN = ("closing", "scored")
+"""The kinds of step that no sampler had a part in."""
+
+_RIVALS = 8
+"""How many tokens at a step, and how many options in all, the search for a likelier option tries."""
+
+
+class Scored(NamedTuple):
+    """A step, and what is known of it only until the next one."""
+
+    made: decoding.Step
+    ids: Ids
+    position: Position
+    values: LogProbs
+    step: ScoredStep
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - start
+
+
+class Inspection:
+    """`follow` makes the run; `steps` and `flags` fill up meanwhile."""
+
+    def __init__(
+        self, context: decoding.Context, grammar: Node, settings: decoding.Settings, probes: int
+    ) -> None:
+        self._context, self._backend, self._grammar, self._settings = (
+            context,
+            context.backend,
+            grammar,
+            settings,
+        )
+        self._prompt = spelled(self._backend, context.ids)
+        self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
+        self._rivals: dict[int, list[tuple[float, bytes]]] = {}
+        self.stopwatch = Stopwatch()
+        with self.stopwatch.timing("generation"):
+            self.run = decoding.Run(context, grammar, settings, inspect=True)
+        self.scorer = Scorer(self._backend)
+        self.steps: list[ScoredStep] = []
+        self.flags: list[Flag] = []
+
+    def follow(self, prompt: str, followers: Sequence[Follower] = ()) -> Iterator[Scored]:
+        """`prompt` is the text that the model should have been given."""
+        if detail := check_prompt(self._backend, self._context.ids, prompt):
+            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=0, detail=detail))
+        picks = iter(self.run)
+        while True:
+            with self.stopwatch.timing("generation"):
+                made = next(picks, None)
+                if made and made.kind == "kept" and made.logits is None:
+                    # The run makes this pass next and drops its logits, which `check_myopia` needs.
+                    self._backend.logits(made.feed)
+            if made is None:
+                return
+            ids = made.feed.ids
+            for follower in followers:
+                follower.before_scoring(ids)
+            scored = self._score(made, ids)
+            for follower in followers:
+                follower.after_scoring(scored.values)
+            yield scored
+
+    def flag(self, step: int, finding: Finding | None) -> None:
+        if finding:
+            cause, detail = finding
+            self.flags.append(
+                Flag(cause=cause, kind=cause.kind(exact=self._backend.exact), step=step, detail=detail)
+            )
+
+    def _score(self, made: decoding.Step, ids: Ids) -> Scored:
+        position, values = self._position(made, ids), self.scorer.at(ids)
+        ranking = position.rank(values)
+        step = ScoredStep(
+            pick=position.token(made.token, values),
+            free_top=ranking.free_top,
+            top_valid=ranking.top_valid,
+            margin=ranking.margin,
+            runner_up=ranking.runner_up,
+            valid_mass=ranking.valid_mass,
+            forced=made.kind in ("forced", *_WRITTEN) or ranking.margin is None or position.forced,
+        )
+        sampling = self._settings.sampling
+        greedy = not (made.temperature or sampling.penalises or sampling.logit_bias)
+        finding = None
+        if made.kind not in _WRITTEN:
+            finding = check_pick(made, step, position, values, greedy=greedy, exact=self._backend.exact)
+        if self._probes and not step.forced:
+            with self.stopwatch.timing("probes"):
+                step.noise, noise_finding = self._probe(ids, position, values, step)
+            finding = finding or noise_finding
+        index = len(self.steps)
+        self._check_ids(made, ids, position)
+        self.flag(index, finding)
+        self.flag(index, check_steering(step, position))
+        self._rivals[index] = [
+            (float(values[token]), position.text + position.data(token))
+            for token in position.best(values, position.valid, _RIVALS)
+            if token != made.token
+        ]
+        self.steps.append(step)
+        return Scored(made, ids, position, values, step)
+
+    def _check_ids(self, made: decoding.Step, ids: Ids, position: Position) -> None:
+        """The scorer is given the run's ids, so it would agree with a run that fed the model another text."""
+        # An overflow drops text, and the start of a stop is fed without being part of the text.
+        if made.kind in _WRITTEN or made.overrun_grammar or self._settings.on_overflow != "error":
+            return
+        if not (spelled(self._backend, ids) + made.prefix).endswith(self._prompt + position.text):
+            detail = "The ids that the model read do not spell the prompt and the answer so far."
+            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=len(self.steps), detail=detail))
+
+    def _position(self, made: decoding.Step, ids: Ids) -> Position:
+        if made.kind in _WRITTEN:
+            return self._position_after(ids, made.token)
+        vocabulary = self._backend.vocabulary
+        matchers = [Matcher(vocabulary, self._grammar)]
+        for move in made.moves:
+            if isinstance(move, Boundary):
+                matchers[0].commit(move)
+            elif isinstance(move, bytes):
+                matchers[0].accept_bytes(move)
+            else:
+                matchers[0].accept(move)
+        if made.overrun_grammar:
+            node, text = made.overrun_grammar
+            matchers.append(Matcher(vocabulary, node))
+            matchers[1].accept_bytes(text)
+        may_end = made.may_end if made.overrun_grammar else may_end_at(matchers[0], claimed=made.may_end)
+        return Position(vocabulary, matchers, may_end=may_end, prefix=made.prefix, own=made.own)
+
+    def _position_after(self, ids: Ids, token: int) -> Position:
+        """Where the text of `ids` stands, for a step that does not say."""
+        vocabulary = self._backend.vocabulary
+        prompt, text = self._prompt, spelled(self._backend, ids)
+        matcher = Matcher(vocabulary, self._grammar)
+        if text.startswith(prompt) and matcher.accept_bytes(text[len(prompt) :]):
+            return Position(vocabulary, [matcher], may_end=matcher.can_end)
+        # Either the token heals the prompt, or an overflow dropped text and nothing can be said.
+        heals = prompt.startswith(text) and vocabulary.tokens[token].startswith(prompt[len(text) :])
+        return Position(
+            vocabulary, [matcher], may_end=not heals, prefix=prompt[len(text) :] if heals else b""
+        )
+
+    def _probe(
+        self, ids: Ids, position: Position, values: LogProbs, step: ScoredStep
+    ) -> tuple[Probe, Finding | None]:
+        probed = [probe.at(ids) for probe in self._probes]
+        top_k = TopKLogProbs.of(values)
+        rivals = [
+            top for each in probed if (top := position.rank(each).top_valid).choice != step.top_valid.choice
+        ]
+        noise = Probe(
+            shift=max(max_logprob_delta(values, each) for each in probed),
+            kl=max(map(top_k.divergence, probed)),
+            flipped=bool(rivals),
+        )
+        if not rivals and not (noise.shift and self._backend.exact):
+            return noise, None
+        effect = (
+            f"puts {quoted(rivals[0].text)} above {quoted(step.top_valid.text)}" if rivals else "is not exact"
+        )
+        detail = f"Cutting the prompt another way {effect}, moving tokens by up to {nats(noise.shift)} nats."
+        return noise, (Cause.NUMERICS, detail)
+
+    def check_myopia(self, span: decoding.SpanResult, steps: range) -> None:
+        """Flag a greedy `select`, made in these `steps`, that missed the likeliest whole option."""
+        label, answer = span.label, span.text.encode()
+        if (
+            not isinstance(label, decoding.Select)
+            or label.options is None
+            or label.method != "greedy"
+            or not steps
+        ):
+            return
+        bounds, so_far = [], 0.0
+        for index in steps:
+            bounds += [(so_far + value, text[span.start :]) for value, text in self._rivals[index]]
+            so_far += self.steps[index].pick.log_prob
+        # An option is no likelier than its first tokens, so most are ruled out without running the model.
+        starts = [text for bound, text in sorted(bounds, reverse=True) if bound > so_far]
+        rivals = [option for option in label.options if answer.startswith(option)]
+        rivals += [option for start in starts for option in label.options if option.startswith(start)]
+        tried = tuple(dict.fromkeys([answer, *rivals]))[: 1 + _RIVALS]
+        if len(tried) == 1:
+            return
+        # An option must not be credited with a longer one's probability.
+        options = list(
+            dict.fromkeys([*tried, *(option for option in label.options if option.startswith(tried))])
+        )
+        scores = list(decoding.score_options(span.before(), options, self._settings).log_probs)
+        best = scores.index(max(scores))
+        if best:
+            likeliest, chosen = (
+                f"{quoted(options[i].decode(errors='replace'))} ({percent(math.exp(scores[i]))})"
+                for i in (best, 0)
+            )
+            first_choice = next((index for index in steps if not self.steps[index].forced), steps[0])
+            self.flag(first_choice, (Cause.MYOPIA, f"As a whole, {likeliest} is likelier than {chosen}."))

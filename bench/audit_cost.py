@@ -1,97 +1,87 @@
-"""Divides the cost of an audit, noise probes aside, by that of the generation which it checks.
+"""Times an audit of few-shot intent cases, loading included, in plain fp32 forward passes over one prompt.
 
-OMP_NUM_THREADS=1 python -m bench.audit_cost
+python -m bench.audit_cost snips-intents.csv
 
-The audit is all that `constrain audit` does for a case, the constrained run included. It is set against two
-generations of the same answer, each on an empty cache:
-
-ours   what `lm + prompt + grammar` does: forced text shares passes, and a decided ending takes none
-plain  the model's own forward on the whole prompt and then on each token, as in `generate`, with no mask
+The file has the columns text and intent. The first two requests of each intent are the examples, and the
+cases are taken from the others. The audit runs as `constrain audit` runs it, and its report stays in --out.
 """
 
 import argparse
+import csv
+import statistics
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
+from rich.console import Console
 
-from constrain import decoding
-from constrain.audit import Case, suite
-from constrain.audit.cases.suites import SUITES
-from constrain.audit.compare.traces import ReferenceTrace
-from constrain.audit.records import AuditSettings
-from constrain.audit.run.examination import as_the_dsl_builds, examine
-from constrain.audit.run.precisions import load
-from constrain.backends.base import Backend
+from constrain.audit import Case, audit
+from constrain.audit.report.terminal import summary
+from constrain.audit.run.runner import PRECISIONS
 
-Cost = NDArray[np.float64]
-"""CPU seconds, passes and tokens."""
-
-
-_SETTINGS = AuditSettings(model="", probes=0, max_tokens=24)
+LABELS = {
+    "AddToPlaylist": "playlist",
+    "BookRestaurant": "restaurant",
+    "GetWeather": "weather",
+    "PlayMusic": "music",
+    "RateBook": "rating",
+    "SearchCreativeWork": "search",
+    "SearchScreeningEvent": "movie",
+}
 
 
-@contextmanager
-def adding_to(total: Cost, backend: Backend) -> Iterator[None]:
-    def reading() -> Cost:
-        return np.array([time.process_time(), backend.counters.passes, backend.counters.tokens])
-
-    backend.clear_cache()
-    before = reading()
-    yield
-    total += reading() - before
-
-
-def generate(backend: Backend, case: Case, settings: AuditSettings) -> str:
-    context = decoding.Context(backend).append(case.prompt or "", special=True)
-    grammar = as_the_dsl_builds(case, case.grammar(), settings.max_tokens)
-    return decoding.generate(context, grammar, decoding.Settings()).text
-
-
-def generate_plainly(backend: Backend, case: Case, answer: str) -> None:
-    stream = backend.stream()
-    stream.feed(decoding.Context(backend).append(case.prompt or "", special=True).ids).best()
-    for token in backend.tokenizer.encode(answer, special=False, at_start=False)[:-1]:
-        stream.feed([token]).best()
+def few_shot_cases(path: Path, limit: int) -> list[Case]:
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = [(row["text"].strip(), LABELS[row["intent"]]) for row in csv.DictReader(file)]
+    firsts = {row for label in LABELS.values() for row in [row for row in rows if row[1] == label][:2]}
+    examples = {text: label for text, label in rows if (text, label) in firsts}
+    head = f"Classify each request by its intent: {', '.join(LABELS.values())}.\n\n"
+    head += "".join(f"Request: {text}\nIntent: {label}\n\n" for text, label in examples.items())
+    options = [f" {label}" for label in LABELS.values()]
+    return [
+        Case(
+            id=f"row-{number}", prompt=f"{head}Request: {text}\nIntent:", select=options, expected=f" {label}"
+        )
+        for number, (text, label) in enumerate(rows, 1)
+        if text not in examples
+    ][:limit]
 
 
-def costs(
-    backend: Backend, cases: Sequence[Case], traces: dict[str, ReferenceTrace]
-) -> tuple[Cost, Cost, Cost]:
-    """The audit's, ours and the plain one's. The first model to meet a case is its reference."""
-    audited, ours, plain = np.zeros((3, 3))
-    for case in cases:
-        reference = traces.get(case.id)
-        trace = None if reference else traces.setdefault(case.id, ReferenceTrace())
-        with adding_to(ours, backend):
-            answer = generate(backend, case, _SETTINGS)
-        with adding_to(audited, backend):
-            run = examine(backend, case, _SETTINGS, reference, trace)
-        with adding_to(plain, backend):
-            generate_plainly(backend, case, answer)
-        if run.answer != answer:
-            raise RuntimeError(f"{case.id}: the audit checked {run.error or run.answer!r}, not {answer!r}")
-    return audited, ours, plain
+def plain_pass(name: str, prompt: str) -> tuple[float, int]:
+    """The median seconds of a stock forward pass in fp32, with the last logits only, and its tokens."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").input_ids
+    seconds = []
+    with torch.inference_mode():
+        for _ in range(4):
+            start = time.perf_counter()
+            model(ids, logits_to_keep=1)
+            seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:]), ids.shape[1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("csv", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--precisions", default="fp16,int8,nf4")
-    parser.add_argument("--cases", type=int, nargs=3, default=[1, 6, 5], help=f"of {', '.join(SUITES)}")
+    parser.add_argument("--precisions", default=PRECISIONS)
+    parser.add_argument("--limit", type=int, default=1000)
+    parser.add_argument("--verify", type=int)
+    parser.add_argument("--probes", type=int, default=1)
+    parser.add_argument("--out", default="out/audit-cost")
     args = parser.parse_args()
-    traces: dict[str, ReferenceTrace] = {}
-    print("precision, suite: the audit over ours and over plain, in CPU time; passes of the three")
-    for precision in args.precisions.split(","):
-        backend = load(AuditSettings(model=args.model), precision)
-        # Tables of the vocabulary are built on first use.
-        costs(backend, [Case(prompt="Pet:", select=[" cat", " dog"])], {})
-        for name, count in filter(all, zip(SUITES, args.cases, strict=True)):
-            audited, ours, plain = costs(backend, suite(name, count), traces)
-            ratios = f"{audited[0] / ours[0]:.2f} {audited[0] / plain[0]:.2f}"
-            print(f"{precision}, {name}: {ratios}; {audited[1]:.0f} {ours[1]:.0f} {plain[1]:.0f}", flush=True)
+    cases = few_shot_cases(args.csv, args.limit)
+    start = time.perf_counter()
+    options = {"out": args.out, "verify": args.verify, "probes": args.probes, "title": args.csv.name}
+    overview = audit(cases, args.model, args.precisions, progress=True, isolate=True, **options)
+    seconds = time.perf_counter() - start
+    Console(width=160).print(summary(overview))
+    print(f"\n{len(cases):,} cases took {seconds:,.0f} s.", flush=True)
+    typical = sorted(cases, key=lambda case: len(case.prompt))[len(cases) // 2]
+    unit, tokens = plain_pass(args.model, typical.prompt)
+    print(f"That is {seconds / unit:,.0f} plain fp32 passes over {tokens} tokens, at {unit:.3f} s each.")
 
 
 if __name__ == "__main__":

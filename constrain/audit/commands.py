@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -10,13 +11,15 @@ from constrain.audit.cases.case import Case
 from constrain.audit.cases.files import read_cases
 from constrain.audit.cases.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
 from constrain.audit.compare.baseline import check_overlap, compare
-from constrain.audit.records import AuditSettings, Overview
+from constrain.audit.records import AuditSettings, CaseResult, Overview
 from constrain.audit.report import terminal
 from constrain.audit.report.files import write_pages
 from constrain.audit.report.jsonfile import SavedReport, make_folder, read_report, report_path
 from constrain.audit.run.cluster import LOCAL
 from constrain.audit.run.replay import replay
-from constrain.audit.run.runner import PRECISIONS, audit
+from constrain.audit.run.runner import PRECISIONS, VERIFY, audit
+from constrain.audit.run.store import read_store
+from constrain.audit.run.sweep import Sweep
 from constrain.errors import UsageError
 from constrain.verify.tables import step_table
 from constrain.verify.wording import printable, quoted
@@ -49,8 +52,11 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REPORT",
         help="list what changed since this report.json, and fail on a regression",
     )
+    add("--verify", type=_verify, metavar="N",
+        help="cases to run again on stock transformers, the closest calls and a random few; with all, every "
+        f"case runs on stock alone (default: {VERIFY})")  # fmt: skip
     add("--probes", type=int, default=_DEFAULTS.probes, metavar="N",
-        help="other chunkings of each prompt, for the noise floor (default: %(default)s)")  # fmt: skip
+        help="other chunkings of a prompt on stock, for the noise floor (default: %(default)s)")  # fmt: skip
     add("--max-tokens", type=_positive, default=_DEFAULTS.max_tokens, metavar="N",
         help="for each answer but a select's (default: %(default)s)")  # fmt: skip
     add(
@@ -70,7 +76,18 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_audit(args: argparse.Namespace) -> int:
-    passed_on = ("out", "baseline", "ray", "workers", "exact", "heal", "revision", "max_tokens", "probes")
+    passed_on = (
+        "out",
+        "baseline",
+        "ray",
+        "workers",
+        "exact",
+        "heal",
+        "revision",
+        "max_tokens",
+        "probes",
+        "verify",
+    )
     options = {name: getattr(args, name) for name in passed_on}
     overview = audit(
         _cases(args), args.model, args.precisions, title=args.suite, progress=True, isolate=True, **options
@@ -87,21 +104,31 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 
 
 def report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("report", metavar="REPORT", help="a report.json, or its folder")
+    parser.add_argument(
+        "report", metavar="REPORT", help="a report.json, or the folder of an audit, finished or not"
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the pages go (default: beside it)")
     parser.add_argument("--baseline", metavar="REPORT", help="compare it with this earlier report")
 
 
 def run_report(args: argparse.Namespace) -> int:
+    with read_store(Path(args.report)) as unfinished:
+        if unfinished:
+            sweep = Sweep(*unfinished)
+            sweep.read_progress()
+            return _render(args, sweep.overview(), sweep.results)
     report = SavedReport(args.report)
-    overview = report.overview
+    return _render(args, report.overview, report.__iter__)
+
+
+def _render(args: argparse.Namespace, overview: Overview, results: Callable[[], Iterable[CaseResult]]) -> int:
     if args.baseline is not None:
         old = SavedReport(args.baseline)
-        check_overlap(old, (result.case for result in report), [each.name for each in overview.precisions])
-        overview.baseline = compare(old, overview, report, args.baseline)
+        check_overlap(old, (result.case for result in results()), [each.name for each in overview.precisions])
+        overview.baseline = compare(old, overview, results(), args.baseline)
     folder = args.out or report_path(args.report).parent
     make_folder(folder)
-    write_pages(folder, overview, report)
+    write_pages(folder, overview, results())
     return _conclude(overview, folder)
 
 
@@ -151,3 +178,9 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def _verify(text: str) -> int | str:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number or all, not {text!r}")
+    return text if text == "all" else int(text)

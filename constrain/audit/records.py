@@ -3,9 +3,10 @@
 Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields that they do not know.
 """
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    Field,
     NonNegativeInt,
     PositiveInt,
     model_validator,
@@ -45,6 +46,16 @@ class Observation(Record):
     detail: str
 
 
+class StockRun(Record):
+    """A case, run again on stock transformers. Its flags and noise are added to the run's."""
+
+    answer: str
+    shift: Number
+    """How far it puts the two top valid tokens from where the runtime does, until their picks part."""
+
+    seconds: Number
+
+
 class CaseRun(Record):
     """One case at one precision. If `error` is set, nothing else is."""
 
@@ -63,6 +74,7 @@ class CaseRun(Record):
 
     flags: list[Flag] = []
     observed: Observation | None = None
+    stock: StockRun | None = None
     generation_seconds: Number = 0
     """The constrained run and the free run."""
 
@@ -73,6 +85,12 @@ class CaseRun(Record):
     """All else but the noise probes and `observed`."""
 
     probe_seconds: Number = 0
+
+    @property
+    def least_margin(self) -> float | None:
+        """The margin of its closest call."""
+        margins = [step.margin for step in self.steps if step.margin is not None and not step.forced]
+        return min(margins, default=None)
 
     @property
     def causes(self) -> list[Cause]:
@@ -157,6 +175,20 @@ class Observations(Record):
     """The first that differs: its id and its explanation."""
 
 
+class Verified(Record):
+    """The cases that were run again on stock transformers."""
+
+    changed: Rate
+    """Those whose answer there is not the runtime's."""
+
+    shift: Spread
+    noise: Number
+    """The largest shift that stock showed, from the runtime or from itself under other chunkings."""
+
+    within_noise: Rate
+    """Of all cases, those with a margin of at most twice that, which stock might answer otherwise."""
+
+
 class Figures(Record):
     """What one precision did over all cases."""
 
@@ -179,6 +211,10 @@ class Figures(Record):
     noise: NoiseFloor | None
     against: Against | None
     observed: Observations | None = None
+    verified: Verified | None = None
+    fault_causes: dict[Cause, Count] | None = None
+    """Cases with a fault of each cause. The first reports do not have it."""
+
     generation_seconds: Number
     constrained_seconds: Number = 0
     audit_seconds: Number
@@ -200,6 +236,10 @@ class Loaded(Record):
     device: str
     memory_bytes: Count
     exact: bool
+    batched: bool = False
+    """Whether its cases ran in batches on the runtime, and only the verified ones on stock."""
+
+    notes: list[str] = []
     environment: Environment | None = None
     """That of a worker on another machine, if it is not the report's."""
 
@@ -222,6 +262,8 @@ class AuditSettings(Record):
     heal: bool = True
     max_tokens: PositiveInt = 256
     probes: NonNegativeInt = 1
+    verify: Annotated[int, Field(ge=0, strict=True)] | Literal["all"] = "all"
+    """How many cases run again on stock. With "all", as in the first reports, only stock runs."""
 
 
 class Change(Record):

@@ -6,48 +6,65 @@ from constrain import decoding
 from constrain.decoding.loop.masks import unpack
 from constrain.decoding.records import Mask
 from constrain.verify.records import Cause, ScoredStep
-from constrain.verify.scorer import LogProbs, log_probs, max_logprob_delta
+from constrain.verify.scorer import LogProbs, max_logprob_delta
 from constrain.verify.validity import Position
 from constrain.verify.wording import counted, nats, percent, quoted
 
 Finding = tuple[Cause, str]
 
 _LITTLE_MASS = 0.5
-_BEYOND_ROUNDING = 2.0
+BEYOND_ROUNDING = 2.0
 """A shift of more nats than this is too large to put down to rounding."""
 
 
+_SAMPLE = 128
+"""How many unlikely tokens that a mask allows, and how many that it hides, are checked at each step."""
+
+
 def check_pick(
-    made: decoding.Step, step: ScoredStep, position: Position, scored: LogProbs, *, greedy: bool, exact: bool
+    made: decoding.Step,
+    step: ScoredStep,
+    position: Position,
+    scored: LogProbs,
+    run: LogProbs | None,
+    *,
+    greedy: bool,
+    exact: bool,
 ) -> Finding | None:
-    """What went wrong between the model and the pick, if anything did."""
+    """What went wrong between the model and the pick. `run` is `scored` itself if no bit of them differs."""
     if not position.is_valid(made.token):
         return Cause.MASK, f"The pick {quoted(step.pick.text)} is not valid here."
-    run = None if made.logits is None else log_probs(made.logits)
-    own = position.rank(scored if run is None else run)
-    if made.mask is not None and (finding := _check_mask(made.mask, position, scored)):
+    own = step if run is None or run is scored else position.rank(run)
+    if made.mask is not None and (finding := _check_mask(made.mask, position, scored, made.feed.key)):
         return finding
     # Forced text owes the model nothing, unless its free top token is valid.
     bound = made.kind != "forced" or position.is_valid(own.free_top.id)
-    if greedy:
-        if bound and own.top_valid.choice != step.pick.choice:
-            return _wrong_pick(step, own.top_valid.text, was_forced=made.kind == "forced" or run is None)
-        bound = bound or position.is_valid(step.free_top.id)
-        if bound and run is not None and step.top_valid.choice != step.pick.choice:
-            return Cause.NUMERICS, _other_logits(step, max_logprob_delta(scored, run))
+    if greedy and bound and own.top_valid.choice != step.pick.choice:
+        return _wrong_pick(step, own.top_valid.text, was_forced=made.kind == "forced" or run is None)
+    if run is None or run is scored:
+        return None
     if (
-        run is not None
-        and (moved := max(max_logprob_delta(scored, run), max_logprob_delta(run, scored))) > _BEYOND_ROUNDING
+        greedy
+        and (bound or position.is_valid(step.free_top.id))
+        and step.top_valid.choice != step.pick.choice
     ):
+        return Cause.NUMERICS, _other_logits(step, max_logprob_delta(scored, run))
+    if (moved := max(max_logprob_delta(scored, run), max_logprob_delta(run, scored))) > BEYOND_ROUNDING:
         detail = f"The run's logits lie {nats(moved)} nats from a fresh pass's: suspect a stale cache."
         return Cause.NUMERICS, detail
-    if exact and run is not None and not np.array_equal(run, scored):
+    if exact:
         return Cause.NUMERICS, f"The model is exact, yet the scorer's logits differ by {nats(moved)} nats."
     return None
 
 
-def _check_mask(mask: Mask, position: Position, scored: LogProbs) -> Finding | None:
+def _check_mask(mask: Mask, position: Position, scored: LogProbs, seed: bytes) -> Finding | None:
     allowed = unpack(mask, len(scored))
+    # The search for the top valid token stopped at the likely ones.
+    chance = np.random.default_rng(int.from_bytes(seed))
+    for side in (allowed, ~allowed):
+        tokens = np.flatnonzero(side & ~position.decided)
+        for token in chance.choice(tokens, min(_SAMPLE, len(tokens)), replace=False).tolist():
+            position.is_valid(token)
     wrong = position.decided & (allowed != position.valid)
     if not wrong.any():
         return None
@@ -68,7 +85,7 @@ def _wrong_pick(step: ScoredStep, wanted: str, *, was_forced: bool) -> Finding:
 
 
 def _other_logits(step: ScoredStep, moved: float) -> str:
-    hint = " That is too far for rounding: suspect a stale cache." if moved > _BEYOND_ROUNDING else ""
+    hint = " That is too far for rounding: suspect a stale cache." if moved > BEYOND_ROUNDING else ""
     return (
         f"{quoted(step.pick.text)} was right for the run's logits, but a fresh pass over the same ids puts "
         f"{quoted(step.top_valid.text)} on top. Log-probabilities moved by up to {nats(moved)} nats.{hint}"

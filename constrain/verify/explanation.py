@@ -2,13 +2,14 @@
 
 import html
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 
 from constrain import decoding
 from constrain.grammar.nodes import Capture, Node
 from constrain.verify import tables
+from constrain.verify.batching import Stopwatch, run_check
 from constrain.verify.inspection import Inspection
 from constrain.verify.records import Cause, Flag, ScoredStep, causes_of
 from constrain.verify.wording import nats, quoted
@@ -58,8 +59,13 @@ def explain(
     context: decoding.Context, grammar: Node, settings: decoding.Settings, *, name: str, text: str
 ) -> Explanation:
     """Repeat the run of `grammar`, and audit the steps that made `text`, the capture called `name`."""
-    inspection = Inspection(context, grammar, settings, _PROBES)
-    places = [(len(scored.position.text), scored.made) for scored in inspection.follow(context.text)]
+    inspection = Inspection(context, grammar, settings, Stopwatch(), probes=_PROBES)
+    places: list[tuple[int, decoding.Step]] = []
+    following = inspection.follow(
+        context.text,
+        lambda scored: places.append((len(scored.position.text), replace(scored.made, logits=None))),
+    )
+    run_check(following, context.backend)
     result = inspection.run.result
     named = [span for span in result.spans if isinstance(span.label, Capture) and span.label.name == name]
     span = next((each for each in named if each.text == text), None)
@@ -72,7 +78,7 @@ def explain(
     steps = range(inside[0], inside[-1] + 1) if inside else range(0)
     for each in result.spans:
         if (each.start, each.end) == (start, end):
-            inspection.check_myopia(each, steps)
+            run_check(inspection.check_myopia(each, steps), context.backend)
     if named and span is None:
         detail = f"The same program now gives {quoted(named[-1].text)}: suspect a stale cache."
         inspection.flag(steps.start, (Cause.NUMERICS, detail))

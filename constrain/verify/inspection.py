@@ -1,19 +1,33 @@
 """Follows one run of the decode loop, and rescores each of its steps."""
 
 import math
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from constrain import decoding
+from constrain.backends.base import Logits
+from constrain.decoding.loop.scoring import OptionTree
+from constrain.decoding.records import Request
+from constrain.decoding.scheduler import Job
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary, Matcher
-from constrain.verify.causes import Finding, check_pick, check_steering
+from constrain.verify.batching import Check, Stopwatch
+from constrain.verify.causes import BEYOND_ROUNDING, Finding, check_pick, check_steering
 from constrain.verify.prompts import check_prompt, spelled
 from constrain.verify.records import Cause, Flag, Probe, ScoredStep
-from constrain.verify.scorer import Follower, Ids, LogProbs, Scorer, max_logprob_delta, other_cuts
+from constrain.verify.scorer import (
+    BatchedScorer,
+    Follower,
+    Ids,
+    LogProbs,
+    Scorer,
+    log_probs,
+    max_logprob_delta,
+    other_cuts,
+)
 from constrain.verify.topk import TopKLogProbs
 from constrain.verify.validity import Position, may_end_at
 from constrain.verify.wording import nats, percent, quoted
@@ -23,6 +37,10 @@ _WRITTEN = ("closing", "scored")
 
 _RIVALS = 8
 """How many tokens at a step, and how many options in all, the search for a likelier option tries."""
+
+
+_WINDOW = 8
+"""How many steps a batched run makes before its scorer catches up. Their logits are held meanwhile."""
 
 
 class Scored(NamedTuple):
@@ -35,59 +53,96 @@ class Scored(NamedTuple):
     step: ScoredStep
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[name] += time.perf_counter() - start
-
-
 class Inspection:
     """`follow` makes the run; `steps` and `flags` fill up meanwhile."""
 
     def __init__(
-        self, context: decoding.Context, grammar: Node, settings: decoding.Settings, probes: int
+        self,
+        context: decoding.Context,
+        grammar: Node,
+        settings: decoding.Settings,
+        stopwatch: Stopwatch,
+        *,
+        probes: int = 0,
+        batched: bool = False,
     ) -> None:
-        self._context, self._backend, self._grammar, self._settings = (
-            context,
-            context.backend,
-            grammar,
-            settings,
-        )
+        self._context, self._backend = context, context.backend
+        self._grammar, self._settings, self._stopwatch = grammar, settings, stopwatch
         self._prompt = spelled(self._backend, context.ids)
         self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
         self._rivals: dict[int, list[tuple[float, bytes]]] = {}
-        self.stopwatch = Stopwatch()
-        with self.stopwatch.timing("generation"):
+        with stopwatch.timing("generation"):
             self.run = decoding.Run(context, grammar, settings, inspect=True)
-        self.scorer = Scorer(self._backend)
+        self.scorer = BatchedScorer(stopwatch) if batched else Scorer(self._backend)
+        self._window = _WINDOW if batched else 1
+        # Each request of a stock run, with the step that it was for and a checksum of its answer.
+        self._requests: list[tuple[int, Request, int]] = []
+        self._bits_differ = False
         self.steps: list[ScoredStep] = []
         self.flags: list[Flag] = []
 
-    def follow(self, prompt: str, followers: Sequence[Follower] = ()) -> Iterator[Scored]:
+    def follow(
+        self, prompt: str, on_step: Callable[[Scored], None], followers: Sequence[Follower] = ()
+    ) -> Check[None]:
         """`prompt` is the text that the model should have been given."""
         if detail := check_prompt(self._backend, self._context.ids, prompt):
-            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=0, detail=detail))
-        picks = iter(self.run)
-        while True:
-            with self.stopwatch.timing("generation"):
-                made = next(picks, None)
-                if made and made.kind == "kept" and made.logits is None:
+            self.fault(0, (Cause.BOUNDARY, detail))
+        job, going = self.run.job(), True
+        while going:
+            with self._stopwatch.timing("generation"):
+                window = yield from self._stopwatch.wait_for(self._next_steps(job))
+            going = len(window) == self._window
+            if window:
+                yield from self.scorer.prepare([made.feed.ids for made in window])
+            while window:
+                made = window.pop(0)
+                ids = made.feed.ids
+                for follower in followers:
+                    follower.before_scoring(ids)
+                scored = self._score(made, ids)
+                on_step(scored)
+                for follower in followers:
+                    follower.after_scoring(scored.values)
+        if self._bits_differ and self._requests:
+            self._replay()
+
+    def _next_steps(self, job: Job[None]) -> Job[list[decoding.Step]]:
+        steps: list[decoding.Step] = []
+        answer: Iterable[Logits] | None = None
+        while len(steps) < self._window:
+            try:
+                event, answer = job.send(answer), None
+            except StopIteration:
+                break
+            if isinstance(event, decoding.Step):
+                steps.append(event)
+                if event.kind == "kept" and event.logits is None and not self._backend.exact:
                     # The run makes this pass next and drops its logits, which `check_myopia` needs.
-                    self._backend.logits(made.feed)
-            if made is None:
+                    yield Request(event.feed)
+                continue
+            answer = yield event
+            if isinstance(event, Request) and not event.paths and not self._backend.exact:
+                answer = list(answer or ())
+                self._requests.append((len(self.steps), event, _checksum(answer)))
+        return steps
+
+    def _replay(self) -> None:
+        """Other chunks may round otherwise, but the run's own requests on an empty cache must not."""
+        cold = self._backend.replica() if hasattr(self._backend, "replica") else self._backend
+        cold.clear_cache()
+        for step, request, checksum in self._requests:
+            if _checksum(request.ask(cold)) != checksum:
+                detail = "The run's own passes give other logits on an empty cache, so its cache was stale."
+                self.fault(min(step, len(self.steps) - 1), (Cause.NUMERICS, detail))
                 return
-            ids = made.feed.ids
-            for follower in followers:
-                follower.before_scoring(ids)
-            scored = self._score(made, ids)
-            for follower in followers:
-                follower.after_scoring(scored.values)
-            yield scored
+
+    def fault(self, step: int, finding: Finding) -> None:
+        """Flag a finding that is a fault whatever its cause. It replaces a warning of the same cause."""
+        cause, detail = finding
+        self.flags[:] = [
+            flag for flag in self.flags if (flag.step, flag.cause, flag.kind) != (step, cause, "warning")
+        ]
+        self.flags.append(Flag(cause=cause, kind="fault", step=step, detail=detail))
 
     def flag(self, step: int, finding: Finding | None) -> None:
         if finding:
@@ -97,7 +152,12 @@ class Inspection:
             )
 
     def _score(self, made: decoding.Step, ids: Ids) -> Scored:
-        position, values = self._position(made, ids), self.scorer.at(ids)
+        position, logits = self._position(made, ids), self.scorer.logits(ids)
+        values, run = log_probs(logits), None
+        if made.logits is not None:
+            is_same = np.array_equal(made.logits.numpy(), logits.numpy())
+            run = values if is_same else log_probs(made.logits)
+            self._bits_differ |= not is_same
         ranking = position.rank(values)
         step = ScoredStep(
             pick=position.token(made.token, values),
@@ -112,14 +172,16 @@ class Inspection:
         greedy = not (made.temperature or sampling.penalises or sampling.logit_bias)
         finding = None
         if made.kind not in _WRITTEN:
-            finding = check_pick(made, step, position, values, greedy=greedy, exact=self._backend.exact)
+            finding = check_pick(made, step, position, values, run, greedy=greedy, exact=self._backend.exact)
         if self._probes and not step.forced:
-            with self.stopwatch.timing("probes"):
+            with self._stopwatch.timing("probes"):
                 step.noise, noise_finding = self._probe(ids, position, values, step)
             finding = finding or noise_finding
         index = len(self.steps)
         self._check_ids(made, ids, position)
         self.flag(index, finding)
+        if finding and run is not None and (stale := self._stale(made, values, run)):
+            self.fault(index, stale)
         self.flag(index, check_steering(step, position))
         self._rivals[index] = [
             (float(values[token]), position.text + position.data(token))
@@ -129,6 +191,18 @@ class Inspection:
         self.steps.append(step)
         return Scored(made, ids, position, values, step)
 
+    def _stale(self, made: decoding.Step, values: LogProbs, run: LogProbs) -> Finding | None:
+        """A stock run that is far from a scorer which made the very same passes cannot plead rounding."""
+        if self._backend.exact or made.ahead or not isinstance(self.scorer, Scorer):
+            return None
+        moved = max(max_logprob_delta(values, run), max_logprob_delta(run, values))
+        if moved > BEYOND_ROUNDING and self.scorer.made_the_passes_of(made.feed):
+            return (
+                Cause.NUMERICS,
+                f"The same passes, made afresh, differ by {nats(moved)} nats: a stale cache.",
+            )
+        return None
+
     def _check_ids(self, made: decoding.Step, ids: Ids, position: Position) -> None:
         """The scorer is given the run's ids, so it would agree with a run that fed the model another text."""
         # An overflow drops text, and the start of a stop is fed without being part of the text.
@@ -136,7 +210,7 @@ class Inspection:
             return
         if not (spelled(self._backend, ids) + made.prefix).endswith(self._prompt + position.text):
             detail = "The ids that the model read do not spell the prompt and the answer so far."
-            self.flags.append(Flag(cause=Cause.BOUNDARY, kind="fault", step=len(self.steps), detail=detail))
+            self.fault(len(self.steps), (Cause.BOUNDARY, detail))
 
     def _position(self, made: decoding.Step, ids: Ids) -> Position:
         if made.kind in _WRITTEN:
@@ -191,7 +265,7 @@ class Inspection:
         detail = f"Cutting the prompt another way {effect}, moving tokens by up to {nats(noise.shift)} nats."
         return noise, (Cause.NUMERICS, detail)
 
-    def check_myopia(self, span: decoding.SpanResult, steps: range) -> None:
+    def check_myopia(self, span: decoding.SpanResult, steps: range) -> Check[None]:
         """Flag a greedy `select`, made in these `steps`, that missed the likeliest whole option."""
         label, answer = span.label, span.text.encode()
         if (
@@ -216,7 +290,9 @@ class Inspection:
         options = list(
             dict.fromkeys([*tried, *(option for option in label.options if option.startswith(tried))])
         )
-        scores = list(decoding.score_options(span.before(), options, self._settings).log_probs)
+        before = span.before()
+        tree = OptionTree(before, before.state, options, self._settings)
+        scores = list(tree.scores((yield from self._stopwatch.wait_for(tree.ask()))).log_probs)
         best = scores.index(max(scores))
         if best:
             likeliest, chosen = (
@@ -225,3 +301,7 @@ class Inspection:
             )
             first_choice = next((index for index in steps if not self.steps[index].forced), steps[0])
             self.flag(first_choice, (Cause.MYOPIA, f"As a whole, {likeliest} is likelier than {chosen}."))
+
+
+def _checksum(rows: Iterable[Logits]) -> int:
+    return zlib.crc32(b"".join(row.numpy().tobytes() for row in rows))

@@ -26,6 +26,21 @@ def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
     return f"The ids that the model read do not spell the prompt: {where}."
 
 
+def check_split(backend: Backend, ids: Ids, text: str) -> str | None:
+    """What is wrong, if a prompt's `ids` are not the tokenizer's own split of its whole `text`."""
+    if (tokenizer := getattr(backend, "hf_tokenizer", None)) is not None:
+        own = tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    else:
+        own = tuple(backend.tokenizer.encode(text, special=True, at_start=True))
+    start, special = backend.tokenizer.start_ids, backend.vocabulary.special_ids
+    ids = ids[len(start) :] if ids[: len(start)] == start else ids
+    own = own[len(start) :] if own[: len(start)] == start else own
+    # In a message, the spelling of a special token is text, which the tokenizer cannot be told.
+    if ids == own or sum(token in special for token in own) > sum(token in special for token in ids):
+        return None
+    return f"The prompt was fed as {len(ids):,} tokens that are not the tokenizer's own {len(own):,}."
+
+
 def _left_over(wanted: bytes, read: bytes) -> int:
     """How many bytes of `wanted` lie after the start that it shares with `read`."""
     shared = takewhile(bool, map(operator.eq, wanted, read))

@@ -1,7 +1,7 @@
 """The exact-prefix scorer: the model's log-probabilities after given ids, from passes of its own.
 
-It shares no cache with the run that it checks, and no later token is ever in a pass with an earlier one,
-since under int8 they leak backwards.
+It shares no cache with the run that it checks. On a stock model no later token is ever in a pass with an
+earlier one, since under int8 they leak backwards.
 """
 
 import random
@@ -12,8 +12,11 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain.backends.base import Backend, Logits
+from constrain.backends.base import Backend, Feed, Logits
 from constrain.backends.common import check_finite
+from constrain.decoding.records import Request
+from constrain.decoding.scheduler import Job
+from constrain.verify.batching import Check, Stopwatch
 
 LogProbs: TypeAlias = NDArray[np.float64]
 Ids: TypeAlias = tuple[int, ...]
@@ -25,11 +28,12 @@ IMPOSSIBLE = -1e9
 
 
 def log_probs(logits: Logits) -> LogProbs:
-    values = logits.numpy().astype(np.float64)
-    check_finite(top := float(values.max()))
-    values -= top
-    values -= np.log(np.exp(values).sum())
-    return np.maximum(values, IMPOSSIBLE)
+    raw = logits.numpy()
+    check_finite(top := float(raw.max()))
+    # Exponentials in float32 take a third of the time, and their sum is still right to about 1e-7.
+    total = float(np.exp(raw - np.float32(top)).sum(dtype=np.float64))
+    values: LogProbs = np.subtract(raw, top + np.log(total), dtype=np.float64)
+    return np.maximum(values, IMPOSSIBLE, out=values)
 
 
 def top_indexes(values: LogProbs, count: int) -> NDArray[np.intp]:
@@ -65,12 +69,15 @@ class Scorer:
 
     def at(self, ids: Ids) -> LogProbs:
         """The log-probabilities after `ids`. The ids of the first call are the prompt."""
+        return log_probs(self.logits(ids))
+
+    def logits(self, ids: Ids) -> Logits:
         if not self._ids or ids[: len(self._ids)] != self._ids:
             self._start(self._prompt if self._prompt and ids[: len(self._prompt)] == self._prompt else ids)
         for token in ids[len(self._ids) :]:
             self._logits = self._stream.feed([token])
         self._ids = ids
-        return log_probs(self._logits)
+        return self._logits
 
     def _start(self, prompt: Ids) -> None:
         self._stream, start = self._backend.stream(), 0
@@ -78,6 +85,13 @@ class Scorer:
             if end > start:
                 self._logits, start = self._stream.feed(prompt[start:end]), end
         self._prompt = self._ids = prompt
+
+    def prepare(self, wanted: Sequence[Ids]) -> Check[None]:
+        """A stream evaluates ids only when they are asked for."""
+        yield from ()
+
+    def made_the_passes_of(self, feed: Feed) -> bool:
+        return not feed.is_shifted and feed.cuts == tuple(range(len(self._prompt), len(self._ids) + 1))
 
     def fork(self) -> "Scorer":
         """A scorer that goes its own way from here."""
@@ -87,10 +101,46 @@ class Scorer:
         return other
 
 
+class BatchedScorer:
+    """For an exact model. It takes several steps in one request, which a replica of the model answers.
+
+    Its chunks and its batch mates thus differ from the run's, which must not change a bit.
+    """
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self._ready: dict[Ids, Logits] = {}
+
+    def prepare(self, wanted: Sequence[Ids]) -> Check[None]:
+        """Evaluate the ids that `logits` is about to be asked for."""
+        self._ready = {}
+        self._ready = yield from self._stopwatch.wait_for(_evaluate(wanted), for_scorer=True)
+
+    def logits(self, ids: Ids) -> Logits:
+        return self._ready[ids]
+
+    def fork(self) -> "BatchedScorer":
+        return BatchedScorer(self._stopwatch)
+
+
+def _evaluate(wanted: Sequence[Ids]) -> Job[dict[Ids, Logits]]:
+    """One request for each chain of ids that grow by one token."""
+    found: dict[Ids, Logits] = {}
+    left = dict.fromkeys(sorted(wanted, key=len))
+    while left:
+        chain = [left.popitem()[0]]
+        while chain[-1][:-1] in left:
+            chain.append(chain[-1][:-1])
+            del left[chain[-1]]
+        rows = yield Request(Feed(chain[0]), len(chain))
+        found.update(zip(reversed(chain), rows or (), strict=True))
+    return found
+
+
 class Follower:
     """Serves a walk from the passes made for a run while it keeps to that run's ids, and then from a fork."""
 
-    def __init__(self, scorer: Scorer, walk: Walk) -> None:
+    def __init__(self, scorer: Scorer | BatchedScorer, walk: Walk) -> None:
         self._scorer, self._walk = scorer, walk
         self._wanted = next(walk, None)
         self._parted = False
@@ -103,10 +153,11 @@ class Follower:
         if not self._parted:
             self._send(values)
 
-    def finish(self) -> None:
+    def finish(self) -> Check[None]:
         self._part()
         while self._wanted is not None:
-            self._send(self._scorer.at(self._wanted))
+            yield from self._scorer.prepare([self._wanted])
+            self._send(log_probs(self._scorer.logits(self._wanted)))
 
     def _part(self) -> None:
         if not self._parted and self._wanted is not None:

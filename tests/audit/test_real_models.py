@@ -16,7 +16,7 @@ from tests.tiny_models import tiny_backend, tiny_folder, tiny_model, tiny_tokeni
 def test_every_kind_of_precision_is_audited_with_no_fault(tmp_path):
     names = "fp32,fp16,int8,int8:threshold=0,nf4,fp4,int8+exact"
     cases = [*suite("recall", 1, entries=3), *suite("extraction", 1)]
-    overview = audit(cases, tiny_folder(), names, out=tmp_path, max_tokens=40)
+    overview = audit(cases, tiny_folder(), names, out=tmp_path, max_tokens=40, verify="all")
     assert overview.passed, overview
     figures = {each.name: each.figures for each in overview.precisions}
     assert [each.model.precision for each in overview.precisions] == [

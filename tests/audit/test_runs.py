@@ -25,10 +25,7 @@ from tests.verify.test_causes import plant_mask
 CASES = suite("classification", 12)
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    """They take longer than all the rest, and have their own tests."""
-    monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def leaning(cat, dog, **options):

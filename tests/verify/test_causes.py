@@ -99,13 +99,13 @@ def test_a_sampler_that_takes_the_runner_up(monkeypatch):
     assert '" cat" was the top valid token' in result.flags[0].detail
 
 
-@pytest.mark.parametrize(("exact", "kind"), [(False, "warning"), (True, "fault")])
-def test_a_stale_cache(exact, kind):
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_stale_cache(exact):
     backend = scripted({"Pet:": PETS, "Bird:": {" emu": 0.9, " cat": 0.01}}, kind=StaleCache, exact=exact)
     assert run(backend).flags == []
     result = run(backend, Case(prompt="Bird:", select=list(PETS)))
     assert result.answer == " cat"
-    assert found(result) == [("numerics", kind)]
+    assert found(result) == [("numerics", "fault")]
     assert "stale cache" in result.flags[0].detail
 
 
@@ -270,7 +270,7 @@ def test_a_stale_cache_that_leaves_the_pick_alone():
     backend = scripted({"Pet:": PETS, "Cat:": {" cat": 0.99, " dog": 1e-6}}, kind=StaleCache)
     run(backend)
     result = run(backend, Case(prompt="Cat:", select=list(PETS)))
-    assert (result.answer, found(result)) == (" cat", [("numerics", "warning")])
+    assert (result.answer, found(result)) == (" cat", [("numerics", "fault")])
 
 
 def test_a_free_answer_that_is_a_longer_option_is_wrong():

@@ -1,14 +1,12 @@
 """The scorer's parts against plain, slow computations."""
 
 import math
-import re
 
 import numpy as np
 import pytest
 
-from bench.audit_cost import costs
 from constrain import decoding
-from constrain.audit import Case, suite
+from constrain.audit import Case, audit, read_report, suite
 from constrain.audit.compare.statistics import difference, rate
 from constrain.audit.compare.traces import TopKLogProbs
 from constrain.backends.mock import MockBackend
@@ -81,35 +79,15 @@ def test_the_paired_interval_covers_the_truth():
     assert 0.93 < np.mean([each.low <= -0.06 <= each.high for each in intervals]) < 0.99
 
 
-def _answering(cases, wrong=()):
-    """A model with tokens of a real one's length that writes each case's answer, or another for `wrong`."""
-    texts = []
-    for case in cases:
-        other = case.select[0] if case.select else case.expected.translate(str.maketrans("1234", "4321"))
-        texts.append(f"<s>{case.prompt}{other if case in wrong else case.expected}\n")
-    words = {word for text in texts for word in re.findall(r" ?[A-Za-z]+| ?[^\w\s]+", text[3:])}
-    return MockBackend(texts, tokens=sorted(words))
-
-
-@pytest.mark.parametrize(
-    ("name", "passes"),
-    [
-        ("recall", [(36, 9, 18), (36, 9, 18)]),
-        ("classification", [(27, 9, 9), (26, 9, 9)]),
-        ("extraction", [(159, 61, 92), (176, 61, 92)]),
-    ],
-)
-def test_an_audit_costs_at_most_three_times_the_generation_that_it_checks(name, passes):
-    """`passes`: the audit's, the engine's and plain `generate`'s, for a reference and for a model that
-    parts from it. Where the answer takes the one pass of the prompt, the tokens tell the cost."""
-    cases, traces = suite(name, 9, entries=3 if name == "recall" else None), {}
-    found = []
-    for backend in (_answering(cases), _answering(cases, wrong=cases[::4])):
-        audited, ours, plain = costs(backend, cases, traces)
-        assert audited[1] <= 3 * plain[1]
-        assert audited[2] <= 2.2 * min(ours[2], plain[2])
-        found.append((audited[1], ours[1], plain[1]))
-    assert found == passes
+def test_a_batched_audit_evaluates_each_token_twice_and_a_shared_prompt_once(tmp_path):
+    cases, backend = suite("intents", 60), MockBackend(exact=True)
+    audit(cases, lambda name: backend, "p", out=tmp_path, verify=0)
+    runs = [result.runs["p"] for result in read_report(tmp_path).results]
+    prompts = [decoding.Context(backend).append(case.prompt).ids for case in cases]
+    distinct = len({ids[:end] for ids in prompts for end in range(1, len(ids) + 1)})
+    steps = sum(len(run.steps) for run in runs)
+    assert 2 * distinct <= backend.counters.tokens <= 2 * distinct + 4 * steps
+    assert backend.counters.passes < len(cases)
 
 
 def test_a_free_run_that_keeps_to_the_constrained_one_takes_no_pass():

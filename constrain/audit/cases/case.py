@@ -16,6 +16,7 @@ from constrain.grammar.nodes import Node, Options
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher, text_matcher
 from constrain.schema import compile_schema
+from constrain.verify.validators import lark_problem, regex_problem, schema_problem
 
 CONSTRAINTS = ("select", "regex", "schema", "lark")
 
@@ -143,6 +144,15 @@ class Case(BaseModel):
         text, expected = text.lstrip(), self.expected.strip()
         runs_on = expected[-1:].isalnum() and text[len(expected) :][:1].isalnum()
         return text.startswith(expected) and not runs_on
+
+
+def validate(case: Case, answer: str) -> str | None:
+    """What a validator that is not ours finds wrong with `answer`."""
+    if case.select is not None:
+        return None if answer in case.select else "it is not one of the options"
+    if case.regex is not None:
+        return regex_problem(case.regex, answer)
+    return schema_problem(case.json_schema, answer) if case.lark is None else lark_problem(case.lark, answer)
 
 
 def undecided(case: Case) -> Callable[[bytes], bool]:

@@ -11,7 +11,7 @@ from constrain.audit.cases.case import Case
 from constrain.decoding import check_count
 from constrain.errors import UsageError
 
-SUITES = ("recall", "classification", "extraction")
+SUITES = ("recall", "classification", "extraction", "intents")
 DEFAULT_COUNT = 100
 DEFAULT_ENTRIES = 50
 
@@ -69,6 +69,45 @@ _ORDER = 'start: COUNT " " GOODS\nCOUNT: /[1-9][0-9]?/\nGOODS: ' + " | ".join(
     f'"{goods}"' for goods in _GOODS
 )
 
+# Each intent has requests, whose blanks are filled from `_BLANKS`. Some borrow the words of another intent.
+_INTENTS = {
+    "weather": (
+        "will it rain in {city} {when}", "how cold is it in {city}", "do I need a coat {when}",
+        "is it sunny enough for {dish} outside {when}", "will snow delay the trains to {city}",
+    ),
+    "music": (
+        "play some {genre}", "put on a {genre} song by {name}", "I want to hear {genre} from {city}",
+        "find a {genre} album for {when}", "turn up the {genre} while I cook {dish}",
+    ),
+    "travel": (
+        "book a flight to {city} {when}", "find me a hotel in {city}", "when is the next train to {city}",
+        "get {name} a ticket to {city}", "how do I get to the {genre} festival in {city}",
+    ),
+    "food": (
+        "order {dish} for {when}", "how do I cook {dish}", "find a place that serves {dish} in {city}",
+        "book a table for {name} and me {when}", "what goes well with {dish} on a cold day",
+    ),
+    "alarm": (
+        "wake me up at {hour} {when}", "set an alarm for {hour}", "cancel my {hour} alarm",
+        "ring at {hour} so I catch the bus to {city}", "wake {name} with {genre} at {hour}",
+    ),
+}  # fmt: skip
+_BLANKS = {
+    "city": _CITIES,
+    "name": _NAMES,
+    "when": ("today", "tomorrow", "tonight", "on Friday", "this weekend", "next week"),
+    "dish": ("pizza", "noodles", "soup", "tacos", "pancakes", "curry", "dumplings"),
+    "genre": ("jazz", "rock", "reggae", "opera", "techno", "folk", "blues"),
+    "hour": ("six", "seven", "noon", "half past five", "eight", "nine"),
+}
+_EXAMPLES = (
+    ("is a storm coming", "weather"),
+    ("skip this track", "music"),
+    ("I am hungry", "food"),
+    ("rent a car at the airport", "travel"),
+    ("snooze for ten minutes", "alarm"),
+)
+
 
 def suite(name: str, count: int = DEFAULT_COUNT, *, seed: int = 0, entries: int | None = None) -> list[Case]:
     """The first `count` cases of a built-in suite. `entries` is the length of each list in `recall`."""
@@ -76,6 +115,7 @@ def suite(name: str, count: int = DEFAULT_COUNT, *, seed: int = 0, entries: int 
         "recall": partial(_recall, DEFAULT_ENTRIES if entries is None else entries),
         "classification": _classification,
         "extraction": _extraction,
+        "intents": _intent,
     }
     if not isinstance(name, str) or name not in makers:
         raise UsageError(f"no suite is called {shown(name)}; the built-in suites are {', '.join(SUITES)}")
@@ -112,6 +152,19 @@ def _classification(chance: random.Random, case_id: str) -> Case:
         prompt=f"Topics: {', '.join(topics)}.\nNews: {headline}.\nTopic:",
         select=[f" {name}" for name in topics],
         expected=f" {topic}",
+    )
+
+
+def _intent(chance: random.Random, case_id: str) -> Case:
+    intent = chance.choice(list(_INTENTS))
+    words = {blank: chance.choice(fillers) for blank, fillers in _BLANKS.items()}
+    shots = "".join(f"Request: {request}\nIntent: {label}\n\n" for request, label in _EXAMPLES)
+    request = chance.choice(_INTENTS[intent]).format(**words)
+    return Case(
+        id=case_id,
+        prompt=f"Intents: {', '.join(_INTENTS)}.\n\n{shots}Request: {request}\nIntent:",
+        select=[f" {name}" for name in _INTENTS],
+        expected=f" {intent}",
     )
 
 

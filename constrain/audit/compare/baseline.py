@@ -102,8 +102,16 @@ def _unfinished(old: Overview, new: Overview) -> Iterator[Change]:
 
 def _floor(old: Overview, name: str) -> float:
     """How far noise may move one log-probability: by the baseline, or a noisy upgrade would excuse itself."""
-    figures = next((each.figures for each in old.precisions if each.name == name), None)
-    return figures.noise.shift.p99 if figures and figures.noise else 0.0
+    for each in old.precisions:
+        # The runtime has no noise, and the floor of such a report is that of its verified cases.
+        if (
+            each.name == name
+            and each.figures
+            and each.figures.noise
+            and not (each.model and each.model.batched)
+        ):
+            return each.figures.noise.shift.p99
+    return 0.0
 
 
 def _changes(case: Case, precision: str, before: CaseRun, after: CaseRun, floor: float) -> Iterator[Change]:

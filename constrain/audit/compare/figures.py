@@ -17,6 +17,7 @@ from constrain.audit.records import (
     Observations,
     Rate,
     Spread,
+    Verified,
 )
 from constrain.verify.records import Cause
 
@@ -42,6 +43,7 @@ class _Tally:
         self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._first_error: str | None = None
         self._observed = Observations()
+        self._fault_causes: Counter[Cause] = Counter()
 
     def _count(self, name: str, happened: bool | None) -> None:
         if happened is not None:
@@ -67,6 +69,11 @@ class _Tally:
         self._count("free right", run.free_right)
         self._count("agrees", None if run.free_answer is None else run.free_answer == run.answer)
         self._counts.update(run.causes)
+        self._fault_causes.update({flag.cause for flag in run.flags if flag.kind == "fault"})
+        self._keep(least_margin=run.least_margin)
+        if run.stock:
+            self._count("stock differs", run.stock.answer != run.answer)
+            self._keep(stock_shift=run.stock.shift)
         self._count("untimed", bool(run.generation_seconds) and not run.constrained_seconds)
         self._keep(
             generation=run.generation_seconds,
@@ -121,11 +128,23 @@ class _Tally:
             noise=NoiseFloor(shift=shift, kl=kl, flips=self._rate("noise flip")) if shift and kl else None,
             against=self._against() if self._totals["changed"] else None,
             observed=self._observed if self._observed.total else None,
+            verified=self._verified(),
+            fault_causes=dict(sorted(self._fault_causes.items())),
             generation_seconds=sum(self._values["generation"]),
             # A resumed audit may hold runs that were saved without this time.
             constrained_seconds=0 if self._counts["untimed"] else sum(self._values["constrained"]),
             audit_seconds=sum(self._values["audit"]),
             probe_seconds=sum(self._values["probes"]),
+        )
+
+    def _verified(self) -> Verified | None:
+        if (shift := self._spread("stock_shift")) is None:
+            return None
+        noise = max([shift.max, *self._values["shift"]])
+        close = sum(margin <= 2 * noise for margin in self._values["least_margin"])
+        ran = self._totals["error"] - self._counts["error"]
+        return Verified(
+            changed=self._rate("stock differs"), shift=shift, noise=noise, within_noise=rate(close, ran)
         )
 
     def _against(self) -> Against:

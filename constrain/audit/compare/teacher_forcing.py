@@ -1,4 +1,4 @@
-"""Scores one precision on the reference's own token ids, and lays down the trail that makes that possible."""
+"""Scores one precision on the reference's own token ids, and records the trace that makes that possible."""
 
 from constrain.audit.compare.traces import ReferenceStep, ReferenceTrace, TopKLogProbs
 from constrain.audit.records import Comparison
@@ -6,9 +6,9 @@ from constrain.grammar.nodes import Node
 from constrain.matching import Matcher, Vocabulary
 from constrain.verify.causes import Finding
 from constrain.verify.inspection import Scored
-from constrain.verify.records import Cause
+from constrain.verify.records import Cause, ScoredStep
 from constrain.verify.scorer import Ids, LogProbs, Walk
-from constrain.verify.validity import Position
+from constrain.verify.validity import Position, Ranking
 from constrain.verify.wording import nats, quoted
 
 
@@ -41,19 +41,27 @@ class TeacherForcedScorer:
         self._vocabulary, self._grammar, self._trail = vocabulary, grammar, trace
         self.comparisons: list[Comparison] = []
         self.findings: list[tuple[int, Finding]] = []
+        self.latest: Scored | None = None
+        """The latest step of this precision's own run. On the same ids its ranking serves again."""
 
     def walk(self) -> Walk:
         if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trail.steps):
             for ids, step in self._trail.walk():
                 self._compare(step, (yield ids))
 
-    def _compare(self, theirs: ReferenceStep, values: LogProbs) -> None:
+    def _rank(self, theirs: ReferenceStep, values: LogProbs) -> Ranking | ScoredStep:
+        if self.latest and self.latest.values is values:
+            here = self.latest.position
+            if (here.text, here.prefix, here.may_end) == (theirs.text, theirs.prefix, theirs.may_end):
+                return self.latest.step
         matcher = Matcher(self._vocabulary, self._grammar)
         matcher.accept_bytes(theirs.text)
-        position = Position(
+        return Position(
             self._vocabulary, [matcher], may_end=theirs.may_end, prefix=theirs.prefix, own=theirs.own
-        )
-        ours = position.rank(values)
+        ).rank(values)
+
+    def _compare(self, theirs: ReferenceStep, values: LogProbs) -> None:
+        ours = self._rank(theirs, values)
         if ours.top_valid.choice != theirs.top_valid.choice and not theirs.forced:
             lead = ours.top_valid.log_prob - float(values[min(theirs.top_valid.id, len(values) - 1)])
             detail = (

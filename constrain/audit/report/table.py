@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from constrain.audit.compare.statistics import interval
-from constrain.audit.records import Against, Baseline, Change, Figures, Overview, Precision, Rate, Spread
+from constrain.audit.records import (
+    Against,
+    Baseline,
+    Change,
+    Figures,
+    Overview,
+    Precision,
+    Rate,
+    Spread,
+    Verified,
+)
 from constrain.verify.wording import nats, percent
 
 MOST_CHANGES = 20
@@ -14,7 +24,7 @@ Rows = list[tuple[str, list[str]]]
 
 def sections(overview: Overview) -> dict[str, Rows]:
     """Rows of a label and one cell for each precision, under headings. Empty rows are left out."""
-    table: dict[str, dict[str, list[str]]] = {heading: {} for heading in _headings(overview.reference)}
+    table: dict[str, dict[str, list[str]]] = {heading: {} for heading in _headings(overview)}
     for column, precision in enumerate(overview.precisions):
         for heading, cells in zip(table, _column(precision), strict=False):
             for label, cell in cells.items():
@@ -36,8 +46,18 @@ def listed_changes(baseline: Baseline) -> list[str]:
     return listed + baseline.notes
 
 
-def _headings(reference: str) -> list[str]:
-    return ["Answers", f"Against {reference}", "Cases by cause", "Steps", "Noise floor", "Cost"]
+def _headings(overview: Overview) -> list[str]:
+    batched = any(each.model and each.model.batched for each in overview.precisions)
+    noise = "Noise floor, on stock" if batched else "Noise floor"
+    return [
+        "Answers",
+        f"Against {overview.reference}",
+        "Cases by cause",
+        "Steps",
+        "Verified on stock",
+        noise,
+        "Cost",
+    ]
 
 
 def _column(precision: Precision) -> Iterator[dict[str, str]]:
@@ -50,6 +70,7 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
         "Accuracy, free": _rate(figures.free_accuracy),
         "Same as free, where valid": _fraction(figures.agreement) or "none valid",
         "Errors": str(figures.errors or ""),
+        "Run on": ("runtime" if precision.model.batched else "stock") if precision.model else "",
     }
     yield _against(figures.against) if figures.against else {}
     yield {str(cause): f"{count:,}" for cause, count in figures.causes.items()}
@@ -58,6 +79,7 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
         "Valid mass: median / p10": f"{percent(mass.median)} / {percent(mass.p10)}" if mass else "",
         "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
     }
+    yield _verified(figures.verified) if figures.verified else {}
     yield {
         "Shift: mean / p99 / max": _tail(noise.shift) if noise else "",
         "KL: mean / p99 / max": _tail(noise.kl) if noise else "",
@@ -75,6 +97,14 @@ def _against(against: Against) -> dict[str, str]:
         "Same top valid token": _rate(against.valid_agreement),
         "KL, all: mean / p99 / max": _tail(against.kl),
         "KL, valid: mean / p99 / max": _tail(against.kl_valid),
+    }
+
+
+def _verified(verified: Verified) -> dict[str, str]:
+    return {
+        "Another answer there": f"{verified.changed.count:,}/{verified.changed.total:,}",
+        "Shift from the runtime: mean / max": f"{nats(verified.shift.mean)} / {nats(verified.shift.max)}",
+        "Of all cases, within stock's noise": _fraction(verified.within_noise),
     }
 
 

@@ -48,6 +48,7 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
             f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
         )
     sentences += _engine(name, figures, exact=bool(precision.model and precision.model.exact))
+    sentences += precision.model.notes if precision.model else []
     return [*sentences, _observed(figures.observed)] if figures.observed else sentences
 
 
@@ -88,22 +89,30 @@ def _accuracy(change: Difference) -> str:
 
 
 def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
-    sentences = [
-        f"Fault: {cause} in {counted(count, 'case')}."
-        for cause, count in figures.causes.items()
-        if count and cause.kind(exact=exact) == "fault"
-    ]
+    faults = figures.fault_causes
+    if faults is None:
+        faults = {
+            cause: count for cause, count in figures.causes.items() if cause.kind(exact=exact) == "fault"
+        }
+    sentences = [f"Fault: {cause} in {counted(count, 'case')}." for cause, count in faults.items() if count]
     if differing := figures.agreement.total - figures.agreement.count:
         sentences.append(
             f"In {counted(differing, 'case')} the free answer was valid, yet the constrained one differs."
         )
-    if (noisy := figures.causes.get(Cause.NUMERICS)) and not exact:
+    if noisy := figures.causes.get(Cause.NUMERICS, 0) - faults.get(Cause.NUMERICS, 0):
         shift = (
             f" (log-probabilities moved by up to {nats(figures.noise.shift.max)})" if figures.noise else ""
         )
         cure = "" if is_gguf(name) else "; exact mode rules that out"
         sentences.append(
             f"In {counted(noisy, 'case')} its pick depends on how the same tokens are fed{shift}{cure}."
+        )
+    if (verified := figures.verified) and not exact:
+        close = verified.within_noise
+        sentences.append(
+            "These are the runtime's answers. Stock transformers gave another in "
+            f"{verified.changed.count:,} of {counted(verified.changed.total, 'verified case')}, "
+            f"and {close.count:,} of all {close.total:,} lie within its noise."
         )
     if figures.valid_mass and figures.valid_mass.p10 < 0.05:
         sentences.append("At one step in ten or more, under 5% of the probability was on valid tokens.")

@@ -3,14 +3,14 @@
 import os
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 from unittest.mock import patch
 
 from constrain._arguments import shown
-from constrain.audit.run.workers import Executor, Outcome, Task, Worker
+from constrain.audit.run.workers import Executor, Outcome, Task, Worker, in_lists
 from constrain.decoding import check_count
 from constrain.errors import MissingDependencyError, ModelError, UsageError
 
@@ -20,6 +20,7 @@ _RETRIES = 3
 """How many workers one case may see die before its precision is given up."""
 
 _CORES_A_WORKER = 4
+_CASES_A_BATCH = 64
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """No usage statistics, and (whatever the variable's name says) loopback only."""
 
@@ -48,7 +49,7 @@ def ray_executor(address: str, workers: int | None) -> Iterator[Executor]:
         if gpus and count > gpus:
             raise UsageError(f"there are {gpus} GPUs for {count} workers, and each needs its own")
         actor = ray.remote(**share)(_Actor)
-        yield partial(_spread, ray, actor, count)
+        yield lambda worker: nullcontext(partial(_spread, ray, actor, count, worker))
 
 
 @contextmanager
@@ -88,8 +89,11 @@ class _Actor:
     def ready(self) -> None:
         """Answers once Ray has found this worker a place."""
 
-    def work(self, task: Task) -> Outcome | ModelError:
-        return self._worker.attempt(task)
+    def work(self, tasks: list[Task]) -> list[Outcome] | ModelError:
+        try:
+            return list(self._worker.work(tasks))
+        except ModelError as error:
+            return error
 
 
 def _spread(
@@ -97,9 +101,12 @@ def _spread(
 ) -> Generator[Outcome, None, None]:
     """Only a worker that runs is given a case, so one that Ray has no room for holds nothing up."""
     # Each call has its worker, its task (None while the worker starts) and the deaths that it has seen.
-    calls: dict[Any, tuple[Any, Task | None, int]] = {}
+    calls: dict[Any, tuple[Any, list[Task] | None, int]] = {}
     idle: list[Any] = []
-    waiting = deque((task, 0) for task in islice(tasks, 1))
+    first = list(islice(tasks, 1))
+    size = _CASES_A_BATCH if worker.tries_runtime and first and not first[0].verifies else 1
+    lists = in_lists(chain(first, tasks), size)
+    waiting = deque((task, 0) for task in islice(lists, 1))
 
     def hire(deaths: int) -> None:
         try:
@@ -130,9 +137,8 @@ def _spread(
             while idle and waiting:
                 member, (task, deaths) = idle.pop(), waiting.popleft()
                 calls[member.work.remote(task)] = member, task, deaths
-                waiting += [(following, 0) for following in islice(tasks, 0 if waiting else 1)]
-            if answer:
-                yield answer
+                waiting += [(following, 0) for following in islice(lists, 0 if waiting else 1)]
+            yield from answer or ()
     finally:
         for member in [*idle, *(member for member, _, _ in calls.values())]:
             ray.kill(member)

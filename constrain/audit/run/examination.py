@@ -1,10 +1,9 @@
 """One case on one model: the constrained run, the free run, and every check of them."""
 
-import time
 from dataclasses import replace
 
 from constrain import decoding
-from constrain.audit.cases.case import Case, takes_whole, undecided
+from constrain.audit.cases.case import Case, takes_whole, undecided, validate
 from constrain.audit.compare.observed import explain_observed
 from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, reference_step
 from constrain.audit.compare.traces import ReferenceTrace
@@ -21,10 +20,12 @@ from constrain.errors import (
 )
 from constrain.grammar.nodes import Node
 from constrain.matching import text_matcher
+from constrain.verify.batching import Check, Stopwatch, run_check
 from constrain.verify.free import FreeRun
-from constrain.verify.inspection import Inspection
+from constrain.verify.inspection import Inspection, Scored
+from constrain.verify.prompts import check_split
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Follower, Ids
+from constrain.verify.scorer import Follower
 
 _OF_THE_CASE = (
     BudgetError,
@@ -45,9 +46,22 @@ def examine(
     reference: ReferenceTrace | None = None,
     trace: ReferenceTrace | None = None,
 ) -> CaseRun:
-    """Compare with the `reference` if there is one. Lay down the steps in `trail` if there is one."""
+    """Examine one case alone."""
+    return run_check(examination(backend, case, settings, reference, trace), backend)
+
+
+def examination(
+    backend: Backend,
+    case: Case,
+    settings: AuditSettings,
+    reference: ReferenceTrace | None,
+    trace: ReferenceTrace | None,
+    *,
+    batched: bool = False,
+) -> Check[CaseRun]:
+    """Compare with the `reference` if there is one. Record the steps in `trace` if there is one."""
     try:
-        return _examine(backend, case, settings, reference or ReferenceTrace(), trace)
+        return (yield from _examine(backend, case, settings, reference or ReferenceTrace(), trace, batched))
     except _OF_THE_CASE as error:
         if trace:
             trace.steps.clear()
@@ -83,21 +97,26 @@ def _examine(
     settings: AuditSettings,
     reference: ReferenceTrace,
     trace: ReferenceTrace | None,
-) -> CaseRun:
-    started = time.perf_counter()
-    context, grammar, decode = _context(backend, case), case.grammar(), decoding.Settings(heal=settings.heal)
-    node, prompt_tokens = as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
-    preparing = time.perf_counter() - started
-    inspection = Inspection(context, node, decode, settings.probes)
+    batched: bool,
+) -> Check[CaseRun]:
+    stopwatch, decode = Stopwatch(), decoding.Settings(heal=settings.heal)
+    with stopwatch.timing("generation"):
+        context, grammar = _context(backend, case), case.grammar()
+        node, prompt_tokens = as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
+    probes = 0 if batched else settings.probes
+    inspection = Inspection(context, node, decode, stopwatch, probes=probes, batched=batched)
     budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
     free = FreeRun(context, grammar, undecided(case), heal=settings.heal, max_tokens=budget)
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
-    made = _follow(inspection, _prompt_text(backend, case), free, forced, trace)
-    _check_answer(inspection, grammar, free, made)
+    prompt = _prompt_text(backend, case)
+    made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
+    _check_split(inspection, context, prompt, made)
+    yield from _check_answer(inspection, case, grammar, free, made)
 
-    answer, seconds = inspection.run.result.text, inspection.stopwatch.seconds
-    seconds["generation"] += preparing
-    audit_seconds = time.perf_counter() - started - sum(seconds.values())
+    answer, seconds = inspection.run.result.text, stopwatch.seconds
+    audit_seconds = stopwatch.elapsed - sum(seconds.values())
+    # Whether other chunks reproduce an observed output is a question for the stock model.
+    explains = case.observed is not None and not batched
     free_text = free.text.decode(errors="replace")
     free_answer = None if free.answer is None else free.answer.decode(errors="replace")
     return CaseRun(
@@ -109,8 +128,8 @@ def _examine(
         prompt_tokens=prompt_tokens,
         steps=inspection.steps,
         on_reference=forced.comparisons,
-        flags=sorted(inspection.flags, key=lambda flag: flag.step),
-        observed=None if case.observed is None else explain_observed(case, context, grammar, made, answer),
+        flags=sorted(inspection.flags, key=lambda flag: (flag.step, flag.kind == "note")),
+        observed=explain_observed(case, context, grammar, made, answer) if explains else None,
         generation_seconds=seconds["generation"] + seconds["free"],
         constrained_seconds=seconds["generation"],
         audit_seconds=audit_seconds,
@@ -120,35 +139,57 @@ def _examine(
 
 def _follow(
     inspection: Inspection,
+    stopwatch: Stopwatch,
     prompt: str,
     free: FreeRun,
     forced: TeacherForcedScorer,
     trace: ReferenceTrace | None,
-) -> list[decoding.Step]:
+) -> Check[list[decoding.Step]]:
     """Make all three runs, and give the steps of the constrained one."""
     freely, on_reference = (Follower(inspection.scorer, each.walk()) for each in (free, forced))
     made: list[decoding.Step] = []
-    ids: Ids = ()
-    for scored in inspection.follow(prompt, [freely, on_reference]):
+
+    def on_step(scored: Scored) -> None:
         if trace:
-            trace.steps.append(reference_step(scored, ids))
+            trace.steps.append(reference_step(scored, made[-1].feed.ids if made else ()))
         made.append(replace(scored.made, logits=None, mask=None, moves=()))
-        ids = scored.ids
-    with inspection.stopwatch.timing("free"):
-        freely.finish()
-    on_reference.finish()
+        forced.latest = scored
+
+    yield from inspection.follow(prompt, on_step, [freely, on_reference])
+    forced.latest = None
+    with stopwatch.timing("free"):
+        yield from freely.finish()
+    yield from on_reference.finish()
     for index, finding in forced.findings:
         inspection.flag(index, finding)
     return made
 
 
-def _check_answer(inspection: Inspection, grammar: Node, free: FreeRun, made: list[decoding.Step]) -> None:
+def _check_split(
+    inspection: Inspection, context: decoding.Context, prompt: str, made: list[decoding.Step]
+) -> None:
+    if any((flag.cause, flag.kind) == (Cause.BOUNDARY, "fault") for flag in inspection.flags):
+        return
+    detail = check_split(context.backend, context.ids, prompt)
+    # Healing takes tokens off the end. If it takes them all, the model reads a start token instead.
+    first = made[0].feed.ids[: len(context.ids)] if made and made[0].kind not in ("scored", "closing") else ()
+    if len(first) > 1 and first != context.ids[: len(first)]:
+        detail = "The run began with other ids than the tokenizer's own split of the prompt."
+    if detail:
+        inspection.fault(0, (Cause.BOUNDARY, detail))
+
+
+def _check_answer(
+    inspection: Inspection, case: Case, grammar: Node, free: FreeRun, made: list[decoding.Step]
+) -> Check[None]:
     result = inspection.run.result
     answer = result.text.encode()
-    if not takes_whole(text_matcher(grammar), result.text):
-        inspection.flag(max(0, len(made) - 1), (Cause.MASK, "The answer does not satisfy the constraint."))
+    problem = validate(case, result.text)
+    if problem or not takes_whole(text_matcher(grammar), result.text):
+        detail = f"The answer does not satisfy the constraint{f': {problem}' if problem else ''}."
+        inspection.flag(max(0, len(made) - 1), (Cause.MASK, detail))
     for span in result.spans:
-        inspection.check_myopia(span, range(len(made)))
+        yield from inspection.check_myopia(span, range(len(made)))
     parted = free.answer not in (None, answer) and free.parting(made)
     # A valid free answer is steered away from only if its last token held more whitespace than may stay.
     explained = [

@@ -9,15 +9,16 @@ from typing import Any
 from constrain.audit.records import AuditSettings
 from constrain.backends.base import Backend
 from constrain.backends.precisions import check_precision
-from constrain.errors import UsageError
+from constrain.errors import ExactnessError, UsageError
+from constrain.verify.batching import can_batch
 
 MOCK = "mock"
 
 Loader = Callable[[str], Backend]
 """Makes the model for a precision's name."""
 
-_CACHE_BYTES = 64 << 20
-"""For cached prefixes besides the live one. Cases seldom share any."""
+_CACHE_BYTES = {False: 64 << 20, True: 1 << 30}
+"""For cached prefixes, by exactness. The rows of the runtime's batch wait there between their passes."""
 
 _NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?P<exact>\+exact)?")
 
@@ -67,9 +68,29 @@ def load(settings: AuditSettings, name: str) -> Backend:
         precision=precision,
         exact=exact or settings.exact,
         int8_threshold=threshold,
-        cache_bytes=_CACHE_BYTES,
+        cache_bytes=_CACHE_BYTES[exact or settings.exact],
         **pinned,
     )
+
+
+def load_runtime(settings: AuditSettings, name: str) -> Backend | None:
+    """The same weights on the runtime, or None if it cannot run this model."""
+    try:
+        backend = load(settings.model_copy(update={"exact": True}), name)
+    except ExactnessError:
+        return None
+    if can_batch(backend):
+        return backend
+    backend.close()
+    return None
+
+
+def load_stock(settings: AuditSettings, name: str) -> Backend:
+    return load(settings.model_copy(update={"exact": False}), name.removesuffix("+exact"))
+
+
+def asks_for_exact(settings: AuditSettings, name: str) -> bool:
+    return settings.exact or name.endswith("+exact")
 
 
 def is_gguf(name: str) -> bool:

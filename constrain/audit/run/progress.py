@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -19,14 +20,17 @@ def progress_bar(name: str, done: int, total: int, *, shown: bool) -> Iterator[C
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
     with Progress(*columns, console=console, disable=not (shown and console.is_terminal)) as bar:
         task = bar.add_task(name, completed=done, total=total)
-        logged = time.monotonic()
+        logged = started = time.monotonic()
+        first = done
 
         def advance() -> None:
             nonlocal done, logged
-            done = min(done + 1, total)
+            done, now = min(done + 1, total), time.monotonic()
             bar.update(task, completed=done)
-            if not console.is_terminal and (done == total or time.monotonic() - logged > _LOG_SECONDS):
-                console.print(f"{name}: {done:,}/{total:,}")
-                logged = time.monotonic()
+            if not console.is_terminal and (done == total or now - logged > _LOG_SECONDS):
+                # The first estimates are high, since they include the time to load the model.
+                left = timedelta(seconds=round((now - started) / max(done - first, 1) * (total - done)))
+                console.print(f"{name}: {done:,}/{total:,}" + f", about {left} left" * (done < total))
+                logged = now
 
         yield advance

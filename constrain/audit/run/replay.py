@@ -34,6 +34,8 @@ def replay(
     result, name = _chosen(report, case, precision)
     recorded = result.runs[name]
     settings = report.settings.model_dump(exclude={"model"})
+    if report.settings.verify != "all":
+        settings["verify"] = int(recorded.stock is not None)
     if model is None:
         model = report.settings.model
         loaded = next((each.model for each in report.precisions if each.name == name), None)

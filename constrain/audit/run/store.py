@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from constrain.audit.records import CaseRun, Loaded
+from constrain.audit.cases.case import Case
+from constrain.audit.records import AuditSettings, CaseRun, Environment, Loaded
 from constrain.audit.report.jsonfile import make_folder
 from constrain.errors import ReportError
+from constrain.verify.records import Record
 
 _COMMIT_SECONDS = 0.2
 _TABLES = """
@@ -20,7 +22,25 @@ _TABLES = """
         shelf text, digest text, run text, trail text, primary key (shelf, digest)
     );
     create table if not exists models (shelf text primary key, loaded text);
+    create table if not exists plans (plan text);
 """
+
+
+class Plan(Record):
+    """The audit that is under way in a folder: all that `constrain report` needs beside the runs."""
+
+    suite: str
+    settings: AuditSettings
+    environment: Environment
+    precisions: list[str]
+    cases: list[Case]
+
+
+def set_plan(database: sqlite3.Connection, plan: Plan | None) -> None:
+    database.execute("delete from plans")
+    if plan:
+        database.execute("insert into plans values (?)", [plan.model_dump_json(exclude_defaults=True)])
+    database.commit()
 
 
 class RunStore:
@@ -54,6 +74,9 @@ class RunStore:
         if time.monotonic() - self._committed > _COMMIT_SECONDS:
             self._database.commit()
             self._committed = time.monotonic()
+
+    def commit(self) -> None:
+        self._database.commit()
 
     def model(self) -> Loaded | None:
         row = self._database.execute("select loaded from models where shelf = ?", [self._key]).fetchone()
@@ -92,3 +115,22 @@ def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
                     path.unlink()
     except sqlite3.Error as error:
         raise ReportError(f"{path}: {error}; if it is damaged, delete it to start over") from None
+
+
+@contextmanager
+def read_store(folder: Path) -> Iterator[tuple[sqlite3.Connection, Plan] | None]:
+    """The saved runs and the plan of an audit that is unfinished in this folder, if there is one."""
+    path = folder / "progress.sqlite"
+    if not path.is_file():
+        yield None
+        return
+    try:
+        # A copy, so that a running audit is neither held up nor seen at two different moments.
+        with closing(sqlite3.connect("")) as database:
+            with closing(sqlite3.connect(path)) as original:
+                original.backup(database)
+            database.executescript(_TABLES)
+            row = database.execute("select plan from plans").fetchone()
+            yield (database, Plan.model_validate_json(row[0])) if row else None
+    except sqlite3.Error as error:
+        raise ReportError(f"{path}: {error}") from None

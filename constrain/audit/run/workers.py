@@ -1,10 +1,13 @@
 """Where a precision's cases are run: in this process, or in a child that can die without ending the audit."""
 
+import gc
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -12,16 +15,25 @@ from constrain.audit.cases.case import Case
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun, Loaded
 from constrain.audit.run.environment import environment
-from constrain.audit.run.examination import examine
-from constrain.audit.run.precisions import Loader
+from constrain.audit.run.examination import examination
+from constrain.audit.run.precisions import Loader, asks_for_exact, is_gguf, load, load_runtime, load_stock
 from constrain.backends.base import Backend
 from constrain.errors import ConstrainError, ModelError
+from constrain.verify.batching import Check, can_batch, run_checks
+
+_CASES_A_CALL = 512
+_MOST_ROWS = 48
+_CHARACTERS_IN_A_BATCH = 8000
+"""How much text, besides a shared prefix, the rows of a batch may hold, so that their keys stay cached."""
 
 
 class Task(NamedTuple):
     case: Case
-    trace: str | None
-    """The reference's trail for this case, as JSON."""
+    trace: str | None = None
+    """The reference's trace for this case, as JSON."""
+
+    verifies: bool = False
+    """Whether this is the second run of the case, on stock transformers."""
 
 
 class Outcome(NamedTuple):
@@ -35,71 +47,120 @@ class Outcome(NamedTuple):
 class Worker:
     """One precision. It is small and can be pickled until its first task loads the model."""
 
-    loader: Loader
+    loader: Loader | None
+    """None for the model that the settings name."""
+
     precision: str
     settings: AuditSettings
     is_reference: bool
+    _held: "_Held | None" = None
 
-    @cached_property
-    def _backend(self) -> Backend:
-        backend = self.loader(self.precision)
-        if not hasattr(backend, "vocabulary"):
-            raise ModelError(f"model must return a backend, such as lm.engine, not {type(backend).__name__}")
-        return backend
+    @property
+    def tries_runtime(self) -> bool:
+        return self.loader is None and self.settings.verify != "all" and not is_gguf(self.precision)
 
-    @cached_property
-    def _loaded(self) -> Loaded:
-        return Loaded(**asdict(self._backend.identity), exact=self._backend.exact, environment=environment())
+    def _hold(self, *, verifies: bool) -> "_Held":
+        """The model for this kind of task. Only one is in memory at a time."""
+        if self._held and self._held.verifies == verifies:
+            return self._held
+        name, settings = self.precision, self.settings
+        if self.loader:
+            backend = self._held.backend if self._held else self.loader(name)
+            if not hasattr(backend, "vocabulary"):
+                raise ModelError(
+                    f"model must return a backend, such as lm.engine, not {type(backend).__name__}"
+                )
+        else:
+            if self._held:
+                self._held.backend.close()
+                self._held = None
+                gc.collect()
+            runtime = load_runtime(settings, name) if self.tries_runtime and not verifies else None
+            backend = runtime or (load_stock if verifies else load)(settings, name)
+        batched = not verifies and settings.verify != "all" and can_batch(backend)
+        exact = backend.exact if self.loader else asks_for_exact(settings, name)
+        model = Loaded(**asdict(backend.identity), exact=exact, batched=batched, environment=environment())
+        if self.tries_runtime and not (batched or verifies):
+            model.notes.append("The runtime cannot run this model here, so every case ran alone.")
+        replica = backend.replica() if batched and hasattr(backend, "replica") else None
+        self._held = _Held(verifies, backend, replica, model)
+        return self._held
 
-    def work(self, task: Task) -> Outcome:
-        """Any failure that is not the case's own, such as running out of memory, becomes a `ModelError`."""
+    def work(self, tasks: list[Task]) -> Iterator[Outcome]:
+        """Any failure that is not a case's own, such as running out of memory, becomes a `ModelError`."""
         try:
-            backend = self._backend
-            reference = ReferenceTrace.model_validate_json(task.trace) if task.trace else None
-            trace = ReferenceTrace() if self.is_reference else None
-            run, model = examine(backend, task.case, self.settings, reference, trace), self._loaded
+            held = self._hold(verifies=tasks[0].verifies)
+            checks = (self._check(held, task) for task in tasks)
+            yield from run_checks(checks, held.backend, held.replica, _rows(tasks) if held.replica else None)
         except ConstrainError as error:
             raise ModelError(str(error)) from error
         except Exception as error:
             raise ModelError(
                 f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
             ) from error
-        return Outcome(task.case.digest(), model, run, trace.model_dump_json() if trace else None)
 
-    def attempt(self, task: Task) -> Outcome | ModelError:
-        """`work`, for a caller in another process."""
-        try:
-            return self.work(task)
-        except ModelError as error:
-            return error
+    def _check(self, held: "_Held", task: Task) -> Check[Outcome]:
+        reference = ReferenceTrace.model_validate_json(task.trace) if task.trace else None
+        trace = ReferenceTrace() if self.is_reference and not task.verifies else None
+        run = yield from examination(
+            held.backend, task.case, self.settings, reference, trace, batched=held.model.batched
+        )
+        return Outcome(task.case.digest(), held.model, run, trace.model_dump_json() if trace else None)
 
 
-Executor = Callable[[Worker, Iterator[Task]], Generator[Outcome, None, None]]
+class _Held(NamedTuple):
+    verifies: bool
+    backend: Backend
+    replica: Backend | None
+    model: Loaded
+
+
+def _rows(tasks: list[Task]) -> int:
+    texts = [task.case.prompt or str(task.case.messages) for task in tasks]
+    own = sum(map(len, texts)) // len(texts) - len(os.path.commonprefix(texts))  # noqa: RUF071
+    return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))
+
+
+def in_lists(tasks: Iterator[Task], size: int) -> Iterator[list[Task]]:
+    return iter(lambda: list(islice(tasks, size)), [])
+
+
+RunTasks = Callable[[Iterator[Task]], Generator[Outcome, None, None]]
 """Runs the tasks, in any order. It raises `ModelError` if the precision cannot go on."""
 
-
-def in_this_process(worker: Worker, tasks: Iterator[Task]) -> Generator[Outcome, None, None]:
-    yield from map(worker.work, tasks)
+Executor = Callable[[Worker], AbstractContextManager[RunTasks]]
 
 
-def in_a_child(worker: Worker, tasks: Iterator[Task]) -> Generator[Outcome, None, None]:
+def in_this_process(worker: Worker) -> AbstractContextManager[RunTasks]:
+    return nullcontext(
+        lambda tasks: (each for some in in_lists(tasks, _CASES_A_CALL) for each in worker.work(some))
+    )
+
+
+@contextmanager
+def in_a_child(worker: Worker) -> Iterator[RunTasks]:
     """When memory runs out, Linux kills the process and raises nothing, so only a parent can report it."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     child = context.Process(target=_serve, args=(worker, theirs), daemon=True)
     child.start()
     theirs.close()
+
+    def run(tasks: Iterator[Task]) -> Generator[Outcome, None, None]:
+        try:
+            for some in in_lists(tasks, _CASES_A_CALL):
+                ours.send(some)
+                for _ in some:
+                    if isinstance(answer := ours.recv(), ModelError):
+                        raise answer
+                    yield answer
+        except (EOFError, ConnectionError):
+            child.join()
+            hint = ", most likely for lack of memory" if child.exitcode == -9 else ""
+            raise ModelError(f"its process died with status {child.exitcode}{hint}") from None
+
     try:
-        for task in tasks:
-            ours.send(task)
-            answer = ours.recv()
-            if isinstance(answer, ModelError):
-                raise answer
-            yield answer
-    except (EOFError, ConnectionError):
-        child.join()
-        hint = ", most likely for lack of memory" if child.exitcode == -9 else ""
-        raise ModelError(f"its process died with status {child.exitcode}{hint}") from None
+        yield run
     finally:
         child.kill()
         child.join()
@@ -111,6 +172,10 @@ def _serve(worker: Worker, parent: "Connection[Any, Any]") -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         while True:
-            parent.send(worker.attempt(parent.recv()))
+            try:
+                for outcome in worker.work(parent.recv()):
+                    parent.send(outcome)
+            except ModelError as error:
+                parent.send(error)
     except (EOFError, ConnectionError):
         return

@@ -1,6 +1,6 @@
 """Scores one precision on the reference's own token ids, and records the trace that makes that possible."""
 
-from constrain.audit.compare.traces import ReferenceStep, ReferenceTrace, TopKLogProbs
+from constrain.audit.compare.traces import ReferenceStep, ReferenceTrace
 from constrain.audit.records import Comparison
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher, Vocabulary
@@ -8,6 +8,7 @@ from constrain.verify.causes import Finding
 from constrain.verify.inspection import Scored
 from constrain.verify.records import Cause, ScoredStep
 from constrain.verify.scorer import Ids, LogProbs, Walk
+from constrain.verify.topk import TopKLogProbs
 from constrain.verify.validity import Position, Ranking
 from constrain.verify.wording import nats, quoted
 

@@ -20,15 +20,16 @@ def progress_bar(name: str, done: int, total: int, *, shown: bool) -> Iterator[C
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
     with Progress(*columns, console=console, disable=not (shown and console.is_terminal)) as bar:
         task = bar.add_task(name, completed=done, total=total)
-        logged = started = time.monotonic()
-        first = done
+        logged = started = 0.0
+        first = done + 1
 
         def advance() -> None:
-            nonlocal done, logged
+            nonlocal done, logged, started
             done, now = min(done + 1, total), time.monotonic()
             bar.update(task, completed=done)
+            # The clock starts at the first result, so that loading the model does not count.
+            logged, started = logged or now, started or now
             if not console.is_terminal and (done == total or now - logged > _LOG_SECONDS):
-                # The first estimates are high, since they include the time to load the model.
                 left = timedelta(seconds=round((now - started) / max(done - first, 1) * (total - done)))
                 console.print(f"{name}: {done:,}/{total:,}" + f", about {left} left" * (done < total))
                 logged = now

@@ -3,115 +3,30 @@
 Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields that they do not know.
 """
 
-import math
-from enum import StrEnum
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeInt,
-    PlainSerializer,
     PositiveInt,
     model_validator,
 )
 
-from constrain.audit.cases import Case
+from constrain.audit.cases.case import Case
+from constrain.verify.records import Cause as Cause
+from constrain.verify.records import Count, Number, Record, ScoredStep, ScoredToken, causes_of
+from constrain.verify.records import Flag as Flag
+from constrain.verify.records import Kind as Kind
+from constrain.verify.records import Probe as Probe
 
 VERSION = 1
-
-_MOST = 10**15
-"""No true figure is larger, and nothing overflows in rendering one that is not."""
-
-Number = Annotated[
-    float, Field(ge=-_MOST, le=_MOST), PlainSerializer(lambda value: float(f"{value:.6g}"), when_used="json")
-]
-Count = Annotated[int, Field(ge=0, le=_MOST)]
-Kind = Literal["fault", "warning", "note"]
-
-
-class Cause(StrEnum):
-    """Why a pick is not what the model, left alone, would have written."""
-
-    MASK = "mask"
-    SAMPLER = "sampler"
-    NUMERICS = "numerics"
-    BOUNDARY = "boundary"
-    STEERED = "steered"
-    MYOPIA = "myopia"
-    PRECISION = "precision"
-
-    def kind(self, *, exact: bool = False) -> Kind:
-        if self in (Cause.MASK, Cause.SAMPLER) or (self is Cause.NUMERICS and exact):
-            return "fault"
-        return "warning" if self in (Cause.NUMERICS, Cause.BOUNDARY) else "note"
-
-
-class Record(BaseModel):
-    # A limit makes pydantic read each string, and so refuse half of a surrogate pair.
-    model_config = ConfigDict(allow_inf_nan=False, str_max_length=2**31 - 1)
-
-
-class Token(Record):
-    id: int
-    text: str
-    """Its bytes, with `\\xNN` for those that are not UTF-8."""
-
-    log_prob: Annotated[Number, Field(le=0)]
-    """In the scorer's own pass, before any mask."""
-
-    ends: bool = False
-    """It does not continue a constraint that may end, so choosing it means "end here"."""
-
-    @property
-    def probability(self) -> float:
-        return math.exp(self.log_prob)
-
-    @property
-    def choice(self) -> int | None:
-        """What choosing it decides. All the tokens that end the constraint decide the same."""
-        return None if self.ends else self.id
-
-
-class Flag(Record):
-    cause: Cause
-    kind: Kind
-    step: int
-    detail: str
-
-
-class Probe(Record):
-    """The worst that other chunkings of the same ids did to one step."""
-
-    shift: Number
-    """The largest move of a top-10 log-probability."""
-
-    kl: Number
-    flipped: bool
-    """Whether another valid token came out on top."""
-
-
-class Step(Record):
-    """One pick of a constrained run, rescored."""
-
-    pick: Token
-    free_top: Token
-    top_valid: Token
-    margin: Number | None
-    """How far `top_valid` leads the next valid choice. None if there is no other."""
-
-    valid_mass: Number
-    runner_up: Token | None = None
-    forced: bool = False
-    noise: Probe | None = None
 
 
 class Comparison(Record):
     """One step of the reference's run, scored by another precision on the reference's own ids."""
 
-    free_top: Token
-    top_valid: Token
+    free_top: ScoredToken
+    top_valid: ScoredToken
     margin: Number | None
     kl: Number
     kl_valid: Number
@@ -131,7 +46,17 @@ class Observation(Record):
     detail: str
 
 
-class Run(Record):
+class StockRun(Record):
+    """A case, run again on stock transformers. Its flags and noise are added to the run's."""
+
+    answer: str
+    shift: Number
+    """How far it puts the two top valid tokens from where the runtime does, until their picks part."""
+
+    seconds: Number
+
+
+class CaseRun(Record):
     """One case at one precision. If `error` is set, nothing else is."""
 
     error: str | None = None
@@ -143,12 +68,13 @@ class Run(Record):
 
     free_right: bool | None = None
     prompt_tokens: Count = 0
-    steps: list[Step] = []
+    steps: list[ScoredStep] = []
     on_reference: list[Comparison] = []
     """One for each step of the reference's run. Empty for the reference itself."""
 
     flags: list[Flag] = []
     observed: Observation | None = None
+    stock: StockRun | None = None
     generation_seconds: Number = 0
     """The constrained run and the free run."""
 
@@ -161,14 +87,20 @@ class Run(Record):
     probe_seconds: Number = 0
 
     @property
+    def least_margin(self) -> float | None:
+        """The margin of its closest call."""
+        margins = [step.margin for step in self.steps if step.margin is not None and not step.forced]
+        return min(margins, default=None)
+
+    @property
     def causes(self) -> list[Cause]:
         """The causes of its flags, gravest first."""
-        return [cause for cause in Cause if any(flag.cause is cause for flag in self.flags)]
+        return causes_of(self.flags)
 
 
-class Result(Record):
+class CaseResult(Record):
     case: Case
-    runs: dict[str, Run]
+    runs: dict[str, CaseRun]
     """By precision. One that failed before it reached this case is missing."""
 
 
@@ -243,6 +175,20 @@ class Observations(Record):
     """The first that differs: its id and its explanation."""
 
 
+class Verified(Record):
+    """The cases that were run again on stock transformers."""
+
+    changed: Rate
+    """Those whose answer there is not the runtime's."""
+
+    shift: Spread
+    noise: Number
+    """The largest shift that stock showed, from the runtime or from itself under other chunkings."""
+
+    within_noise: Rate
+    """Of all cases, those with a margin of at most twice that, which stock might answer otherwise."""
+
+
 class Figures(Record):
     """What one precision did over all cases."""
 
@@ -265,6 +211,10 @@ class Figures(Record):
     noise: NoiseFloor | None
     against: Against | None
     observed: Observations | None = None
+    verified: Verified | None = None
+    fault_causes: dict[Cause, Count] | None = None
+    """Cases with a fault of each cause. The first reports do not have it."""
+
     generation_seconds: Number
     constrained_seconds: Number = 0
     audit_seconds: Number
@@ -286,6 +236,10 @@ class Loaded(Record):
     device: str
     memory_bytes: Count
     exact: bool
+    batched: bool = False
+    """Whether its cases ran in batches on the runtime, and only the verified ones on stock."""
+
+    notes: list[str] = []
     environment: Environment | None = None
     """That of a worker on another machine, if it is not the report's."""
 
@@ -299,7 +253,7 @@ class Precision(Record):
     figures: Figures | None = None
 
 
-class Settings(Record):
+class AuditSettings(Record):
     """All that decides a run, besides the case and the precision."""
 
     model: str
@@ -308,6 +262,8 @@ class Settings(Record):
     heal: bool = True
     max_tokens: PositiveInt = 256
     probes: NonNegativeInt = 1
+    verify: Annotated[int, Field(ge=0, strict=True)] | Literal["all"] = "all"
+    """How many cases run again on stock. With "all", as in the first reports, only stock runs."""
 
 
 class Change(Record):
@@ -341,7 +297,7 @@ class Overview(Record):
     created: str
     suite: str
     cases: Count
-    settings: Settings
+    settings: AuditSettings
     environment: Environment
     reference: str
     precisions: list[Precision]
@@ -367,4 +323,8 @@ class Overview(Record):
 
 
 class Report(Overview):
-    results: list[Result]
+    results: list[CaseResult]
+
+
+# The names of release 0.1.0, which `decoding` uses for other things.
+Run, Result, Settings, Step, Token = CaseRun, CaseResult, AuditSettings, ScoredStep, ScoredToken

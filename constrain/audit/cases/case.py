@@ -1,0 +1,231 @@
+"""One audit case: a prompt, a constraint, and perhaps the right answer and another engine's answer."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from constrain.errors import CaseError, GrammarError, LimitError
+from constrain.grammar.nodes import Node, Options
+from constrain.grammar.regex import read_regex
+from constrain.matching import Matcher, text_matcher
+from constrain.schema import compile_schema
+from constrain.verify.validators import lark_problem, regex_problem, schema_problem
+
+CONSTRAINTS = ("select", "regex", "schema", "lark")
+
+_JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[\s,:]|-?[0-9.]+[eE][-+]?[0-9]{1,3}(?![0-9])')
+
+
+class Message(BaseModel):
+    """One turn of a conversation."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    role: str
+    content: str
+
+
+class Case(BaseModel):
+    """It has `prompt` or `messages`, and one of `select`, `regex`, `schema` and `lark`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
+
+    id: str = ""
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    select: list[str] | None = None
+    regex: str | None = None
+    json_schema: dict[str, Any] | bool | None = Field(default=None, alias="schema")
+    lark: str | None = None
+    expected: str | None = None
+    observed: str | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise CaseError(first_problem(error)) from None
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if bool(self.prompt) == bool(self.messages):
+            raise ValueError(
+                "a case needs either a prompt or messages" + (", not both" if self.prompt else "")
+            )
+        if len(self._given()) != 1:
+            found = " and ".join(self._given()) or "none"
+            raise ValueError(f"a case needs exactly one of {', '.join(CONSTRAINTS)}; this one has {found}")
+        if self.select == []:
+            raise ValueError("select has no options")
+        try:
+            json.dumps(self.model_dump(), ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair") from None
+        except TypeError as error:
+            raise ValueError(f"the schema is not JSON: {error}") from None
+        return self
+
+    def _given(self) -> list[str]:
+        values = (self.select, self.regex, self.json_schema, self.lark)
+        return [name for name, value in zip(CONSTRAINTS, values, strict=True) if value is not None]
+
+    @property
+    def kind(self) -> str:
+        """Which of `CONSTRAINTS` it has."""
+        return self._given()[0]
+
+    def digest(self, *, question_only: bool = False) -> str:
+        """A hash of the whole case, or of its prompt and constraint alone."""
+        ignored = {"id", "expected", "observed"} if question_only else set()
+        return hashlib.sha256(self.model_dump_json(exclude=ignored, exclude_none=True).encode()).hexdigest()
+
+    def grammar(self) -> Node:
+        if self.select is not None:
+            return Options(tuple(option.encode() for option in dict.fromkeys(self.select)))
+        if self.regex is not None:
+            return read_regex(self.regex)
+        if self.lark is not None:
+            # The lark package is slow to import.
+            from constrain.grammar.lark import read_lark
+
+            return read_lark(self.lark, compile_schema=partial(compile_schema, whitespace_flexible=True)).node
+        assert self.json_schema is not None
+        return compile_schema(self.json_schema)
+
+    def check(self) -> None:
+        """Raise `CaseError` if the constraint is broken or `expected` does not fit it."""
+        if self.select is not None:
+            if self.expected is not None and not any(map(self.is_right, self.select)):
+                raise CaseError(f"expected {self.expected[:60]!r} is not one of the options")
+            return
+        try:
+            matcher = text_matcher(self.grammar())
+        except (GrammarError, LimitError) as error:
+            raise CaseError(f"{self.kind}: {error}") from error
+        if self.json_schema is not None and self.expected is not None and leading_json(self.expected) is None:
+            raise CaseError(f"expected {self.expected[:60]!r} is not JSON")
+        if self.json_schema is None and self.expected is not None and _padded(matcher, self.expected) is None:
+            raise CaseError(f"expected {self.expected[:60]!r} does not satisfy the {self.kind}")
+
+    def respell(self, text: str) -> str:
+        """`text` as the grammar would lay it out: with its outer whitespace, or as plain JSON."""
+        if self.select is not None:
+            alike = [option for option in self.select if option.strip() == text.strip()]
+            return alike[0] if len(alike) == 1 else text
+        if self.json_schema is None:
+            return _padded(text_matcher(self.grammar()), text) or text
+        try:
+            json.loads(text)
+            return _JSON_PIECE.sub(_plainly, text).encode().decode()
+        except (ValueError, RecursionError):
+            return text
+
+    def is_right(self, answer: str) -> bool | None:
+        """Whether `answer` is the expected one, if any is, outer whitespace and JSON's layout aside."""
+        if self.expected is None:
+            return None
+        if self.json_schema is not None:
+            return leading_json(answer) == leading_json(self.expected)
+        if self.select is not None and self.expected in self.select and answer in self.select:
+            return answer == self.expected
+        return answer.strip() == self.expected.strip()
+
+    def opens_right(self, text: str) -> bool | None:
+        """Whether free text opens with the expected answer, as a whole word."""
+        if self.expected is None or self.json_schema is not None:
+            return self.is_right(text)
+        text, expected = text.lstrip(), self.expected.strip()
+        runs_on = expected[-1:].isalnum() and text[len(expected) :][:1].isalnum()
+        return text.startswith(expected) and not runs_on
+
+
+def validate(case: Case, answer: str) -> str | None:
+    """What a validator that is not ours finds wrong with `answer`."""
+    if case.select is not None:
+        return None if answer in case.select else "it is not one of the options"
+    if case.regex is not None:
+        return regex_problem(case.regex, answer)
+    return schema_problem(case.json_schema, answer) if case.lark is None else lark_problem(case.lark, answer)
+
+
+def undecided(case: Case) -> Callable[[bytes], bool]:
+    """A test of whether free text must go on before `opens_right` can judge it."""
+    if case.expected is None:
+        return lambda text: False
+    if case.json_schema is not None:
+        with suppress(GrammarError, LimitError, ValueError):
+            value = json.loads(case.expected)
+            start = text_matcher(compile_schema({"const": value}, whitespace_flexible=True, key_order="any"))
+            longest = 2 * len(json.dumps(value, indent=1))
+
+            def is_open(text: bytes) -> bool:
+                if b"\\" in text:
+                    # The grammar knows one escape for each character, and the model may use another.
+                    return leading_json(text.decode(errors="replace")) is None and len(text) < longest
+                matcher = start.fork()
+                return matcher.accept_bytes(text.lstrip()) and (not matcher.can_end or text[-1:].isdigit())
+
+            return is_open
+    expected, is_word = case.expected.strip().encode(), case.expected.strip()[-1:].isalnum()
+    return lambda text: expected.startswith(text.lstrip()) and (is_word or text.lstrip() != expected)
+
+
+def is_instance(case: Case, text: str) -> bool:
+    """Whether `text` is valid under the case's schema, with its keys in any order."""
+    plain = case.respell(text)
+    if takes_whole(text_matcher(case.grammar()), plain):
+        return True
+    try:
+        return takes_whole(text_matcher(compile_schema(case.json_schema, key_order="any")), plain)
+    except (GrammarError, LimitError):
+        return False
+
+
+def _plainly(piece: re.Match[str]) -> str:
+    """A string with the fewest escapes, a number with no exponent, or a separator and its one space."""
+    text = piece[0]
+    if text.startswith('"'):
+        return json.dumps(json.loads(text), ensure_ascii=False)
+    if len(text) > 1:
+        return f"{Decimal(text):f}"
+    return "" if text.isspace() else f"{text} "
+
+
+def _padded(matcher: Matcher, text: str) -> str | None:
+    """`text` with the outer whitespace that makes it match, if any does."""
+    blanks = ("", " ", "\n")
+    padded = (before + text.strip() + after for before in blanks for after in blanks)
+    return next((each for each in (text, *padded) if takes_whole(matcher.fork(), each)), None)
+
+
+def takes_whole(matcher: Matcher, text: str) -> bool:
+    return matcher.accept_bytes(text.encode()) and matcher.can_end
+
+
+def first_problem(error: ValidationError) -> str:
+    """pydantic's first complaint, on one line and with its place."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {message[0].lower()}{message[1:]}" if place else message
+
+
+def leading_json(text: str) -> str | None:
+    """The JSON value that `text` opens with, in one spelling: unlike `==` on values, it tells 1 from true."""
+
+    def number(spelling: str) -> float | int:
+        value = float(spelling)
+        return int(value) if value.is_integer() else value
+
+    try:
+        value, _ = json.JSONDecoder(parse_float=number).raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return None
+    return json.dumps(value, sort_keys=True)

@@ -1,0 +1,171 @@
+"""The exact-prefix scorer: the model's log-probabilities after given ids, from passes of its own.
+
+It shares no cache with the run that it checks. On a stock model no later token is ever in a pass with an
+earlier one, since under int8 they leak backwards.
+"""
+
+import random
+from collections.abc import Callable, Generator, Sequence
+from copy import copy
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrain.backends.base import Backend, Feed, Logits
+from constrain.backends.common import check_finite
+from constrain.decoding.records import Request
+from constrain.decoding.scheduler import Job
+from constrain.verify.batching import Check, Stopwatch
+
+LogProbs: TypeAlias = NDArray[np.float64]
+Ids: TypeAlias = tuple[int, ...]
+Walk: TypeAlias = Generator[Ids, LogProbs, None]
+"""Yields ids, and is sent the log-probabilities after them."""
+
+IMPOSSIBLE = -1e9
+"""The log-probability that stands for minus infinity, which neither JSON nor a subtraction can take."""
+
+
+def log_probs(logits: Logits) -> LogProbs:
+    raw = logits.numpy()
+    check_finite(top := float(raw.max()))
+    # Exponentials in float32 take a third of the time, and their sum is still right to about 1e-7.
+    total = float(np.exp(raw - np.float32(top)).sum(dtype=np.float64))
+    values: LogProbs = np.subtract(raw, top + np.log(total), dtype=np.float64)
+    return np.maximum(values, IMPOSSIBLE, out=values)
+
+
+def top_indexes(values: LogProbs, count: int) -> NDArray[np.intp]:
+    """The indexes of the `count` largest values, largest first."""
+    chosen = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
+    return chosen[np.lexsort((chosen, -values[chosen]))]
+
+
+def max_logprob_delta(first: LogProbs, second: LogProbs) -> float:
+    """The largest move of one of the ten likeliest tokens."""
+    top = top_indexes(first, 10)
+    return float(np.abs(first[top] - second[top]).max())
+
+
+def other_cuts(index: int) -> Callable[[int], Sequence[int]]:
+    """The `index`th way to cut a prompt: in halves, before its last token, then at two seeded places."""
+
+    def cuts(length: int) -> Sequence[int]:
+        if index < 2:
+            return [(length // 2, length - 1)[index]]
+        return sorted(random.Random(index).choices(range(length), k=2))
+
+    return cuts
+
+
+class Scorer:
+    """Feeds the prompt whole, as plain `generate` does, or at `cuts`; then a token at a time."""
+
+    def __init__(self, backend: Backend, cuts: Callable[[int], Sequence[int]] = lambda length: ()) -> None:
+        self._backend, self._cuts = backend, cuts
+        self._prompt: Ids = ()
+        self._ids: Ids = ()
+
+    def at(self, ids: Ids) -> LogProbs:
+        """The log-probabilities after `ids`. The ids of the first call are the prompt."""
+        return log_probs(self.logits(ids))
+
+    def logits(self, ids: Ids) -> Logits:
+        if not self._ids or ids[: len(self._ids)] != self._ids:
+            self._start(self._prompt if self._prompt and ids[: len(self._prompt)] == self._prompt else ids)
+        for token in ids[len(self._ids) :]:
+            self._logits = self._stream.feed([token])
+        self._ids = ids
+        return self._logits
+
+    def _start(self, prompt: Ids) -> None:
+        self._stream, start = self._backend.stream(), 0
+        for end in (*self._cuts(len(prompt)), len(prompt)):
+            if end > start:
+                self._logits, start = self._stream.feed(prompt[start:end]), end
+        self._prompt = self._ids = prompt
+
+    def prepare(self, wanted: Sequence[Ids]) -> Check[None]:
+        """A stream evaluates ids only when they are asked for."""
+        yield from ()
+
+    def made_the_passes_of(self, feed: Feed) -> bool:
+        return not feed.is_shifted and feed.cuts == tuple(range(len(self._prompt), len(self._ids) + 1))
+
+    def fork(self) -> "Scorer":
+        """A scorer that goes its own way from here."""
+        other = copy(self)
+        if self._ids:
+            other._stream = self._stream.fork()
+        return other
+
+
+class BatchedScorer:
+    """For an exact model. It takes several steps in one request, which a replica of the model answers.
+
+    Its chunks and its batch mates thus differ from the run's, which must not change a bit.
+    """
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self._ready: dict[Ids, Logits] = {}
+
+    def prepare(self, wanted: Sequence[Ids]) -> Check[None]:
+        """Evaluate the ids that `logits` is about to be asked for."""
+        self._ready = {}
+        self._ready = yield from self._stopwatch.wait_for(_evaluate(wanted), for_scorer=True)
+
+    def logits(self, ids: Ids) -> Logits:
+        return self._ready[ids]
+
+    def fork(self) -> "BatchedScorer":
+        return BatchedScorer(self._stopwatch)
+
+
+def _evaluate(wanted: Sequence[Ids]) -> Job[dict[Ids, Logits]]:
+    """One request for each chain of ids that grow by one token."""
+    found: dict[Ids, Logits] = {}
+    left = dict.fromkeys(sorted(wanted, key=len))
+    while left:
+        chain = [left.popitem()[0]]
+        while chain[-1][:-1] in left:
+            chain.append(chain[-1][:-1])
+            del left[chain[-1]]
+        rows = yield Request(Feed(chain[0]), len(chain))
+        found.update(zip(reversed(chain), rows or (), strict=True))
+    return found
+
+
+class Follower:
+    """Serves a walk from the passes made for a run while it keeps to that run's ids, and then from a fork."""
+
+    def __init__(self, scorer: Scorer | BatchedScorer, walk: Walk) -> None:
+        self._scorer, self._walk = scorer, walk
+        self._wanted = next(walk, None)
+        self._parted = False
+
+    def before_scoring(self, ids: Ids) -> None:
+        if ids != self._wanted:
+            self._part()
+
+    def after_scoring(self, values: LogProbs) -> None:
+        if not self._parted:
+            self._send(values)
+
+    def finish(self) -> Check[None]:
+        self._part()
+        while self._wanted is not None:
+            yield from self._scorer.prepare([self._wanted])
+            self._send(log_probs(self._scorer.logits(self._wanted)))
+
+    def _part(self) -> None:
+        if not self._parted and self._wanted is not None:
+            self._scorer = self._scorer.fork()
+        self._parted = True
+
+    def _send(self, values: LogProbs) -> None:
+        try:
+            self._wanted = self._walk.send(values)
+        except StopIteration:
+            self._wanted = None

@@ -2,8 +2,8 @@
 
     python -m bench.runtime LLAMA_CPP_BIN [--models 360M 1.7B] [--precisions fp16 int8 nf4]
 
-LLAMA_CPP_BIN holds `llama-bench` and `llama-quantize`, built with GGML_NATIVE=ON. Writing the GGUF files needs
-the `gguf` package. Each row is measured in a new process. Memory is read from /proc, so it needs Linux.
+LLAMA_CPP_BIN holds `llama-bench` and `llama-quantize`, built with GGML_NATIVE=ON. Writing the GGUF files
+needs the `gguf` package. Each row is measured in a new process. Memory is read from Linux's /proc.
 """
 
 import argparse

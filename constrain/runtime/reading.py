@@ -40,7 +40,7 @@ def is_supported(model: Any) -> bool:
 
 
 def watch(model: Any) -> Callable[[], bool]:
-    """A quick test of whether a hook or a layer has been added to the model since now, or a layer replaced."""
+    """A quick test of whether, since this call, a hook has been added or a layer added or replaced."""
     modules = list(model.modules())
     hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
     children = [module._modules for module in modules if module._modules]

@@ -86,7 +86,7 @@ class Kernels(Protocol):
     page_bytes: int
 
     def pack(self, weight: Weight, *, consume: bool = False) -> Matrix:
-        """A copy in the layout that `linear` and `embed` read. With `consume`, the original may be destroyed."""
+        """A copy in the layout of `linear` and `embed`. With `consume`, the original may be destroyed."""
 
     def pack_vector(self, vector: Tensor) -> Vector: ...
 

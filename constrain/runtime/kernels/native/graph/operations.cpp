@@ -26,7 +26,7 @@ double mean_square(const float* row, Index width) {
 // Decoding gives each thread one stretch of the weights to stream. With many rows a task has few enough
 // panels that its results stay in the cache.
 Index linear_task_count(Index rows, Index panels, Index threads) {
-  constexpr Index kPanelsATask = 8;
+  constexpr Index kPanelsATask = 16;
   if (rows == 0) return 0;
   return rows <= kStreamedRows ? threads : round_up(divide_up(panels, kPanelsATask), threads);
 }

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find constrain -name '*.[ch]pp')
 TORCH ?= torch==2.13.0
 
@@ -34,11 +34,11 @@ $(VENV)/.peers: $(VENV)/.dev
 	touch $@
 
 demo: install
-	$(BIN)/constrain audit recall --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--precisions fp16,int8,nf4 --entries 3 --limit 8 --out out/demo
+	$(BIN)/constrain audit intents --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--precisions fp16,int8,nf4 --limit 200 --out out/demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,7 +53,7 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 sanitize: $(VENV)/.dev
-	tests/sanitize.sh $(BIN) address,undefined tests/matching tests/exact/test_native.py
+	tests/sanitize.sh $(BIN) address,undefined tests/matching tests/exact/test_native.py tests/runtime/test_kernels.py
 
 sanitize-threads: $(VENV)/.dev
 	tests/sanitize.sh $(BIN) thread tests/matching -k threads

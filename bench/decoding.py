@@ -16,7 +16,8 @@ import torch
 import constrain
 from bench.timing import print_table
 from bench.workloads import EXTRACTION, PASSAGES, PEOPLE, PERSON, TICKETS
-from constrain.backends.transformers import runner
+from constrain.backends.transformers import paged
+from constrain.backends.transformers.stock import runner
 
 
 def answer(lm: constrain.models.Model, system: str, prompt: str, grammar: object) -> tuple[list[float], str]:
@@ -53,7 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     stock = constrain.models.Transformers(arguments.model, precision=arguments.precision)
-    exact = constrain.models.Transformers(stock.engine.model, stock.engine.hf_tokenizer, exact=True)
+    exact = constrain.models.Transformers(arguments.model, precision=arguments.precision, exact=True)
     person, count = constrain.json(schema=PERSON), arguments.prompts
     for lm in (stock, exact):
         answer(lm, "Warm up.", "Now.", constrain.json(schema={"type": "boolean"}))
@@ -69,7 +70,10 @@ def main() -> None:
     }
     stepwise = {"`jump_forward=False`": with_options(stock, jump_forward=False)}
     sampled = {"default": stock, "top-p": stock.with_sampling_params({"temperature": 0.8, "top_p": 0.95})}
-    with patch.object(runner, "perf_counter", time.process_time):
+    with (
+        patch.object(runner, "perf_counter", time.process_time),
+        patch.object(paged, "perf_counter", time.process_time),
+    ):
         rows = compare("Quoting", drafts, "", PASSAGES[:count], constrain.gen(max_tokens=36))
         rows += compare("Extraction", drafts | stepwise, EXTRACTION, PEOPLE[:count], person)
         rows += compare("Free text", sampled, "Reply.", TICKETS[:count], constrain.gen(max_tokens=16))

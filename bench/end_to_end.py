@@ -3,9 +3,9 @@
     pip install --target build/guidance guidance==0.3.1
     PYTHONPATH=build/guidance python -m bench.end_to_end
 
-The sides take turns. Each of our runs gets a new backend, warmed up on other grammars, so it finds no keys,
-masks or tokenised text of an earlier one. guidance runs with its display and monitoring off, which is its
-fastest, and gives no probabilities.
+The sides take turns. Each of our runs gets a new exact backend, warmed up on other grammars, so it finds no
+keys, masks or tokenised text of an earlier one. guidance runs with its display and monitoring off, which is
+its fastest, and gives no probabilities.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import constrain
 from bench.workloads import EXTRACTION, LABELS, PEOPLE, PERSON, ROUTING, TICKETS
-from constrain.backends.transformers import runner
+from constrain.backends.transformers import paged
 
 
 class Run(NamedTuple):
@@ -80,7 +80,7 @@ def warm_up(library, lm) -> None:
 
 
 def time_ours(model, tokenizer, program, clock) -> Run:
-    lm = constrain.models.Transformers(model, tokenizer)
+    lm = constrain.models.Transformers(model, tokenizer, exact=True)
     warm_up(constrain, lm)
     lm.map(["Warm", "up"], constrain.gen(max_tokens=2), progress=False)
     # What the last run and the loading have left is not this run's to collect.
@@ -88,7 +88,7 @@ def time_ours(model, tokenizer, program, clock) -> Run:
     lm.engine.clear_cache()
     counters = lm.engine.counters
     counters.passes, counters.tokens, counters.seconds = 0, 0, 0.0
-    with patch.object(runner, "perf_counter", clock):
+    with patch.object(paged, "perf_counter", clock):
         started = clock()
         answers = program(constrain, lm)
         seconds = clock() - started

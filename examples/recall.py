@@ -23,4 +23,4 @@ def main(lm):
 
 
 if __name__ == "__main__":
-    main(models.Transformers("HuggingFaceTB/SmolLM2-135M-Instruct", precision="int8"))
+    main(models.Transformers("HuggingFaceTB/SmolLM2-135M-Instruct", precision="int8", exact=True))

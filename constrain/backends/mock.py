@@ -35,18 +35,20 @@ _KINDS: dict[str, tuple[Any, str]] = {
 class Context:
     """What a script is asked to continue."""
 
-    def __init__(self, feed: Feed, tokens: Sequence[bytes]) -> None:
+    def __init__(self, feed: Feed, tokens: Sequence[bytes], before: "Context | None" = None) -> None:
+        """If `feed` goes on from that of `before`, only its last pass has to be read."""
         self.feed = feed
-        self._tokens = tokens
+        if before is None or before.feed != feed.parent or isinstance(feed.last, Shift):
+            self.packed_ids, self.data, new = b"", b"", feed.ids
+        else:
+            self.packed_ids, self.data, new = before.packed_ids, before.data, feed.last
+        self.packed_ids += np.array(new, np.int64).tobytes()
+        self.data += b"".join([tokens[id_] for id_ in new])
+        """The ids spelled out, special tokens too."""
 
     @cached_property
     def ids(self) -> tuple[int, ...]:
-        return self.feed.ids
-
-    @cached_property
-    def data(self) -> bytes:
-        """The ids spelled out, special tokens too."""
-        return b"".join([self._tokens[id_] for id_ in self.ids])
+        return tuple(np.frombuffer(self.packed_ids, np.int64).tolist())
 
     @property
     def text(self) -> str:
@@ -126,6 +128,7 @@ class MockBackend:
         ]
         self._evaluated: set[bytes] = set()
         self._lock = threading.Lock()
+        self._latest: Context | None = None
         self._closed = False
 
     def logits(self, feed: Feed) -> Logits:
@@ -155,7 +158,7 @@ class MockBackend:
         if self._closed:
             raise ModelError("the model has been closed")
         check_feed(feed, self.context_size)
-        context = Context(feed, self.vocabulary.tokens)
+        context = self._latest = Context(feed, self.vocabulary.tokens, self._latest)
         answer = self._script(context) if self._script else None
         if answer is None:
             values = self._follow_patterns(context)
@@ -185,7 +188,7 @@ class MockBackend:
             values = np.full(self.vocabulary.size, -np.inf)
             values[wanted or list(self.vocabulary.eos_ids[:1])] = 0.0
         else:
-            values = self._noise(np.array(context.ids, np.int64).tobytes())
+            values = self._noise(context.packed_ids)
             values[self._unlikely] = -10.0
         for rank, token in enumerate(wanted):
             values[token] += _PATTERN_BIAS * 0.5**rank

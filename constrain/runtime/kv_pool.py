@@ -85,7 +85,7 @@ class KVPool:
             known += shared
             if page is None or shared < min(len(tokens), len(page.tokens)):
                 source = page or source
-                page = Page(self._kernels.new_page(), tokens, unshifted=page and page.unshifted)
+                page = Page(self._kernels.new_page(), tokens, unshifted=page.unshifted if page else None)
                 insort(siblings, page, key=_TOKENS)
             elif shared < len(tokens):
                 page.tokens = tokens

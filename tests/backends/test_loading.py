@@ -12,7 +12,7 @@ from constrain.backends.base import Feed
 from constrain.backends.precisions import PRECISIONS
 from constrain.backends.transformers import TransformersBackend, int8
 from constrain.errors import ModelError, UsageError
-from tests.backends.helpers import alone, assert_same, cold, decoded, random_ids
+from tests.backends.helpers import alone, assert_close, assert_same, cold, decoded, random_ids
 from tests.tiny_models import DEVICE, VOCABULARY_SIZE, tiny_backend, tiny_folder, tiny_model, tiny_tokenizer
 
 
@@ -71,8 +71,9 @@ def test_a_model_that_accelerate_spreads_out(tmp_path):
     places |= {"model.embed_tokens": "disk", "model.layers.1": "disk", "lm_head": "cpu"}
     backend = tiny_backend(device_map=places, offload_folder=tmp_path)
     feed, whole = decoded(random_ids(9), [5]), tiny_backend(device="cpu")
-    assert_same(backend.logits(feed), whole.logits(feed).numpy())
-    assert_same(backend.batch().logits([feed])[0], whole.batch().logits([feed])[0].numpy())
+    # Weights that come from the disk lie at other addresses, which some matrix libraries round by.
+    assert_close(backend.logits(feed), whole.logits(feed).numpy(), tolerance=1e-5)
+    assert_close(backend.batch().logits([feed])[0], whole.batch().logits([feed])[0].numpy(), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -173,6 +174,12 @@ def test_models_that_differ_only_in_4_bit_weights_have_different_identities():
     before = TransformersBackend(model, tiny_tokenizer()).identity
     model.model.layers[0].mlp.up_proj.weight.quant_state.absmax *= 2
     assert TransformersBackend(model, tiny_tokenizer()).identity != before
+
+
+def test_4_bit_layers_compute_as_asked_on_a_processor_with_bf16(monkeypatch):
+    expected = tiny_backend(precision="nf4", device="cpu").logits(Feed([5, 6])).numpy()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    assert_same(tiny_backend(precision="nf4", device="cpu").logits(Feed([5, 6])), expected)
 
 
 def test_a_device_or_flag_is_honoured_or_refused():

@@ -92,7 +92,7 @@ def load(
 @contextmanager
 def _one_weight_at_a_time() -> Iterator[None]:
     def open_unmapped(*arguments: Any, **options: Any) -> Any:
-        return safe_open(*arguments, **options | {"backend": "pread"})  # type: ignore[no-untyped-call]
+        return safe_open(*arguments, **options | {"backend": "pread"})
 
     with (
         # transformers opens files like this on Windows, but has no option for it.

@@ -1,8 +1,7 @@
 """JSON Schema, drafts 4 to 2020-12, compiled to a grammar that accepts only valid JSON.
 
-`reader` turns the document into `terms`, `algebra` turns a term into shapes (`strings`, `numbers`, `arrays`,
-`objects`), and `writer` turns shapes into nodes. Each step is taken only for the subschemas that a value can
-reach.
+`read` turns the document into terms, `sets` turns a term into shapes (strings, numbers, arrays, objects), and
+`write` turns shapes into nodes. Each step is taken only for the subschemas that a value can reach.
 """
 
 import warnings
@@ -12,10 +11,10 @@ from constrain._arguments import shown
 from constrain.errors import ConstrainWarning, SchemaError, UnsatisfiableError, UsageError
 from constrain.grammar.depth import deeply
 from constrain.grammar.nodes import NOTHING, Node
-from constrain.schema.layout import choose_layout
-from constrain.schema.loading import is_python_type, load_document, value_reader
-from constrain.schema.reader import Reader
-from constrain.schema.writer import Writer, shared_writer
+from constrain.schema.read.loading import is_python_type, load_document, value_reader
+from constrain.schema.read.reader import Reader
+from constrain.schema.write.layout import choose_layout
+from constrain.schema.write.writer import Writer, shared_writer
 
 __all__ = ["compile_schema", "value_reader"]
 

@@ -10,7 +10,7 @@ from constrain import json
 from constrain._limits import limits
 from constrain.errors import ConstrainWarning, LimitError, SchemaError, UnsatisfiableError, UsageError
 from constrain.schema import compile_schema
-from constrain.schema.effort import Effort
+from constrain.schema.sets.effort import Effort
 from tests.schema.support import check, dumps
 
 INTEGER = {"type": "integer"}

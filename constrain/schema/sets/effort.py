@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from constrain._limits import limits
-from constrain.schema.terms import MOST_COMPARED
+from constrain.schema.sets.terms import MOST_COMPARED
 
 _Case = TypeVar("_Case")
 _Factor = TypeVar("_Factor")

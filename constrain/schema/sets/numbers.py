@@ -7,11 +7,14 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from constrain.schema.terms import IsEmpty, Shape
+from constrain.schema.sets.terms import IsEmpty, Shape
 
 Number = int | Fraction
 
 _MOST_LISTED = 16
+# The automaton has a state for each remainder, and may have to search them all for a way to finish.
+_LARGEST_MODULUS = 99_999
+TOO_FINE = "the step has more than five significant digits"
 
 
 class Bound(NamedTuple):
@@ -113,6 +116,21 @@ ANY_NUMBER = NumberShape()
 
 def _finite(options: frozenset[Number], bare: bool, unsure: bool) -> tuple[NumberShape, ...]:
     return (NumberShape(options, bare=bare, unsure=unsure),) if options else ()
+
+
+def decimal_places(value: Number) -> int:
+    places = 0
+    while 10**places % value.denominator:
+        places += 1
+    return places
+
+
+def step_digits(step: Number) -> str:
+    return str(int(step * 10 ** decimal_places(step)))
+
+
+def is_enforceable(step: Number) -> bool:
+    return int(step_digits(step).rstrip("0")) <= _LARGEST_MODULUS
 
 
 def common_step(first: Number | None, second: Number | None) -> Number | None:

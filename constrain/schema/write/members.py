@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from constrain.grammar import automata
 from constrain.grammar.nodes import Choice, Members, NamedMember, Node, OtherMember
-from constrain.schema.algebra import Algebra
-from constrain.schema.layout import Layout
-from constrain.schema.objects import KeyRule, ObjectShape
-from constrain.schema.spelling import closed, one_spelling
-from constrain.schema.strings import ANY_STRING, StringShape
-from constrain.schema.terms import FALSE, TRUE, Term, both
+from constrain.schema.sets.algebra import Algebra
+from constrain.schema.sets.objects import KeyRule, ObjectShape
+from constrain.schema.sets.strings import ANY_STRING, StringShape
+from constrain.schema.sets.terms import FALSE, TRUE, Term, both
+from constrain.schema.write.layout import Layout
+from constrain.schema.write.spelling import closed, one_spelling
 
 _ANY_KEY = one_spelling(ANY_STRING)
 # A split searches two automata, which costs this many alternatives, and double for each pattern in them.

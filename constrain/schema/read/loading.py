@@ -32,7 +32,7 @@ def load_document(schema: object) -> Any:
             return _parse(check_path("schema", schema).read_bytes())
         except OSError as error:
             raise SchemaError(f"cannot read the schema {schema}: {error.strerror}") from None
-    from constrain.schema.python_types import document_of
+    from constrain.schema.read.python_types import document_of
 
     return document_of(schema)
 
@@ -57,7 +57,7 @@ def value_reader(schema: object) -> Callable[[str], object]:
         return _read_data
     from pydantic import ValidationError
 
-    from constrain.schema.python_types import adapter_of
+    from constrain.schema.read.python_types import adapter_of
 
     adapter = deeply(lambda: adapter_of(schema), "the type")
 

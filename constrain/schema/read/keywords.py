@@ -8,12 +8,18 @@ from constrain.errors import GrammarError
 from constrain.grammar.build import LARGEST_COUNT
 from constrain.grammar.nodes import Node
 from constrain.grammar.regex import read_ecmascript
-from constrain.schema.formats import format_patterns
-from constrain.schema.numbers import ANY_NUMBER, Bound, NumberShape, common_step
-from constrain.schema.numerals import TOO_FINE, is_enforceable
-from constrain.schema.strings import ANY_STRING, StringShape
-from constrain.schema.terms import Leaf, Shape
-from constrain.schema.values import (
+from constrain.schema.read.formats import format_patterns
+from constrain.schema.sets.numbers import (
+    ANY_NUMBER,
+    TOO_FINE,
+    Bound,
+    NumberShape,
+    common_step,
+    is_enforceable,
+)
+from constrain.schema.sets.strings import ANY_STRING, StringShape
+from constrain.schema.sets.terms import Leaf, Shape
+from constrain.schema.sets.values import (
     WHOLE_KINDS,
     ConstantShape,
     Unenforceable,

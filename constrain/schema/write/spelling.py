@@ -21,7 +21,7 @@ from constrain.grammar.nodes import (
     Terminal,
 )
 from constrain.grammar.ranges import Ranges, of_text
-from constrain.schema.strings import StringShape
+from constrain.schema.sets.strings import StringShape
 
 QUOTE = Literal(b'"')
 

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from constrain.schema.drafts import named_draft
-from constrain.schema.terms import Scope
-from constrain.schema.values import Unenforceable, Unreadable, describe
+from constrain.schema.read.drafts import named_draft
+from constrain.schema.sets.terms import Scope
+from constrain.schema.sets.values import Unenforceable, Unreadable, describe
 
 _MAPS = frozenset(
     ["$defs", "definitions", "properties", "patternProperties", "dependencies", "dependentSchemas"]

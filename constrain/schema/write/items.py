@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from constrain.grammar.build import choice, repeat, sequence
 from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, Sequence
-from constrain.schema.algebra import Algebra
-from constrain.schema.arrays import ArrayShape, Count
-from constrain.schema.layout import Layout
-from constrain.schema.reader import Reader
-from constrain.schema.terms import FALSE, Term, both, lower_of, negate
-from constrain.schema.unique import listed_arrays, unique_scalars
+from constrain.schema.read.reader import Reader
+from constrain.schema.sets.algebra import Algebra
+from constrain.schema.sets.arrays import ArrayShape, Count
+from constrain.schema.sets.terms import FALSE, Term, both, lower_of, negate
+from constrain.schema.write.layout import Layout
+from constrain.schema.write.unique import listed_arrays, unique_scalars
 
 _State = tuple[int, tuple[int, ...]]
 """The items so far, and how many of them each count has seen. Both stop where nothing changes."""

@@ -5,16 +5,17 @@ early, since most alternatives of a `oneOf` or a `not` contradict what is alread
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 from constrain.errors import SchemaError
 from constrain.grammar.nodes import Choice
-from constrain.schema.numbers import NumberShape
-from constrain.schema.objects import ANY_OBJECT, KeyRule, ObjectShape
-from constrain.schema.overlap import (
+from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.numbers import NumberShape
+from constrain.schema.sets.objects import ANY_OBJECT, KeyRule, ObjectShape
+from constrain.schema.sets.overlap import (
     MOST_EXCEPTIONS,
     MOST_RIVALS_IN_DEPTH,
     UnsureKeys,
@@ -22,9 +23,8 @@ from constrain.schema.overlap import (
     plainest,
     untangled,
 )
-from constrain.schema.reader import Reader
-from constrain.schema.strings import ANY_STRING, StringShape
-from constrain.schema.terms import (
+from constrain.schema.sets.strings import ANY_STRING, StringShape
+from constrain.schema.sets.terms import (
     FALSE,
     IGNORED,
     TRUE,
@@ -39,7 +39,7 @@ from constrain.schema.terms import (
     Term,
     negate,
 )
-from constrain.schema.values import WHOLE_KINDS, where_applicable
+from constrain.schema.sets.values import WHOLE_KINDS, where_applicable
 
 Shapes = Sequence[Shape]
 
@@ -49,9 +49,11 @@ _PAIRS_PER_ALTERNATIVE = 10
 
 
 class Algebra:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.effort = reader.effort
+    """`body_of` reads a subschema when it is first needed."""
+
+    def __init__(self, body_of: Callable[[Source], Term], effort: Effort) -> None:
+        self._body_of = body_of
+        self.effort = effort
         self._known: dict[tuple[Shape, Term], Shapes] = {}
         self._empty: dict[Term, bool] = {TRUE: False, FALSE: True}
         self._complements: dict[Shape, Shapes] = {}
@@ -61,7 +63,7 @@ class Algebra:
 
     def shapes(self, term: Term) -> list[Shape]:
         """The values of `term`, of all kinds."""
-        body = self._reader.read(term) if type(term) is Source else term
+        body = self._body_of(term) if type(term) is Source else term
         if type(body) is Leaf:
             return [shape for shapes in body.shapes.values() for shape in shapes]
         kinds: Iterable[str] = WHOLE_KINDS
@@ -117,7 +119,7 @@ class Algebra:
         if source in self._open:
             raise SchemaError(f"{source.place()}: the schema refers to itself without going into a value")
         self._open.add(source)
-        found = self.within(shape, self._reader.read(source))
+        found = self.within(shape, self._body_of(source))
         self._open.remove(source)
         return found
 
@@ -126,7 +128,7 @@ class Algebra:
         if not self.within(shape, term):
             return (shape,)
         if type(term) is Source:
-            return self.within(shape, negate(self._reader.read(term)))
+            return self.within(shape, negate(self._body_of(term)))
         if type(term) is All:
             return self._some(shape, map(negate, term.parts))
         if type(term) is Some:

@@ -5,18 +5,16 @@ each with a condition, under which it is an ordinary `additionalProperties` or `
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from constrain.grammar.nodes import Node
-from constrain.schema.arrays import ArrayShape
-from constrain.schema.containers import Child, item_keywords, list_at, mapping_at, subschema_at
-from constrain.schema.keywords import read_pattern
-from constrain.schema.objects import KeyRule, ObjectShape
-from constrain.schema.terms import TRUE, All, Shape, Some, Source, Term
-from constrain.schema.values import where_applicable
-
-if TYPE_CHECKING:
-    from constrain.schema.reader import Reader
+from constrain.schema.read.containers import Child, item_keywords, list_at, mapping_at, subschema_at
+from constrain.schema.read.keywords import read_pattern
+from constrain.schema.sets.arrays import ArrayShape
+from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.objects import KeyRule, ObjectShape
+from constrain.schema.sets.terms import TRUE, All, Shape, Some, Source, Term
+from constrain.schema.sets.values import where_applicable
 
 
 class Applied(NamedTuple):
@@ -27,6 +25,16 @@ class Applied(NamedTuple):
 
     term: Term
     splits: Iterable[Sequence[tuple[Term, ...]]]
+
+
+class SchemaReader(Protocol):
+    """What this module needs of the `Reader` that calls it."""
+
+    effort: Effort
+
+    def read(self, source: Source) -> Term: ...
+    def child(self, raw: object, parent: Source, path: tuple[object, ...]) -> Term: ...
+    def applied(self, source: Source) -> Iterable[Applied]: ...
 
 
 class _Case(NamedTuple):
@@ -50,7 +58,7 @@ class _Case(NamedTuple):
         )
 
 
-def unevaluated(root: Source, keyword: str, reader: "Reader") -> Term:
+def unevaluated(root: Source, keyword: str, reader: SchemaReader) -> Term:
     """What `keyword` adds to the rest of `root`."""
     value = subschema_at(root, keyword, reader.child)
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from constrain.grammar import automata
 from constrain.grammar.nodes import Node
-from constrain.schema.terms import (
+from constrain.schema.sets.terms import (
     FALSE,
     TRUE,
     All,

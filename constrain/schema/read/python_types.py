@@ -15,7 +15,7 @@ from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from constrain.errors import SchemaError
-from constrain.schema.formats import LOCAL_DATE_TIME
+from constrain.schema.read.formats import LOCAL_DATE_TIME
 
 _DECIMAL = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?$"
 _KEYS: dict[str, JsonSchemaValue] = {

@@ -18,7 +18,7 @@ from constrain.grammar.nodes import (
     Repeat,
     Sequence,
 )
-from constrain.schema.terms import IsEmpty, Shape, lower_of
+from constrain.schema.sets.terms import IsEmpty, Shape, lower_of
 
 _MOST_KEPT_APART = 3
 # To find an intersection empty takes time exponential in its patterns, and the engine prunes it anyway.

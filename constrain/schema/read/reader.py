@@ -6,7 +6,7 @@ from typing import Any
 
 from constrain._limits import limits
 from constrain.errors import SchemaError
-from constrain.schema.containers import (
+from constrain.schema.read.containers import (
     ARRAY_KEYWORDS,
     OBJECT_KEYWORDS,
     list_at,
@@ -16,9 +16,8 @@ from constrain.schema.containers import (
     subschema_at,
     subschemas_at,
 )
-from constrain.schema.drafts import draft_of, later_keywords
-from constrain.schema.effort import Effort
-from constrain.schema.keywords import (
+from constrain.schema.read.drafts import draft_of, later_keywords
+from constrain.schema.read.keywords import (
     BARE_TYPE_LEAVES,
     NUMBER_KEYWORDS,
     STRING_KEYWORDS,
@@ -27,10 +26,12 @@ from constrain.schema.keywords import (
     read_types,
     scalar_leaf,
 )
-from constrain.schema.objects import ObjectShape
-from constrain.schema.references import References
-from constrain.schema.strings import StringShape
-from constrain.schema.terms import (
+from constrain.schema.read.references import References
+from constrain.schema.read.unevaluated import Applied, unevaluated
+from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.objects import ObjectShape
+from constrain.schema.sets.strings import StringShape
+from constrain.schema.sets.terms import (
     FALSE,
     IGNORED,
     TRUE,
@@ -46,15 +47,21 @@ from constrain.schema.terms import (
     negate,
     pointer,
 )
-from constrain.schema.unevaluated import Applied, unevaluated
-from constrain.schema.values import Unenforceable, Unreadable, describe, enumeration, only, where_applicable
+from constrain.schema.sets.values import (
+    Unenforceable,
+    Unreadable,
+    describe,
+    enumeration,
+    only,
+    where_applicable,
+)
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _APPLICATORS = frozenset([*_REFERENCES, "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"])
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _SCALAR = STRING_KEYWORDS | NUMBER_KEYWORDS | {"type"}
 _COMPOUND = _APPLICATORS | {"not", "enum", "const", "propertyNames", *_UNEVALUATED}
-NESTING_KEYWORDS = _APPLICATORS | ARRAY_KEYWORDS | OBJECT_KEYWORDS
+_NESTING = _APPLICATORS | ARRAY_KEYWORDS | OBJECT_KEYWORDS
 _LOCAL = _SCALAR | ARRAY_KEYWORDS | OBJECT_KEYWORDS
 _KEYWORDS = _LOCAL | _COMPOUND
 _TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") for typed in ([], ["type"])}
@@ -140,6 +147,7 @@ class Reader:
         source = self._sources.get((id(raw), scope))
         if source is None:
             source = self._sources[id(raw), scope] = Source(raw, scope, parent, path)
+            source.has_subschemas = not _NESTING.isdisjoint(keywords)
             if source.depth > limits.nesting:
                 raise limits.exceeded("nesting", f"{source.place()}: the depth of this schema")
         return source

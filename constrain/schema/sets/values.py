@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
-from constrain.schema.arrays import ANY_ARRAY, ArrayShape
-from constrain.schema.numbers import ANY_NUMBER, Number, NumberShape
-from constrain.schema.objects import ANY_OBJECT, KeyRule, ObjectShape
-from constrain.schema.strings import ANY_STRING, StringShape
-from constrain.schema.terms import FALSE, IsEmpty, Leaf, Shape
+from constrain.schema.sets.arrays import ANY_ARRAY, ArrayShape
+from constrain.schema.sets.numbers import ANY_NUMBER, Number, NumberShape
+from constrain.schema.sets.objects import ANY_OBJECT, KeyRule, ObjectShape
+from constrain.schema.sets.strings import ANY_STRING, StringShape
+from constrain.schema.sets.terms import FALSE, IsEmpty, Leaf, Shape
 
 # Doubles lie between 1e-324 and 1e309.
 _MOST_DIGITS = 400

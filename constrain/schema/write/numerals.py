@@ -20,11 +20,7 @@ from constrain.grammar.nodes import (
     Repeat,
     Sequence,
 )
-from constrain.schema.numbers import Bound, Number, NumberShape
-
-# The automaton has a state for each remainder, and may have to search them all for a way to finish.
-_LARGEST_MODULUS = 99_999
-TOO_FINE = "the step has more than five significant digits"
+from constrain.schema.sets.numbers import Bound, Number, NumberShape, decimal_places, step_digits
 
 
 @lru_cache(maxsize=128)
@@ -59,24 +55,9 @@ _SHORTEST = Difference(
 _ZERO = Bound(0)
 
 
-def _decimal_places(value: Number) -> int:
-    places = 0
-    while 10**places % value.denominator:
-        places += 1
-    return places
-
-
 def _shortest_numeral(value: Number) -> str:
     whole, fraction = _split(max(value, -value))
     return f"{'-' if value < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"
-
-
-def _digits(step: Number) -> str:
-    return str(int(step * 10 ** _decimal_places(step)))
-
-
-def is_enforceable(step: Number) -> bool:
-    return int(_digits(step).rstrip("0")) <= _LARGEST_MODULUS
 
 
 def one_numeral(shape: NumberShape) -> Node:
@@ -121,7 +102,7 @@ def _numerals(
 
 def _multiples(step: Number) -> Node:
     """A numeral with fewer decimals than the step stands for its digits times a power of ten."""
-    places, digits = _decimal_places(step), _digits(step)
+    places, digits = decimal_places(step), step_digits(step)
     modulus = int(digits.rstrip("0"))
     if zeros := digits.removeprefix(str(modulus)):
         leading = Intersection((_then(_digit(1, 9), _DIGITS), DigitMultiple(modulus)))
@@ -140,7 +121,7 @@ def _multiples(step: Number) -> Node:
 
 def _split(value: Number) -> tuple[int, str]:
     """The whole part and the decimals of a number that is not negative."""
-    places = _decimal_places(value)
+    places = decimal_places(value)
     whole, fraction = divmod(int(value * 10**places), 10**places)
     return whole, f"{fraction:0{places}}" if places else ""
 

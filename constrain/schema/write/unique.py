@@ -13,16 +13,16 @@ from typing import Any
 from constrain.grammar import automata
 from constrain.grammar.build import choice
 from constrain.grammar.nodes import EMPTY, Members, NamedMember, Node, Options, OtherMember, Sequence
-from constrain.schema.algebra import Algebra
-from constrain.schema.arrays import ArrayShape
-from constrain.schema.layout import Layout, after
-from constrain.schema.numbers import NumberShape
-from constrain.schema.numerals import one_numeral
-from constrain.schema.objects import ObjectShape
-from constrain.schema.spelling import QUOTE, one_spelling
-from constrain.schema.strings import StringShape
-from constrain.schema.terms import FALSE, Shape, Term
-from constrain.schema.values import ConstantShape, enumeration, identity
+from constrain.schema.sets.algebra import Algebra
+from constrain.schema.sets.arrays import ArrayShape
+from constrain.schema.sets.numbers import NumberShape
+from constrain.schema.sets.objects import ObjectShape
+from constrain.schema.sets.strings import StringShape
+from constrain.schema.sets.terms import FALSE, Shape, Term
+from constrain.schema.sets.values import ConstantShape, enumeration, identity
+from constrain.schema.write.layout import Layout, after
+from constrain.schema.write.numerals import one_numeral
+from constrain.schema.write.spelling import QUOTE, one_spelling
 
 _MOST_LISTED = 2000
 _DEEPEST_LISTED = 8

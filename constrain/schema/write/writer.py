@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import lru_cache
 
 from constrain.grammar.nodes import NOTHING, Choice, Node, Options, Rule, Sequence, Terminal
-from constrain.schema.algebra import Algebra
-from constrain.schema.arrays import ArrayShape
-from constrain.schema.items import Items
-from constrain.schema.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
-from constrain.schema.layout import OUTERMOST, Layout, Openers, after
-from constrain.schema.members import write_members
-from constrain.schema.numbers import NumberShape
-from constrain.schema.numerals import TOO_FINE, is_enforceable, numerals
-from constrain.schema.objects import ObjectShape
-from constrain.schema.overlap import Omitted
-from constrain.schema.reader import Reader
-from constrain.schema.spelling import string_body
-from constrain.schema.strings import StringShape
-from constrain.schema.terms import FALSE, TRUE, Shape, Term
-from constrain.schema.values import ConstantShape
+from constrain.schema.read.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
+from constrain.schema.read.reader import Reader
+from constrain.schema.sets.algebra import Algebra
+from constrain.schema.sets.arrays import ArrayShape
+from constrain.schema.sets.numbers import TOO_FINE, NumberShape, is_enforceable
+from constrain.schema.sets.objects import ObjectShape
+from constrain.schema.sets.overlap import Omitted
+from constrain.schema.sets.strings import StringShape
+from constrain.schema.sets.terms import FALSE, TRUE, Shape, Term
+from constrain.schema.sets.values import ConstantShape
+from constrain.schema.write.items import Items
+from constrain.schema.write.layout import OUTERMOST, Layout, Openers, after
+from constrain.schema.write.members import write_members
+from constrain.schema.write.numerals import numerals
+from constrain.schema.write.spelling import string_body
 
 # References can chain far deeper than any schema nests, so deep values wait their turn behind a rule.
 _DEEPEST = 24
@@ -29,7 +29,7 @@ class Writer:
     def __init__(self, reader: Reader, layout: Layout, shared: "Writer | None") -> None:
         self._reader = reader
         self._layout = layout
-        self._algebra = Algebra(reader)
+        self._algebra = Algebra(reader.read, reader.effort)
         self._items = Items(reader, self._algebra, layout, self._value)
         self._values: dict[Term, Node | None] = dict(shared._values) if shared else {FALSE: NOTHING}
         self._member_values: dict[Term, Node] = dict(shared._member_values) if shared else {FALSE: NOTHING}

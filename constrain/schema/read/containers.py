@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from constrain.schema.arrays import ArrayShape, Count
-from constrain.schema.keywords import Raw, read_counts, read_pattern
-from constrain.schema.objects import KeyRule, ObjectShape, ruled_value
-from constrain.schema.terms import TRUE, Shape, Source, Term, both
-from constrain.schema.values import Unreadable, describe
+from constrain.schema.read.keywords import Raw, read_counts, read_pattern
+from constrain.schema.sets.arrays import ArrayShape, Count
+from constrain.schema.sets.objects import KeyRule, ObjectShape, ruled_value
+from constrain.schema.sets.terms import TRUE, Shape, Source, Term, both
+from constrain.schema.sets.values import Unreadable, describe
 
 Child = Callable[[Any, Source, tuple[object, ...]], Term]
 """Gives the term for a subschema at a path below its parent."""

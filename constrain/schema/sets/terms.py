@@ -132,7 +132,7 @@ class Scope:
 class Source(Term):
     """A subschema, read into `body` when it is first needed. It lies at `path` below `parent`."""
 
-    __slots__ = ("body", "depth", "parent", "path", "raw", "scope")
+    __slots__ = ("body", "depth", "has_subschemas", "parent", "path", "raw", "scope")
 
     def __init__(
         self, raw: dict[str, Any], scope: Scope, parent: "Source | None", path: tuple[object, ...]
@@ -142,6 +142,7 @@ class Source(Term):
         self.parent = parent
         self.path = path
         self.depth: int = parent.depth + 1 if parent else 0
+        self.has_subschemas = False
         self.body: Term | None = None
         self.inverse = None
 

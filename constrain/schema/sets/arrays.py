@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from constrain.schema.terms import (
+from constrain.schema.sets.terms import (
     FALSE,
     TRUE,
     IsEmpty,

@@ -8,9 +8,8 @@ silently and never lets an invalid value in.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from constrain.schema.objects import ObjectShape
-from constrain.schema.reader import NESTING_KEYWORDS
-from constrain.schema.terms import FALSE, TRUE, Leaf, Not, Shape, Source, Term, conjuncts
+from constrain.schema.sets.objects import ObjectShape
+from constrain.schema.sets.terms import FALSE, TRUE, Leaf, Not, Shape, Source, Term, conjuncts
 
 MOST_EXCEPTIONS = 24
 MOST_RIVALS_IN_DEPTH = 2
@@ -39,7 +38,7 @@ def is_tangled(term: Term) -> bool:
 
 
 def _has_subschemas(term: Term | None) -> bool:
-    return not NESTING_KEYWORDS.isdisjoint(term.raw) if type(term) is Source else type(term) is not Leaf
+    return term.has_subschemas if type(term) is Source else type(term) is not Leaf
 
 
 def untangled(shapes: Sequence[Shape], source: Source) -> Sequence[Shape]:

@@ -1,0 +1,1 @@
+"""From sets of values to the grammar tree."""

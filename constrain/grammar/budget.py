@@ -8,6 +8,12 @@ class Budget:
         self._what = what
         self._left = limits.search_states
 
+    def foresee(self, factor: float) -> None:
+        """Raise now if a tenth is spent already, and the work is going to grow past the limit by this factor."""
+        spent = limits.search_states - self._left
+        if 10 * spent > limits.search_states and factor * spent > limits.search_states:
+            self.spend(self._left + 1)
+
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:

@@ -3,16 +3,18 @@
 A node stands for a set of byte strings. Nodes compare by identity, and a node used in several places is
 compiled once, so share them.
 
-A subtree is *regular* if it holds no `Rule`, `Members`, `Marked` or `Special`. `Terminal` runs a regular
-subtree as one automaton, whose masks are cached across all grammars of a vocabulary. Outside a `Terminal`,
-the parser runs `Sequence`, `Choice` and `Repeat`, and every other regular node is a terminal of its own.
-Every way to split a text into terminals counts: there is no maximal munch. Branches that match nothing are
+A subtree is *regular* if it holds no `Rule`, `Members`, `Marked`, `Trigger`, `Special` or `Tokens`. `Terminal`
+runs a regular subtree as one automaton, whose masks are cached across all grammars of a vocabulary. Outside a
+`Terminal`, the parser runs `Sequence`, `Choice` and `Repeat`, and every other regular node is a terminal of its
+own. Every way to split a text into terminals counts: there is no maximal munch. Branches that match nothing are
 pruned when the grammar is compiled.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, dataclass_transform
+
+from constrain.grammar.pickling import Table, flattened, rebuilt
 
 _Class = TypeVar("_Class")
 
@@ -26,6 +28,15 @@ class Node:
     """A set of byte strings."""
 
     __slots__ = ("__weakref__",)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        if self in _CONSTANTS:
+            return _CONSTANTS[self]
+        return _unpickled, (flattened(self, (Node, NamedMember, OtherMember), tuple(_CONSTANTS)),)
+
+
+def _unpickled(table: Table) -> object:
+    return rebuilt(table, tuple(_CONSTANTS))
 
 
 @_immutable
@@ -53,6 +64,13 @@ class ByteRange(Node):
 @_immutable
 class Options(Node):
     """One of these literals. It scales to millions."""
+
+    options: tuple[bytes, ...]
+
+
+@_immutable
+class Escapes(Node):
+    """One of these literals, each of which counts as one character in a `Length`."""
 
     options: tuple[bytes, ...]
 
@@ -111,6 +129,17 @@ class Difference(Node):
 
 
 @_immutable
+class Length(Node):
+    """The matches of `body` that have from `low` to `high` characters. It must be regular, and made of what
+    `character` matches: UTF-8, or `Escapes`. Unlike in an `Intersection`, the count is never searched."""
+
+    body: Node
+    low: int
+    high: int | None
+    character: Node
+
+
+@_immutable
 class Terminal(Node):
     """A regular subtree that runs as one automaton."""
 
@@ -124,14 +153,32 @@ class Special(Node):
     spelling: bytes
 
 
+@_immutable
+class Tokens(Node):
+    """One of the tokens with these spellings or ids. An ordinary token stands for its text.
+
+    With `outside`, it is instead any text of at least that many characters that holds none of them.
+    """
+
+    listed: tuple[bytes | range, ...]
+    outside: int | None
+    written: str
+
+
+@_immutable
+class Trigger(Node):
+    """No text. It says that a lazy terminal with this regular `pattern` may begin here, and no other terminal
+    that begins here runs into a match of it."""
+
+    pattern: Node
+
+
+@dataclass(eq=False, slots=True, repr=False)
 class Rule(Node):
     """A node that can be used before it is defined, for recursion of any kind. Set `body` once."""
 
-    __slots__ = ("body", "name")
-
-    def __init__(self, name: str, body: Node | None = None) -> None:
-        self.name = name
-        self.body = body
+    name: str
+    body: Node | None = None
 
 
 @_immutable
@@ -195,3 +242,5 @@ EMPTY = Literal(b"")
 NOTHING = Choice(())
 ANY_CHAR = Chars(((0, 0x10FFFF),))
 ANY_TEXT = Repeat(ANY_CHAR)
+
+_CONSTANTS: dict[Node, str] = {EMPTY: "EMPTY", NOTHING: "NOTHING", ANY_CHAR: "ANY_CHAR", ANY_TEXT: "ANY_TEXT"}

@@ -1,6 +1,8 @@
 """Regular subtrees as patterns of the native arena."""
 
+import os
 import threading
+import weakref
 
 from constrain._limits import limits
 from constrain.errors import GrammarError
@@ -12,6 +14,33 @@ _MOST_REPEATS = 2**32 - 2
 
 # Roughly what a remembered node keeps alive on the Python side.
 _BYTES_PER_NODE = 200
+
+
+_ENGINES: weakref.WeakValueDictionary[int, _engine.Engine] = weakref.WeakValueDictionary()
+_fork_lock = threading.Lock()
+_locked_for_fork: list[_engine.Engine] = []
+
+
+def _before_fork() -> None:
+    """Wait until no thread is inside an engine, whose lock would else stay held in the child for ever."""
+    _fork_lock.acquire()
+    # Other threads run during each wait, and may make more engines.
+    while others := [
+        each for ref in _ENGINES.valuerefs() if (each := ref()) and each not in _locked_for_fork
+    ]:
+        for engine in others:
+            engine.lock()
+            _locked_for_fork.append(engine)
+
+
+def _after_fork() -> None:
+    while _locked_for_fork:
+        _locked_for_fork.pop().unlock()
+    _fork_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 def native_limits() -> tuple[int, int, int, int]:
@@ -32,6 +61,7 @@ class Patterns:
 
     def __init__(self, vocabulary: _engine.Vocabulary, split_budget: int) -> None:
         self.engine = _engine.Engine(vocabulary, native_limits(), split_budget)
+        _ENGINES[id(self.engine)] = self.engine
         self._known: dict[Node, int] = {}
 
     def size_in_bytes(self) -> int:
@@ -73,6 +103,10 @@ class Patterns:
                 return engine.intersection(children)
             case nodes.Difference():
                 return engine.difference(*children)
+            case nodes.Length():
+                return engine.length(children[0], *checked_counts(node.low, node.high), children[1])
+            case nodes.Escapes():
+                return engine.choice([engine.escape(option) for option in node.options])
             case nodes.ByteRange():
                 return engine.byte_range(node.low, node.high)
             case nodes.Substring():
@@ -91,6 +125,8 @@ def _children(node: Node) -> tuple[Node, ...]:
         return node.alternatives
     if isinstance(node, nodes.Difference):
         return node.base, node.excluded
+    if isinstance(node, nodes.Length):
+        return node.body, node.character
     return ()
 
 
@@ -100,12 +136,11 @@ class PatternCache:
     def __init__(self, vocabulary: _engine.Vocabulary, budget: int) -> None:
         self._vocabulary = vocabulary
         self._half_budget = budget // 2
-        self._lock = threading.Lock()
         self.latest = Patterns(vocabulary, self._half_budget)
 
     def with_room(self) -> Patterns:
-        with self._lock:
-            if self.latest.size_in_bytes() > min(self._half_budget, limits.grammar_bytes // 2):
-                self.latest = Patterns(self._vocabulary, self._half_budget)
-            self.latest.engine.set_limits(native_limits())
-            return self.latest
+        patterns = self.latest
+        if patterns.size_in_bytes() > min(self._half_budget, limits.grammar_bytes // 2):
+            patterns = self.latest = Patterns(self._vocabulary, self._half_budget)
+        patterns.engine.set_limits(native_limits())
+        return patterns

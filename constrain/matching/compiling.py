@@ -1,16 +1,13 @@
 """Compiles grammars for one vocabulary, and keeps the latest ones so that their matchers share a parser."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from constrain._arguments import shown
 from constrain.errors import UnsatisfiableError, VocabularyError
 from constrain.grammar.automata import PATTERNS_OF_ALL_BYTES
-from constrain.grammar.nodes import Marked, Node
-from constrain.grammar.patterns import PatternCache
-from constrain.matching.lowering import Lowering
+from constrain.grammar.nodes import ANY_CHAR, Marked, Node
+from constrain.grammar.patterns import PatternCache, Patterns
+from constrain.matching.lowering import Lowering, Resolve
 from constrain.native import _engine
 
 _GRAMMARS_KEPT = 16
@@ -23,47 +20,24 @@ class Compiled(NamedTuple):
 
 
 class Compiler:
-    """`special_ids` maps spellings to tokens; with None, a special token matches its spelling as text."""
+    """It holds no lock, so that a fork cannot leave one held. Two threads may compile one grammar twice."""
 
-    def __init__(self, patterns: PatternCache, special_ids: Mapping[bytes, int] | None) -> None:
+    def __init__(self, patterns: PatternCache, resolve: Resolve) -> None:
         self._patterns = patterns
-        self._special_ids = special_ids
-        self._lock = threading.Lock()
-        self._recent: OrderedDict[Node, Compiled] = OrderedDict()
-        self._recent_arena = patterns.latest
+        # Only the latest arena's grammars are kept, or they would keep a full arena alive.
+        self._in_arena = lru_cache(1)(
+            lambda arena: lru_cache(_GRAMMARS_KEPT)(partial(_compile, arena, resolve))
+        )
 
     def compile(self, root: Node) -> Compiled:
-        patterns = self._patterns.with_room()
-        with self._lock:
-            if patterns is not self._recent_arena:
-                # Or else these grammars would keep a full arena alive.
-                self._recent, self._recent_arena = OrderedDict(), patterns
-            recent = self._recent
-            if root in recent:
-                recent.move_to_end(root)
-                return recent[root]
-        lowering = Lowering(root, patterns, self._find_special)
-        if not lowering.grammar.finish():
-            raise _why_nothing_matches(root)
+        return self._in_arena(self._patterns.with_room())(root)
+
+
+def _compile(patterns: Patterns, resolve: Resolve, root: Node) -> Compiled:
+    lowering = Lowering(root, patterns, resolve)
+    if lowering.grammar.finish():
         mark_of = {node: 2 * index for index, node in enumerate(lowering.marked)}
-        compiled = Compiled(lowering.grammar, lowering.marked, mark_of)
-        with self._lock:
-            recent[root] = compiled
-            if len(recent) > _GRAMMARS_KEPT:
-                recent.popitem(last=False)
-        return compiled
-
-    def _find_special(self, spelling: bytes) -> int | None:
-        if self._special_ids is None:
-            return None
-        if spelling not in self._special_ids:
-            raise VocabularyError(
-                f"{shown(spelling.decode(errors='replace'))} is not a special token of this model"
-            )
-        return self._special_ids[spelling]
-
-
-def _why_nothing_matches(root: Node) -> Exception:
-    if Lowering(root, PATTERNS_OF_ALL_BYTES.with_room(), lambda spelling: None).grammar.finish():
-        return VocabularyError("the vocabulary has no tokens for the bytes that the constraint needs")
-    return UnsatisfiableError("no text satisfies the constraint")
+        return Compiled(lowering.grammar, lowering.marked, mark_of)
+    if Lowering(root, PATTERNS_OF_ALL_BYTES.with_room(), lambda tokens: ANY_CHAR).grammar.finish():
+        raise VocabularyError("the vocabulary has no tokens for the bytes that the constraint needs")
+    raise UnsatisfiableError("no text satisfies the constraint")

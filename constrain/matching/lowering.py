@@ -10,17 +10,20 @@ from constrain.errors import GrammarError
 from constrain.grammar import nodes
 from constrain.grammar.nodes import Node
 from constrain.grammar.patterns import Patterns, checked_counts
+from constrain.matching.named_tokens import SpecialId
 from constrain.native import _engine
+
+Resolve = Callable[[nodes.Special | nodes.Tokens], Node]
 
 
 class Lowering:
-    """`find_special` gives the id of a special token, or None to match its spelling as text."""
+    """`resolve` puts texts and ids in place of the tokens that the grammar names."""
 
-    def __init__(self, root: Node, patterns: Patterns, find_special: Callable[[bytes], int | None]) -> None:
+    def __init__(self, root: Node, patterns: Patterns, resolve: Resolve) -> None:
         self.grammar = _engine.Grammar(patterns.engine)
         self.marked: list[nodes.Marked] = []
         self._patterns = patterns
-        self._find_special = find_special
+        self._resolve = resolve
         self._ids: dict[Node | int, int] = {root: 0}
         self._queue: list[Node | int] = [root]
         for part in self._queue:
@@ -57,19 +60,16 @@ class Lowering:
             opening = 2 * len(self.marked)
             self.marked.append(part)
             grammar.add_sequence(self._numbered([opening, part.body, opening + 1]))
-        elif isinstance(part, nodes.Special):
-            self._add_special(part.spelling)
+        elif isinstance(part, nodes.Special | nodes.Tokens):
+            self._add(self._resolve(part))
+        elif isinstance(part, SpecialId):
+            grammar.add_special(part.token)
+        elif isinstance(part, nodes.Trigger):
+            grammar.add_trigger(self._patterns.add(part.pattern))
         elif isinstance(part, int):
             grammar.add_mark(part)
         else:
             grammar.add_terminal(self._patterns.add(part))
-
-    def _add_special(self, spelling: bytes) -> None:
-        token = self._find_special(spelling)
-        if token is None:
-            self.grammar.add_terminal(self._patterns.engine.literal(spelling))
-        else:
-            self.grammar.add_special(token)
 
     def _add_members(self, node: nodes.Members) -> None:
         literal = self._patterns.engine.literal

@@ -13,6 +13,7 @@ from constrain._arguments import shown
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Marked, Node
 from constrain.matching.compiling import Compiler
+from constrain.matching.named_tokens import as_text
 from constrain.matching.vocabulary import Vocabulary
 from constrain.native import _engine
 
@@ -182,7 +183,7 @@ def _not_a_token(token: object) -> UsageError:
 @cache
 def _byte_vocabulary() -> Vocabulary:
     vocabulary = Vocabulary([bytes([byte]) for byte in range(256)], cache_bytes=64 << 20)
-    vocabulary._compiler = Compiler(vocabulary._patterns, special_ids=None)
+    vocabulary._compiler = Compiler(vocabulary._patterns, as_text)
     return vocabulary
 
 

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from constrain._arguments import shown
 from constrain.errors import VocabularyError
 from constrain.grammar.patterns import PatternCache
 from constrain.matching.compiling import Compiler
+from constrain.matching.named_tokens import TokenTable
 from constrain.native import _engine
 
 DEFAULT_CACHE_BYTES = 256 << 20
@@ -59,6 +60,7 @@ class Vocabulary:
             raise VocabularyError(f"cache_bytes must be a number of bytes, not {shown(cache_bytes)}")
         self.eos_ids = self._checked_ids("eos_ids", eos_ids)
         self.special_ids = frozenset(self._checked_ids("special_ids", special_ids) + self.eos_ids)
+        self._cache_bytes = cache_bytes
         self._native = _engine.Vocabulary(self.tokens, self.eos_ids, tuple(self.special_ids), self.size)
         self._patterns = PatternCache(self._native, min(cache_bytes, sys.maxsize))
 
@@ -82,6 +84,11 @@ class Vocabulary:
         table = read_tokenizer(tokenizer)
         all_eos_ids = [*table.eos_ids, *(() if eos_ids is None else eos_ids)]
         return cls(table.tokens, all_eos_ids, table.special_ids, size=size, cache_bytes=cache_bytes)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy for another process, which starts with empty caches."""
+        make = partial(type(self), size=self.size, cache_bytes=self._cache_bytes)
+        return make, (self.tokens, self.eos_ids, self.special_ids)
 
     def __len__(self) -> int:
         return self.size
@@ -114,8 +121,7 @@ class Vocabulary:
 
     @cached_property
     def _compiler(self) -> Compiler:
-        special = sorted((token for token in self.special_ids if token < len(self.tokens)), reverse=True)
-        return Compiler(self._patterns, {self.tokens[token]: token for token in special})
+        return Compiler(self._patterns, TokenTable(self.tokens, self.special_ids).resolve)
 
     def _checked_ids(self, argument: str, ids: Iterable[int]) -> tuple[int, ...]:
         try:

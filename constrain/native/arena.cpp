@@ -20,15 +20,16 @@ Arena::Arena(const ByteSet& alphabet, const Limits& first_limits)
 }
 
 size_t Arena::bytes() const {
-  return shapes_.bytes() + states_.capacity() * sizeof(State) +
-         (rows_.capacity() + distances_.capacity()) * 4 + lists_.bytes() + byte_sets_.bytes() +
-         word_list_bytes_ + 2 * partitions_.bytes() + refined_lists_.bytes();
+  return shapes_.bytes() + states_.capacity() * (sizeof(State) + sizeof(Profile)) +
+         (rows_.capacity() + distances_.capacity() + uncounted_.capacity()) * 4 + lists_.bytes() +
+         byte_sets_.bytes() + word_list_bytes_ + 2 * partitions_.bytes() + refined_lists_.bytes();
 }
 
 Id Arena::make(const Shape& shape) {
   const auto [id, is_new] = shapes_.insert(shape);
   if (!is_new) return id;
   states_.push_back(describe(shape));
+  profiles_.push_back(profile_of(shape));
   if (id % 4096 == 0 && bytes() - bytes_at_last_refusal_ > limits.grammar_bytes) {
     // The other grammars in this arena did nothing wrong, and must be able to go on.
     bytes_at_last_refusal_ = bytes();
@@ -89,6 +90,10 @@ Arena::State Arena::describe(const Shape& shape) const {
       state.shortest = std::max<uint32_t>(states_[shape.a].shortest, nullable(shape.b));
       state.plain = false;
       break;
+    case Kind::Length:
+      state.shortest = std::max(states_[shape.a].shortest, add_lengths(states_[shape.d].shortest, shape.b));
+      state.plain = false;
+      break;
     case Kind::Words:
       state.shortest = word_lists_[shape.a].shortest({shape.b, shape.c, shape.d});
       state.only_byte = static_cast<int16_t>(word_lists_[shape.a].only_byte({shape.b, shape.c, shape.d}));
@@ -103,7 +108,8 @@ Arena::State Arena::describe(const Shape& shape) const {
       break;
   }
   state.nullable = state.shortest == 0;
-  if (!state.plain && !state.nullable && shape.kind != Kind::Except) state.liveness = Liveness::Doubtful;
+  const bool is_sure = shape.kind == Kind::Except || (shape.kind == Kind::Length && surely_fits(shape));
+  if (!state.plain && !state.nullable && !is_sure) state.liveness = Liveness::Doubtful;
   return state;
 }
 
@@ -123,6 +129,14 @@ Id Arena::literal(std::string_view bytes) {
     pattern = concat(single_bytes_[static_cast<uint8_t>(*byte)], pattern);
   }
   return pattern;
+}
+
+Id Arena::escape(std::string_view bytes) {
+  if (!spellable(bytes)) return kNothing;
+  Id rest = kEpsilon;
+  for (size_t at = bytes.size(); at-- > 0;)
+    rest = concat(make({Kind::Set, shapes_[single_bytes_[static_cast<uint8_t>(bytes[at])]].a, at > 0}), rest);
+  return rest;
 }
 
 bool Arena::spellable(std::string_view bytes) const {
@@ -189,6 +203,8 @@ void Arena::flatten(Kind kind, std::vector<Id>& patterns) const {
 Id Arena::any_of(std::vector<Id> patterns) {
   std::erase(patterns, kNothing);
   if (patterns.size() > 1) flatten(Kind::Any, patterns);
+  if (std::ranges::count_if(patterns, [&](Id part) { return profiles_[part].counts != 0; }) > 1)
+    unite_counts(patterns);
   if (patterns.size() < 2) return patterns.empty() ? kNothing : patterns[0];
   return make({Kind::Any, lists_.intern(patterns)});
 }
@@ -199,7 +215,16 @@ Id Arena::all_of(std::vector<Id> patterns) {
   if (patterns[0] == kEpsilon) {
     return std::ranges::all_of(patterns, [&](Id part) { return nullable(part); }) ? kEpsilon : kNothing;
   }
-  return make({Kind::All, lists_.intern(patterns)});
+  // A length stays outermost, where it is kept out of the searches.
+  for (Id& part : patterns) {
+    if (const Shape shape = shapes_[part]; shape.kind == Kind::Length) {
+      const Descent descent(*this);
+      part = shape.a;
+      return length(all_of(std::move(patterns)), shape.b, shape.c, shape.d);
+    }
+  }
+  const Id all = make({Kind::All, lists_.intern(patterns)});
+  return profiles_[all].fewest > profiles_[all].most ? kNothing : all;
 }
 
 Id Arena::repeat(Id body, uint32_t low, uint32_t high) {
@@ -215,6 +240,8 @@ Id Arena::minus(Id base, Id excluded) {
   if (base == kNothing || excluded == kNothing) return base;
   if (base == excluded) return kNothing;
   if (base == kEpsilon) return nullable(excluded) ? kNothing : kEpsilon;
+  if (const Shape shape = shapes_[base]; shape.kind == Kind::Length)
+    return length(minus(shape.a, excluded), shape.b, shape.c, shape.d);
   return make({Kind::Minus, base, excluded});
 }
 
@@ -241,25 +268,6 @@ Id Arena::with_word(Id known, std::string_view word) {
 IdPair Arena::relax(Id state) const {
   const Shape shape = shapes_[state];
   return shape.kind == Kind::Except ? IdPair{shape.a, shape.b} : IdPair{state, kNothing};
-}
-
-Id Arena::clamp_counts(Id state, uint32_t horizon) {
-  // A count that is being run down sits at the front, behind at most the rest of one character.
-  constexpr size_t kLinksToSearch = 4;
-  std::array<Id, kLinksToSearch> before;
-  Id rest = state;
-  for (size_t seen = 0; seen < kLinksToSearch && rest != kEpsilon; ++seen) {
-    const Shape chain = shapes_[rest];
-    before[seen] = chain.kind == Kind::Concat ? chain.a : rest;
-    rest = chain.kind == Kind::Concat ? chain.b : kEpsilon;
-    const Shape link = shapes_[before[seen]];
-    if (link.kind != Kind::Repeat || link.c <= horizon || (link.c == kUnbounded && link.b <= horizon))
-      continue;
-    Id clamped = concat(repeat(link.a, std::min(link.b, horizon + 1), kUnbounded), rest);
-    while (seen > 0) clamped = concat(before[--seen], clamped);
-    return clamped;
-  }
-  return state;
 }
 
 }  // namespace constrain

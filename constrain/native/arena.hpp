@@ -4,8 +4,8 @@
 // derivative), so a pattern's id is also a DFA state. States and transitions are built on first use, and are
 // shared by every grammar in the arena.
 //
-// Invariant: `step` returns kNothing exactly when no text can follow. Only intersections and differences can
-// be empty without looking it; they are "doubtful" until a search has settled them.
+// Invariant: `step` returns kNothing exactly when no text can follow. Only intersections, differences and
+// lengths can be empty without looking it; they are "doubtful" until a search has settled them.
 #pragma once
 
 #include <array>
@@ -22,6 +22,20 @@ namespace constrain {
 
 using CharRanges = std::vector<std::pair<uint32_t, uint32_t>>;
 
+// Where any byte would do, filler should be readable: letters, then digits, then the rest.
+inline constexpr auto kPreferredBytes = [] {
+  std::array<uint8_t, 256> bytes{};
+  std::array<bool, 256> listed{};
+  size_t count = 0;
+  for (const auto& [low, high] :
+       {std::pair<size_t, size_t>{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}}) {
+    for (size_t byte = low; byte <= high; ++byte) {
+      if (!std::exchange(listed[byte], true)) bytes[count++] = static_cast<uint8_t>(byte);
+    }
+  }
+  return bytes;
+}();
+
 class Arena {
  public:
   static constexpr Id kNothing = 0;
@@ -30,9 +44,11 @@ class Arena {
   // Bytes outside `alphabet` match nowhere, since no token could spell them.
   Arena(const ByteSet& alphabet, const Limits& first_limits);
 
-  // Building patterns: arena.cpp and utf8.cpp.
+  // Building patterns: arena.cpp, counts.cpp and utf8.cpp.
   Id byte_set(ByteSet bytes);
   Id literal(std::string_view bytes);
+  // A literal that counts as one character.
+  Id escape(std::string_view bytes);
   Id chars(const CharRanges& ranges);
   Id options(std::vector<std::string_view> words);
   Id substring(const std::vector<std::string_view>& chunks);
@@ -42,6 +58,8 @@ class Arena {
   Id all_of(std::vector<Id> patterns);
   Id repeat(Id body, uint32_t low, uint32_t high);
   Id minus(Id base, Id excluded);
+  // The matches of `body` that have this many characters. `characters` matches any number of them.
+  Id length(Id body, uint32_t low, uint32_t high, Id characters);
   // `minus` for a finite set of words and an open-ended base. It is never doubtful, and `relax` takes it
   // apart.
   Id except_words(Id base, Id words);
@@ -65,11 +83,13 @@ class Arena {
   // Whether the state is a union of literals, and so matches few texts.
   bool only_literals(Id state) const { return states_[state].only_literals; }
   ByteSet next_bytes(Id state);
-  // One byte of each class of bytes that neither state tells apart.
+  // One byte of each class of bytes that neither state tells apart, in the order of `kPreferredBytes`.
   const std::vector<uint8_t>& distinct_bytes(Id state, Id other);
 
   // Searching them: search.cpp.
   bool is_live(Id state);
+  // The same for a whole pattern, when its grammar is built. Later searches may take many times as long.
+  bool is_satisfiable(Id pattern);
   // The length of the shortest text that matches.
   uint32_t distance(Id state);
   // Whether some shortest text begins with this byte.
@@ -99,14 +119,17 @@ class Arena {
     Repeat,
     Minus,
     Except,
+    Length,
     Words,
     Multiple
   };
   enum class Liveness : uint8_t { Live, Doubtful, Dead };
   enum class Answer : uint8_t { Unknown, Yes, No };
 
-  // Set: a = byte set. Concat, Minus, Except: a, b. Any, All: a = list. Repeat: a = body, b to c times.
-  // Words: a = word list, b, c, d = its range. Multiple: a = modulus, b = remainder so far.
+  // Set: a = byte set, b = whether it continues an escape. Concat, Minus, Except: a, b. Any, All: a = list.
+  // Repeat: a = body, b to c times. Words: a = word list, b, c, d = its range. Multiple: a = modulus, b =
+  // remainder so far. Length: a = body, b to c characters, d = the state of the characters, which is nullable
+  // between two.
   struct Shape {
     Kind kind;
     Id a = 0, b = 0, c = 0, d = 0;
@@ -124,10 +147,25 @@ class Arena {
     Answer open_ended = Answer::Unknown;
   };
 
+  struct Profile {
+    // Bounds on the characters in a match. Unless `gap` is 0 they are exact, and no two neighbouring lengths
+    // of matches are further apart than `gap`.
+    uint32_t fewest = 0, most = kUnbounded, gap = 0;
+    uint32_t outline = 0;  // A hash that leaves the counts out.
+    uint32_t counts = 0;   // A hash of the lower counts; 0 if nothing is counted.
+  };
+
   using ClassMap = std::array<uint8_t, 256>;
 
   Id make(const Shape& shape);
   State describe(const Shape& shape) const;
+  Profile profile_of(const Shape& shape) const;
+  bool surely_fits(const Shape& length) const;
+  bool includes(Id whole, Id part);
+  Id united(Id first, Id second);
+  void unite_counts(std::vector<Id>& alternatives);
+  Id without_counts(Id state);
+  std::vector<Id> branches(Id state);
   Id words(Id list, WordList::Range range);
   Id add_word_list(WordList list);
   bool spellable(std::string_view bytes) const;
@@ -148,17 +186,20 @@ class Arena {
   Id refine(std::vector<Id> partitions);
   Id intern_partition(const std::array<uint16_t, 256>& labels);
 
-  void check_budget(size_t visited);
+  uint32_t work_left(Id state) const;
   Liveness settle(Id state);
   bool search_for_match(Id start);
+  uint32_t find_distance(Id state);
   uint32_t search_for_distance(Id start);
 
   class Descent;
+  class Search;
 
   ByteSet alphabet_;
   Interner<Shape> shapes_;
   Table<State> states_;
-  Table<Id> rows_;
+  Table<Profile> profiles_;
+  Table<Id> rows_, uncounted_;
   ListInterner lists_;
   Interner<std::array<uint32_t, 8>> byte_sets_;
   std::array<Id, 256> single_bytes_;
@@ -176,6 +217,7 @@ class Arena {
   Table<uint32_t> distances_;
   size_t bytes_at_last_refusal_ = 0;
   size_t steps_ = 0;
+  size_t open_searches_ = 0, search_steps_left_ = 0;
   size_t depth_ = 0;
   uintptr_t stack_start_ = 0;
 };

@@ -114,6 +114,7 @@ void bind_vocabulary(nb::module_& module) {
 
 void bind_patterns(nb::class_<Engine>& engine) {
   engine.def("literal", [](Engine& self, nb::handle text) { return LockedArena(self)->literal(view(text)); })
+      .def("escape", [](Engine& self, nb::handle text) { return LockedArena(self)->escape(view(text)); })
       .def("chars", [](Engine& self, const CharRanges& ranges) { return LockedArena(self)->chars(ranges); })
       .def("byte_range",
            [](Engine& self, uint8_t low, uint8_t high) {
@@ -152,6 +153,14 @@ void bind_patterns(nb::class_<Engine>& engine) {
              return LockedArena(self, {base, excluded})->minus(base, excluded);
            })
       .def(
+          "length",
+          [](Engine& self, Id body, uint32_t low, Count high, Id character) {
+            LockedArena arena(self, {body, character});
+            return arena->length(body, low, high.value_or(kUnbounded),
+                                 arena->repeat(character, 0, kUnbounded));
+          },
+          "body"_a, "low"_a, "high"_a.none(), "character"_a)
+      .def(
           "repeat",
           [](Engine& self, Id body, uint32_t low, Count high) {
             return LockedArena(self, {body})->repeat(body, low, high.value_or(kUnbounded));
@@ -160,7 +169,7 @@ void bind_patterns(nb::class_<Engine>& engine) {
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<Engine> engine(module, "Engine");
+  nb::class_<Engine> engine(module, "Engine", nb::is_weak_referenceable());
   engine
       .def(
           "__init__",
@@ -169,6 +178,8 @@ void bind_engine(nb::module_& module) {
           "vocabulary"_a, "limits"_a, "split_budget"_a)
       .def("set_limits",
            [](Engine& self, const LimitValues& limits) { LockedArena(self)->limits = to_limits(limits); })
+      .def("lock", [](Engine& self) { self.mutex.lock(); })
+      .def("unlock", [](Engine& self) { self.mutex.unlock(); })
       .def("arena_bytes", [](Engine& self) { return LockedArena(self)->bytes(); })
       .def("split_bytes",
            [](Engine& self) {
@@ -180,7 +191,8 @@ void bind_engine(nb::module_& module) {
              const std::lock_guard guard(self.mutex);
              return std::tuple(self.counts.walks, self.counts.dense_walks, self.counts.nodes_visited);
            })
-      .def("is_live", [](Engine& self, Id pattern) { return LockedArena(self, {pattern})->is_live(pattern); })
+      .def("is_live",
+           [](Engine& self, Id pattern) { return LockedArena(self, {pattern})->is_satisfiable(pattern); })
       .def("matches",
            [](Engine& self, Id state, nb::handle text) {
              LockedArena arena(self, {state});
@@ -214,7 +226,12 @@ void bind_grammar(nb::module_& module) {
            })
       .def("add_mark",
            [](CompiledGrammar& self, Id mark) {
-             unfinished(self).add({.kind = Kind::Event, .detail = mark & ~kSpecialToken});
+             unfinished(self).add({.kind = Kind::Event, .detail = mark & ~(kSpecialToken | kTrigger)});
+           })
+      .def("add_trigger",
+           [](CompiledGrammar& self, Id pattern) {
+             const LockedArena arena(*self.engine, {pattern});
+             unfinished(self).add({.kind = Kind::Event, .detail = pattern | kTrigger});
            })
       .def("add_special",
            [](CompiledGrammar& self, Id token) {
@@ -297,7 +314,7 @@ void bind_matcher(nb::module_& module) {
       .def("rollback", &Matcher::rollback)
       .def("completion", &Matcher::completion)
       .def("marks_here", &Matcher::marks_here)
-      .def("commit", [](Matcher& self, Id mark) { return self.commit(mark & ~kSpecialToken); })
+      .def("commit", [](Matcher& self, Id mark) { return self.commit(mark & ~(kSpecialToken | kTrigger)); })
       .def("transcript",
            [](const Matcher& self) {
              const auto [text, specials] = self.transcript();

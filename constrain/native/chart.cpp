@@ -21,6 +21,15 @@ Item Chart::with_key_taken(Item item, Id text) {
   return item;
 }
 
+Id Chart::yielding_to(Id trigger, Id pattern) {
+  const Id lazy = trigger & ~kTrigger;
+  const bool is_lazy_itself = !arena.is_live(arena.minus(pattern, lazy));
+  const Id beaten = arena.concat(lazy, arena.repeat(arena.byte_set(~ByteSet()), is_lazy_itself, kUnbounded));
+  if (!arena.is_live(arena.all_of({pattern, beaten}))) return pattern;
+  const Id rest = arena.minus(pattern, beaten);
+  return arena.is_live(rest) ? rest : Arena::kNothing;
+}
+
 Id Chart::add_row(std::span<const Waiter> waiters, Id prediction) {
   words_.assign({prediction});
   for (const auto& [rule, item] : waiters)

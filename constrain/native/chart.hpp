@@ -43,6 +43,7 @@ struct Scan {
   Recording recording;
   Item item;
   Id text = 0;
+  bool is_begun = false;  // Only a derivation keeps scans that have taken bytes.
 
   std::pair<Id, Recording> terminal() const { return {pattern, recording}; }
 };
@@ -82,6 +83,9 @@ struct Chart {
   std::string spelled(Id text) const;
   // The item after a recorded key, now that its text is known.
   Item with_key_taken(Item item, Id text);
+
+  // What is left of a terminal that begins beside a lazy one, which wins as soon as it matches.
+  Id yielding_to(Id trigger, Id pattern);
 
   // A row holds these waiters and those of a prediction, which may be kNone.
   Id add_row(std::span<const Waiter> waiters, Id prediction);

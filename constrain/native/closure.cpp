@@ -65,7 +65,17 @@ void Closure::add(Item item) {
 }
 
 void Closure::seal() {
-  if (waiters_.empty()) return;
+  if (!waiters_.empty()) add_row();
+  for (const Event& event : events) {
+    if (!is_trigger(event.id)) continue;
+    for (Scan& scan : scans) {
+      if (!scan.is_begun) scan.pattern = chart_.yielding_to(event.id, scan.pattern);
+    }
+    std::erase_if(scans, [](const Scan& scan) { return scan.pattern == Arena::kNothing; });
+  }
+}
+
+void Closure::add_row() {
   const Id prediction = reuses_expansions_ ? add_prediction() : kNone;
   const Id row = chart_.add_row(waiters_, prediction);
   if (histories_ && row == chart_.shape_of_row.size()) add_shape();
@@ -180,7 +190,8 @@ void Closure::enter(Id part_id, Item item) {
       break;
     case Part::Kind::Event:
       if (!(part.detail & kSpecialToken)) {
-        if (histories_) item.history = histories_->passing(item.history, part.detail);
+        if (histories_ && !is_trigger(part.detail))
+          item.history = histories_->passing(item.history, part.detail);
         push(kNone, item);
       }
       events.push_back({part.detail, item});

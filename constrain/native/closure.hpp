@@ -40,7 +40,7 @@ class Closure {
   // Each of these appends to the results, earlier alternatives first.
   void add_start();
   void add(Item item);
-  // Interns the row, and puts its id into the results.
+  // Interns the row and puts its id into the results, and has the new scans yield to lazy terminals.
   void seal();
 
   std::vector<Scan> scans;
@@ -65,6 +65,7 @@ class Closure {
   Expansion to_expansion() &&;
   Id add_prediction();
   void resume_bundle(Id bundle, Id origin);
+  void add_row();
   void add_shape();
   bool is_new_least_count(Id part, uint32_t count, Item after);
   void predict(Id rule) { push(rule, {0, Chart::kThisRow}, {Frame::Step::Return, rule}); }

@@ -28,10 +28,10 @@ class Distances {
     parser_.for_each_item(thread.kernel, [&](Item item) {
       Frame frame = chart_.frames[item.frame];
       const Members& list = chart_.members_of(frame);
-      list.for_each_next(chart_.arena, chart_.progresses[frame.state], [&](Id member, Id) {
+      list.for_each_next(chart_.arena, chart_.progresses[frame.state], [&](Id member, Id key) {
         if (!list.is_named(member) || !list.tree().key(member).starts_with(begun)) return true;
         frame.member = member;
-        visit(chart_.arena.literal(list.tree().key(member).substr(begun.size())),
+        visit(begun.empty() ? key : chart_.arena.literal(list.tree().key(member).substr(begun.size())),
               of_item({chart_.frames.intern(frame), item.origin}));
         return true;
       });
@@ -63,7 +63,8 @@ class Distances {
     const Members& list = chart_.members_of(frame);
     const Ids progress = chart_.progresses[frame.state];
     const auto after_key = [&](Id member) {
-      const uint32_t rest = list.shortest_rest(chart_.arena, list.after(progress, member), lengths_);
+      uint32_t& owed = memo_slot(owed_lengths_, progresses_.intern({frame.part, frame.state}), kNone);
+      const uint32_t rest = list.shortest_after(chart_.arena, progress, member, lengths_, owed);
       return add_lengths(lengths_[list.members[member].value], rest);
     };
     if (frame.step == Step::BetweenMembers) return list.shortest_rest(chart_.arena, progress, lengths_);
@@ -128,17 +129,14 @@ class Distances {
   const std::vector<uint32_t>& lengths_;
   std::vector<IdPair> frames_;
   Interner<Id> measured_;
-  Interner<IdPair> row_rules_;
-  std::vector<uint32_t> after_rules_;
+  Interner<IdPair> row_rules_, progresses_;
+  std::vector<uint32_t> after_rules_, owed_lengths_;
 };
 
-// Where any byte would do, filler should be readable: letters, then digits, then the rest.
-constexpr std::pair<Id, Id> kPreferredBytes[] = {{'a', 'z'}, {'0', '9'}, {'A', 'Z'}, {'!', 255}, {0, ' '}};
-
-// kNone if the position is a dead end.
-Id next_move(Arena& arena, Distances& distances, const Position& position) {
+// The special token that is nearest to an end, or else kNone, with the states that are in `nearest`.
+Id find_nearest(Arena& arena, Distances& distances, const Position& position, std::vector<Id>& nearest) {
   uint32_t best = kUnbounded;
-  std::vector<Id> nearest;
+  nearest.clear();
   for (const Thread& thread : position.threads) {
     distances.for_each_way(thread, [&](Id state, uint32_t after) {
       // A terminal that can finish has its successors beside it, and they are nearer.
@@ -153,13 +151,21 @@ Id next_move(Arena& arena, Distances& distances, const Position& position) {
   for (const auto [event, kernel] : position.events) {
     if (event & kSpecialToken) special = std::min(special, {add_lengths(1, distances.after(kernel)), event});
   }
-  if (special.second != kNone) return special.second;
-  for (const auto& [low, high] : kPreferredBytes) {
-    for (Id byte = low; byte <= high; ++byte) {
-      for (Id state : nearest) {
-        if (arena.is_nearer(state, static_cast<uint8_t>(byte))) return byte;
-      }
+  return special.second;
+}
+
+// The byte that brings one of these states nearer, or kNone. Only the states that it brings nearer are kept,
+// and none once one has finished.
+Id step_nearest(Arena& arena, std::vector<Id>& nearest) {
+  std::vector<Id> stepped;
+  for (uint8_t byte : kPreferredBytes) {
+    for (Id state : nearest) {
+      if (arena.is_nearer(state, byte)) stepped.push_back(arena.step(state, byte));
     }
+    if (stepped.empty()) continue;
+    nearest = std::move(stepped);
+    if (std::ranges::any_of(nearest, [&](Id state) { return arena.nullable(state); })) nearest.clear();
+    return byte;
   }
   return kNone;
 }
@@ -169,14 +175,16 @@ Id next_move(Arena& arena, Distances& distances, const Position& position) {
 std::vector<Id> find_completion(Parser& parser, Id start) {
   Arena& arena = parser.chart.arena;
   Distances distances(parser);
-  std::vector<Id> moves;
+  std::vector<Id> moves, nearest;
   Position here, next;
   for (parser.load(start, here); !here.can_end; std::swap(here, next)) {
     if (moves.size() > arena.limits.search_states)
       throw LimitExceeded("search_states", "the shortest ending");
-    const Id move = next_move(arena, distances, here);
+    Id move = nearest.empty() ? find_nearest(arena, distances, here, nearest) : kNone;
+    if (move == kNone) move = step_nearest(arena, nearest);
     if (move == kNone) throw std::invalid_argument("too few distinct keys are left to finish this text");
     if (move & kSpecialToken) {
+      nearest.clear();
       parser.take_event(here, move, next);
     } else {
       parser.advance(here, static_cast<uint8_t>(move), next);

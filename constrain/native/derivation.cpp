@@ -27,6 +27,7 @@ void Derivation::take_byte(uint8_t byte) {
   for (Scan scan : runners_) {
     scan.pattern = chart_.arena.step(scan.pattern, byte);
     if (scan.pattern == Arena::kNothing) continue;
+    scan.is_begun = true;
     const bool is_key = scan.recording != Recording::No;
     if (is_key) scan.text = chart_.extend_text(scan.text, byte);
     if (scan.pattern != Arena::kEpsilon) closure_.scans.push_back(scan);

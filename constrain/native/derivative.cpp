@@ -57,6 +57,12 @@ Id Arena::derivative(Id state, uint8_t byte) {
       return minus(derive(shape.a, byte), derive(shape.b, byte));
     case Kind::Except:
       return except_words(step(shape.a, byte), derive(shape.b, byte));
+    case Kind::Length: {
+      const bool begins_one = nullable(shape.d);
+      if (begins_one && shape.c == 0) break;
+      return length(derive(shape.a, byte), shape.b - (begins_one && shape.b > 0),
+                    shape.c - (begins_one && shape.c != kUnbounded), derive(shape.d, byte));
+    }
     case Kind::Words:
       return words(shape.a, word_lists_[shape.a].step({shape.b, shape.c, shape.d}, byte));
     case Kind::Multiple:
@@ -110,6 +116,9 @@ Id Arena::find_partition(Id state) {
     case Kind::Minus:
     case Kind::Except:
       partitions = {partition_of(shape.a), partition_of(shape.b)};
+      break;
+    case Kind::Length:
+      partitions = {partition_of(shape.a), partition_of(shape.d)};
       break;
   }
   return refine(std::move(partitions));
@@ -165,11 +174,11 @@ Id Arena::intern_partition(const std::array<uint16_t, 256>& labels) {
   class_of_label.fill(-1);
   ClassMap classes;
   std::vector<uint8_t> representatives;
-  for (size_t byte = 0; byte < 256; ++byte) {
+  for (uint8_t byte : kPreferredBytes) {
     int16_t& known = class_of_label[labels[byte]];
     if (known < 0) {
       known = static_cast<int16_t>(representatives.size());
-      representatives.push_back(static_cast<uint8_t>(byte));
+      representatives.push_back(byte);
     }
     classes[byte] = static_cast<uint8_t>(known);
   }

@@ -6,10 +6,7 @@ Engine::Engine(std::shared_ptr<const Vocabulary> tokens, const Limits& limits, s
     : vocabulary(std::move(tokens)),
       arena(vocabulary->alphabet, limits),
       split_budget_(split_budget),
-      whole_slices_(arena, *vocabulary, vocabulary->trie, Trie::kRoot) {
-  // Each takes milliseconds, which no mask in the middle of a text should have to wait for.
-  if (vocabulary->trie.suffixes.size() >= Slices::kFewestTokens) whole_slices_.build_all();
-}
+      whole_slices_(arena, *vocabulary) {}
 
 Splits& Engine::splits() {
   if (!splits_ || splits_->bytes() > split_budget_) {

@@ -44,7 +44,7 @@ class Engine {
 
  private:
   size_t split_budget_;
-  Slices whole_slices_;
+  WholeSlices whole_slices_;
   std::unique_ptr<Splits> splits_;
 };
 

@@ -72,7 +72,7 @@ uint32_t Grammar::measure_part(Arena& arena, const Part& part, const std::vector
   uint32_t length = 0;
   switch (part.kind) {
     case Part::Kind::Terminal:
-      return !arena.is_live(part.detail) ? kUnbounded : exactly ? arena.distance(part.detail) : 0;
+      return !arena.is_satisfiable(part.detail) ? kUnbounded : exactly ? arena.distance(part.detail) : 0;
     case Part::Kind::Event:
       return exactly && (part.detail & kSpecialToken);
     case Part::Kind::Sequence:

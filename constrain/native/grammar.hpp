@@ -10,6 +10,10 @@ namespace constrain {
 
 // A move that takes no bytes: a mark that the parser passes, or a special token that it waits for.
 inline constexpr Id kSpecialToken = 1u << 31;
+// A mark that says that a lazy terminal is expected; the rest of its id is the pattern that ends it.
+inline constexpr Id kTrigger = 1u << 30;
+
+inline bool is_trigger(Id event) { return (event & (kSpecialToken | kTrigger)) == kTrigger; }
 
 struct Part {
   enum class Kind : uint8_t { Terminal, Event, Sequence, Choice, Repeat, Members };

@@ -57,6 +57,8 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
       suspects_.insert(suspects_.end(), walked_.begin() + static_cast<ptrdiff_t>(before), walked_.end());
     return;
   }
+  // The terminals that other threads expect here must yield to a lazy one too, which splits cannot see.
+  if (depth > 0 && std::ranges::any_of(here.events, is_trigger, &IdPair::first)) suspect_all(subtree);
   work_ += here.threads.size();
   for (const Thread& thread : here.threads) {
     const auto [state, taken_keys] = parser_.chart.arena.relax(thread.state);

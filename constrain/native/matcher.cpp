@@ -105,7 +105,7 @@ std::vector<Id> Matcher::marks_here() {
   const auto guard = lock();
   std::vector<Id> marks;
   for (const auto [event, kernel] : load().events) {
-    if (!(event & kSpecialToken)) marks.push_back(event);
+    if (!(event & (kSpecialToken | kTrigger))) marks.push_back(event);
   }
   sort_unique(marks);
   return marks;

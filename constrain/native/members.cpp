@@ -44,7 +44,8 @@ Progress Members::start(Arena& arena, const std::vector<uint32_t>& lengths) cons
     const Id key = members[member].key;
     if (lengths[members[member].value] == kUnbounded || lengths[opener] == kUnbounded) return false;
     if (is_named(member)) return key != Arena::kNothing;
-    return arena.is_open_ended(key) || arena.is_live(arena.minus(key, progress[kTakenKeys]));
+    return arena.is_satisfiable(key) &&
+           (arena.is_open_ended(key) || arena.is_live(arena.minus(key, progress[kTakenKeys])));
   };
   uint32_t *open_bits = progress.data() + kBitsets, *owed_bits = open_bits + words_;
   for (Id member = 0; member < members.size(); ++member) {
@@ -141,6 +142,24 @@ Progress Members::with_key_taken(Arena& arena, Ids progress, std::string_view ke
   Progress next(progress.begin(), progress.end());
   next[kTakenKeys] = arena.with_word(next[kTakenKeys], key);
   return next;
+}
+
+uint32_t Members::shortest_after(Arena& arena, Ids progress, Id member, const std::vector<uint32_t>& lengths,
+                                 uint32_t& owed_length) const {
+  const auto length_of = [&](Id each) {
+    if (!test_bit(owed(progress), each)) return 0u;
+    return add_lengths(add_lengths(lengths[separator], lengths[opener]),
+                       add_lengths(arena.distance(members[each].key), lengths[members[each].value]));
+  };
+  if (owed_length == kNone) {
+    owed_length = 0;
+    for (Id each = 0; each < members.size(); ++each) owed_length = add_lengths(owed_length, length_of(each));
+  }
+  const bool may_owe_more =
+      !members[member].needs.empty() || progress[kCount] + std::max(count_bits(owed(progress)), 1u) < low_;
+  return may_owe_more || owed_length >= kUnbounded - 1
+             ? shortest_rest(arena, after(progress, member), lengths)
+             : owed_length - length_of(member);
 }
 
 uint32_t Members::shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths) const {

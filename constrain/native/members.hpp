@@ -43,6 +43,10 @@ class Members {
   Progress with_key_taken(Arena& arena, Ids progress, std::string_view key) const;
   // A lower bound on the bytes that are still needed.
   uint32_t shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths) const;
+  // The same once `member` is taken. `owed_length` starts as kNone, and keeps what all members have in
+  // common.
+  uint32_t shortest_after(Arena& arena, Ids progress, Id member, const std::vector<uint32_t>& lengths,
+                          uint32_t& owed_length) const;
 
   std::vector<Member> members;
   Id opener, separator;

@@ -144,6 +144,12 @@ bool Parser::take_event(const Position& from, Id event, Position& to) {
   for (const auto [id, kernel] : from.events) {
     if (id == event) append(expand(kernel), to);
   }
+  // Passing a mark drops the other parses, but their lazy terminals still win.
+  for (const auto [id, kernel] : from.events) {
+    if (!is_trigger(id) || (event & kSpecialToken)) continue;
+    for (Thread& thread : to.threads) thread.state = chart.yielding_to(id, thread.state);
+    std::erase_if(to.threads, [](const Thread& thread) { return thread.state == Arena::kNothing; });
+  }
   merge_threads(to.threads);
   return !to.is_dead();
 }

@@ -28,10 +28,38 @@ const CharRanges kClasses[] = {
     {{' ', '!'}, {'#', '['}, {']', 0x2027}, {0x202A, 0x10FFFF}},
 };
 
+std::vector<Id> common_first_bytes(const Trie& trie) {
+  constexpr size_t kFewestTokens = 256;
+  std::vector<Id> nodes;
+  for (Id node = trie.nodes[Trie::kRoot].children; node < trie.nodes[Trie::kRoot].children_end; ++node) {
+    if (trie.labels[node] < 0x80 && trie.past(node).size() >= kFewestTokens) nodes.push_back(node);
+  }
+  return nodes;
+}
+
 }  // namespace
 
-Slices::Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id root)
-    : arena_(arena), vocabulary_(vocabulary), trie_(trie), root_(root), slices_(std::size(kClasses)) {
+WholeSlices::WholeSlices(Arena& arena, const Vocabulary& vocabulary)
+    : from_start(arena, vocabulary, vocabulary.trie, {Trie::kRoot}),
+      after_first_byte(arena, vocabulary, vocabulary.trie, common_first_bytes(vocabulary.trie)) {
+  const Trie& trie = vocabulary.trie;
+  if (trie.suffixes.size() < Slices::kFewestTokens) return;
+  // Each takes milliseconds, which no mask in the middle of a text should have to wait for.
+  from_start.build_all();
+  after_first_byte.build_all();
+  for (Id node : common_first_bytes(trie)) {
+    std::vector<uint32_t>& tokens = beginning_with[trie.labels[node]];
+    tokens.resize(vocabulary.mask_words);
+    for (const Suffix& suffix : trie.past(node)) set_bit(tokens.data(), suffix.token);
+  }
+}
+
+Slices::Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, std::vector<Id> roots)
+    : arena_(arena),
+      vocabulary_(vocabulary),
+      trie_(trie),
+      roots_(std::move(roots)),
+      slices_(std::size(kClasses)) {
   for (size_t at = 0; at < slices_.size(); ++at) {
     slices_[at].pattern = arena.repeat(arena.chars(kClasses[at]), 0, kUnbounded);
   }
@@ -53,7 +81,7 @@ std::optional<Slices::Shortcut> Slices::find(Id state) {
     if (slice->longest_below.empty()) build(*slice);
     if (slice->count_up_to_length[length] <= most) continue;
     most = slice->count_up_to_length[length];
-    best = {slice->up_to_length[length].data(), slice->longest_below.data(), length};
+    best = {slice->up_to_length[length].data(), slice->longest_below.data(), length, slice->pattern};
     if (length == ceiling) break;
   }
   return best;
@@ -86,7 +114,7 @@ void Slices::build(Slice& slice) {
               std::vector<uint8_t>(trie_.nodes.size(), kNotInSlice),
               {kAnyLength + 1, std::vector<uint32_t>(vocabulary_.mask_words)},
               std::vector<uint32_t>(kAnyLength + 1)};
-  summarise(built, root_, slice.pattern, 0);
+  for (Id root : roots_) summarise(built, root, slice.pattern, 0);
   // Length 0 is the tokens that end at the root, which are no part of this.
   for (size_t length = 2; length <= kAnyLength; ++length) {
     built.count_up_to_length[length] += built.count_up_to_length[length - 1];

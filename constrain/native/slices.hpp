@@ -18,13 +18,14 @@ class Slices {
     const uint32_t* allowed;
     const uint8_t* longest_below;  // By node; a subtree is covered if this is at most `length`.
     uint8_t length;
+    Id pattern;
   };
 
   // A smaller subtree is walked faster than it is sliced.
   static constexpr size_t kFewestTokens = 8192;
 
-  // For the tokens that run past `root`.
-  Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, Id root);
+  // For the tokens that run past one of the `roots`, none of which may lie under another.
+  Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, std::vector<Id> roots);
 
   // Otherwise each slice is built when a state first fits it.
   void build_all();
@@ -47,9 +48,19 @@ class Slices {
   Arena& arena_;
   const Vocabulary& vocabulary_;
   const Trie& trie_;
-  Id root_;
+  std::vector<Id> roots_;
   std::vector<Slice> slices_;
   size_t bytes_ = 0;
+};
+
+// The slices of a whole vocabulary. Those after the first byte serve a state such as the start of
+// `[._]?[a-z]+`, which no one class of characters fits: many tokens are a mark and then a word.
+struct WholeSlices {
+  WholeSlices(Arena& arena, const Vocabulary& vocabulary);
+
+  Slices from_start, after_first_byte;
+  // For each first byte that `after_first_byte` covers, the tokens that begin with it.
+  std::array<std::vector<uint32_t>, 256> beginning_with;
 };
 
 }  // namespace constrain

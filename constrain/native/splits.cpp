@@ -7,7 +7,7 @@ constexpr uint32_t kMostSuffixesCopied = 128;
 
 }  // namespace
 
-Splits::Splits(Arena& arena, const Vocabulary& vocabulary, Slices& whole_slices, WalkCounts& counts)
+Splits::Splits(Arena& arena, const Vocabulary& vocabulary, WholeSlices& whole_slices, WalkCounts& counts)
     : arena_(arena), vocabulary_(vocabulary), whole_slices_(whole_slices), counts_(counts) {
   subtrees_.intern({0, Trie::kRoot, 0});
 }
@@ -53,31 +53,64 @@ Split Splits::compute(Id subtree, Id state) {
   departures_.clear();
   inside_.clear();
   ending_.clear();
-  walk(root, state, depth, kNone);
+  dense_.clear();
+  if (shortcut_) dense_.assign(shortcut_->allowed, shortcut_->allowed + vocabulary_.mask_words);
+  if (subtree == kWholeTokens && arena_.only_byte(state) < 0) {
+    walk_whole_tokens(state);
+  } else {
+    walk(root, state, depth, kNone);
+  }
   ++counts_.walks;
 
   Split split{.sparse = {}, .ending = pool_.store(ending_), .exits = find_exits()};
-  if (!shortcut_ && inside_.size() <= vocabulary_.mask_words / 4) {
+  if (dense_.empty() && inside_.size() <= vocabulary_.mask_words / 4) {
     split.sparse = pool_.store(inside_);
     return split;
   }
   ++counts_.dense_walks;
-  words_.assign(vocabulary_.mask_words, 0);
-  if (shortcut_) std::copy_n(shortcut_->allowed, words_.size(), words_.begin());
-  for (Id token : inside_) set_bit(words_.data(), token);
-  split.dense = pool_.store(words_).data();
+  dense_.resize(vocabulary_.mask_words);
+  for (Id token : inside_) set_bit(dense_.data(), token);
+  split.dense = pool_.store(dense_).data();
   return split;
 }
 
 std::optional<Slices::Shortcut> Splits::find_shortcut(Id subtree, Id state) {
   if (past(subtree).size() < Slices::kFewestTokens) return std::nullopt;
-  if (subtree == kWholeTokens) return whole_slices_.find(state);
+  if (subtree == kWholeTokens) return whole_slices_.from_start.find(state);
   for (const auto& [sliced, slices] : slices_) {
     if (sliced == subtree) return slices->find(state);
   }
-  slices_.emplace_back(subtree,
-                       std::make_unique<Slices>(arena_, vocabulary_, trie_of(subtree), root_of(subtree)));
+  slices_.emplace_back(subtree, std::make_unique<Slices>(arena_, vocabulary_, trie_of(subtree),
+                                                         std::vector{root_of(subtree)}));
   return slices_.back().second->find(state);
+}
+
+// As `walk`, but each first byte that the shortcut serves badly may take one of its own.
+void Splits::walk_whole_tokens(Id state) {
+  constexpr uint8_t kMostTokensLength = 12;
+  const Trie& trie = vocabulary_.trie;
+  const std::optional<Slices::Shortcut> common = shortcut_;
+  std::optional<Slices::Shortcut> own;
+  Id own_state = kNone;
+  for (Id child = trie.nodes[Trie::kRoot].children; child < trie.nodes[Trie::kRoot].children_end; ++child) {
+    if (common && common->longest_below[child] <= common->length) continue;
+    const uint8_t byte = trie.labels[child];
+    const Id next = arena_.step(state, byte);
+    if (next == Arena::kNothing) continue;
+    shortcut_ = common;
+    const uint8_t served =
+        common && arena_.step(common->pattern, byte) != Arena::kNothing ? common->length : 0;
+    const std::vector<uint32_t>& tokens = whole_slices_.beginning_with[byte];
+    if (served < kMostTokensLength && !tokens.empty()) {
+      if (std::exchange(own_state, next) != next) own = whole_slices_.after_first_byte.find(next);
+      if (own && own->length >= served) {
+        shortcut_ = own;
+        dense_.resize(tokens.size());
+        for (size_t word = 0; word < tokens.size(); ++word) dense_[word] |= own->allowed[word] & tokens[word];
+      }
+    }
+    visit(child, next, 1, kNone);
+  }
 }
 
 // Sorts the tokens that run past `node`, which `state` has reached alive.

@@ -36,7 +36,7 @@ class Splits {
  public:
   static constexpr Id kWholeTokens = 0;
 
-  Splits(Arena& arena, const Vocabulary& vocabulary, Slices& whole_slices, WalkCounts& counts);
+  Splits(Arena& arena, const Vocabulary& vocabulary, WholeSlices& whole_slices, WalkCounts& counts);
 
   Split get(Id subtree, Id state);
   // With the whole subtree opened.
@@ -64,6 +64,7 @@ class Splits {
   void open(Id trie, Id node, void (Trie::*how)(Id));
   Split compute(Id subtree, Id state);
   std::optional<Slices::Shortcut> find_shortcut(Id subtree, Id state);
+  void walk_whole_tokens(Id state);
   void walk(Id node, Id state, uint32_t depth, Id finish);
   void visit(Id node, Id state, uint32_t depth, Id finish);
   void leave(uint32_t begin, uint32_t end, Id finish);
@@ -72,7 +73,7 @@ class Splits {
 
   Arena& arena_;
   const Vocabulary& vocabulary_;
-  Slices& whole_slices_;
+  WholeSlices& whole_slices_;
   WalkCounts& counts_;
 
   Interner<IdPair> keys_;
@@ -91,7 +92,7 @@ class Splits {
   std::vector<Finish> finishes_;
   std::vector<Departure> departures_;
   std::vector<Suffix> leaving_;
-  std::vector<Id> inside_, ending_, exits_, words_;
+  std::vector<Id> dense_, inside_, ending_, exits_, words_;
 };
 
 }  // namespace constrain

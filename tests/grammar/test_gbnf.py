@@ -88,7 +88,7 @@ def test_all_that_is_regular_becomes_a_terminal():
 
 def test_special_tokens():
     node = read_gbnf("root ::= <think> .* </think>")
-    assert {each.spelling for each in bottom_up(node) if isinstance(each, nodes.Special)} == {
+    assert {each.listed[0] for each in bottom_up(node) if isinstance(each, nodes.Tokens)} == {
         b"<think>",
         b"</think>",
     }
@@ -117,8 +117,7 @@ def test_llguidance_takes_the_lark_form():
         ("root ::= *", "line 1, column 10: nothing to repeat"),
         ('root ::= "a"{3,2}', "line 1, column 13: the counts run backwards"),
         ('root ::= "a"{x}', "line 1, column 13: expected counts"),
-        ("root ::= <[1000]>", "line 1, column 10: token ids and negated tokens"),
-        ("root ::= !</think>*", "line 1, column 10: token ids and negated tokens"),
+        ("root ::= !</think>", "line 1, column 10: all tokens but some"),
     ],
 )
 def test_faults_are_named_and_placed(source, message):

@@ -218,7 +218,7 @@ def test_faults_in_an_import_name_its_file(tmp_path, imported, message):
         ("%import common.NOPE\nstart: NOPE", "line 1, column 16: NOPE is not defined"),
         (
             "start: _INDENT\n%declare _INDENT",
-            "line 1, column 8: _INDENT is only %declared: it needs a post-lexer",
+            "line 1, column 8: _INDENT needs a terminal for line ends",
         ),
         ('start: "a" start', "line 1, column 1: no text matches the rule start"),
         ("start: " + "x" * 5000, "line 1, column 8: xxx"),

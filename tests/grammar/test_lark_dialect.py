@@ -88,17 +88,17 @@ def test_temperature_applies_to_its_rule():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("start: <[128010]>", "line 1, column 8: token ids are not supported"),
         ('root ::= "a"', "line 1, column 6: ::= belongs to GBNF"),
         ("start: @other", "line 1, column 8: references to other grammars"),
-        ("start: a::0x0", "line 1, column 9: parametric rules"),
-        ('start: %lark { start: "a" }', "line 1, column 8: %lark is not supported"),
         ("start: %int_ranges {}", "line 1, column 8: %int_ranges is not supported"),
         ('%llguidance {"allow_invalid_utf8": true}', "line 1, column 1: the option allow_invalid_utf8"),
         ('start: %json {\n  "type" 1}', "line 2, column 10: %json needs JSON"),
         ("start: %json {\n}\n%ignore )", "line 3, column 9: unexpected ')'"),
         ('start: %regex {"other": 1}', "line 1, column 8: %regex takes one of"),
-        ("start: A\nA: <think>", "line 2, column 4: a schema or special token cannot be part of a terminal"),
+        (
+            "start: A\nA: <think>",
+            "line 2, column 4: a schema, token, nested grammar or parameter cannot be part",
+        ),
         ('start: "a" & "b"', "line 1, column 12: & and ~ belong in terminals"),
         ('start: A\nA: "a" &', "line 2, column 8: & or ~ lacks an operand"),
         ('start: A\nA: ("a" & "a") /.*?b/', "line 2, column 1: &, ~ and %regex cannot"),

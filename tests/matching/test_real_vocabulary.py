@@ -38,6 +38,8 @@ def whole_characters(data):
         [r"[ \n]+", r"[A-Za-z_][A-Za-z0-9_]*", r"\(\)?"],
         [r"[a-z]{1,12}", r"[a-z ]{0,4}\."],
         [r"[^ ]+", " ", r"[^q]*q"],
+        [r"[A-Za-z_.-]{1,9}", r"\("],
+        [r"[A-Z_][a-z]{0,6}", r"( [^ ]+){1,3}"],
     ],
 )
 def test_masks_equal_partial_matching_by_the_regex_module(vocabulary, terminals):

@@ -12,8 +12,8 @@ from constrain.grammar.nodes import (
     Repeat,
     Rule,
     Sequence,
-    Special,
     Terminal,
+    Tokens,
 )
 
 
@@ -65,7 +65,7 @@ class Folder:
 
     def _extent(self, node: Node) -> _Extent | None:
         """None for a tree that is not regular."""
-        if isinstance(node, Rule | Special):
+        if isinstance(node, Rule | Tokens):
             return None
         if node not in self._extents:
             below = [self._extent(child) for child in children(node)]

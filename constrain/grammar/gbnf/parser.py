@@ -3,16 +3,18 @@
 import re
 
 from constrain._limits import limits
+from constrain.errors import GrammarError
 from constrain.grammar.build import LARGEST_COUNT, chars, choice, literal, repeat, sequence
-from constrain.grammar.nodes import ANY_CHAR, Node, Rule, Special
+from constrain.grammar.nodes import ANY_CHAR, Node, Rule
 from constrain.grammar.ranges import LAST_CODE_POINT, complement, merged
 from constrain.grammar.source import Source, brief
+from constrain.grammar.tokens import TOKENS_FORM, read_tokens
 
 _FILLER = re.compile(r"(?:\s+|#[^\r\n]*)*+")
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _HEAD = re.compile(r"([A-Za-z0-9_-]+)[ \t]*::=")
 _COUNTS = re.compile(r"\{\s*([0-9]*)\s*(?:(,)\s*([0-9]*)\s*)?\}")
-_SPECIAL = re.compile(r"<[^<>\s\ud800-\udfff]+>")
+_TOKENS = re.compile(TOKENS_FORM)
 _PLAIN_TEXT = re.compile(r'[^"\\]+')
 _HEX_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))")
 _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
@@ -90,10 +92,11 @@ class Parser:
         start = self._offset
         if name := self._take(_NAME):
             return self._rule(name[0], start)
-        if self._text.startswith(("<[", "!<"), start):
-            raise self._source.error("token ids and negated tokens are not supported", start)
-        if special := self._take(_SPECIAL):
-            return Special(special[0].encode())
+        if tokens := self._take(_TOKENS):
+            try:
+                return read_tokens(tokens[0])
+            except GrammarError as error:
+                raise self._source.error(str(error), start) from None
         self._offset += 1
         match char:
             case '"':

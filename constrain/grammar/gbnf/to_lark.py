@@ -4,7 +4,7 @@ import json
 import re
 
 from constrain.grammar.gbnf.fold import Folder
-from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Rule, Sequence, Special, Terminal
+from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Rule, Sequence, Terminal, Tokens
 from constrain.grammar.ranges import LAST_CODE_POINT, complement, without
 
 _OPERATORS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
@@ -54,8 +54,8 @@ class Writer:
                 return self._spelled(body)
             case Terminal(body):
                 return self._name(body, self._rule_names.get(body, "text"), body), _ATOM
-            case Special(spelling):
-                return spelling.decode(), _ATOM
+            case Tokens(_, outside, written):
+                return written, _ATOM if outside is None else _REPEAT
             case Literal(data):
                 return json.dumps(data.decode(), ensure_ascii=False).replace("\x7f", "\\u007f"), _ATOM
             case Sequence(parts):

@@ -67,7 +67,7 @@ class Contexts:
         return all(follow.dfa.labels[0] for follow in self._pending(context))
 
     def welcomes(self, context: int, first: Node) -> bool:
-        """Whether any text may follow that begins with the character `first`."""
+        """Whether any text may follow that begins with a text of `first`."""
         return all(
             follow.rest(state).always
             for follow in self._pending(context)

@@ -16,7 +16,9 @@ from constrain._limits import limits
 from constrain.errors import GrammarError
 from constrain.grammar.budget import Budget
 from constrain.grammar.build import LARGEST_COUNT
+from constrain.grammar.lark.parameters import ExpressionReader
 from constrain.grammar.source import Source, brief
+from constrain.grammar.tokens import TOKENS_FORM, read_tokens
 
 AND, NOT = '"\0&"', '"\0~"'
 UNBOUNDED = LARGEST_COUNT + 1
@@ -33,13 +35,16 @@ _TOKEN = re.compile(
             "literal": f"{_STRING}|{_REGEX}",
             "head": rf"^[ \t]*[!?]*(?P<rule>{_NAME})[ \t]*\[(?P<options>(?:{_STRING}|{_REGEX}|[^]\"/])*+)\]"
             r"(?=[ \t]*(?:\.[ \t]*-?\d+[ \t]*)?:)",
+            "parametric": rf"(?P<called>{_NAME})::(?!=)(?P<defined>_(?=[ \t]*:))?",
             "name": _NAME,
+            "nested": r"%lark\s*\{",
+            "condition": r"%if\b",
             "data": r"%(?:json|regex|llguidance)\b\s*",
             "directive": r"%\w+",
             "counts": r"\{ *(?=[\d,])(?P<low>\d*) *(?P<comma>,?) *(?P<high>\d*) *\}",
             "tilde": r"~[ \t]*(?P<least>[+-]?\d+)(?:[ \t]*\.\.[ \t]*(?P<most>[+-]?\d+))?",
-            "special": r"<[^<>\s]+>",
-            "mark": r"[&~@()\[\]{}]|::(?=\S)",
+            "tokens": TOKENS_FORM,
+            "mark": r"[&~@()\[\]{}]|::=",
         }.items()
     ),
     re.ASCII | re.MULTILINE,
@@ -55,7 +60,7 @@ class Place(NamedTuple):
 
 
 class Insert(NamedTuple):
-    """What a made-up literal stands for: a `%json` schema, a `%regex` or a `special` token."""
+    """What a made-up literal stands for: `%json`, `%regex`, `%lark`, `%if`, `tokens` or a `parameter`."""
 
     kind: str
     value: Any
@@ -70,6 +75,7 @@ class Notes:
 
     inserts: dict[str, Insert] = field(default_factory=dict)
     rule_options: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    parametric: set[str] = field(default_factory=set)
     grammar_options: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
     """Where each name and literal is defined, or else first used."""
@@ -131,12 +137,17 @@ class Translation:
                 return "~{}..{}".format(*self._counts(token["low"] or "0", high, start))
             case "tilde":
                 self._counts(token["least"], token["most"] or token["least"], start)
-            case "special":
-                if text.startswith("<["):
-                    raise self.source.error(
-                        "token ids are not supported; spell the token, as in <|end|>", start
-                    )
-                return self._insert(Insert("special", text), start)
+            case "parametric":
+                return self._parametric(token)
+            case "condition":
+                return " " + self._expression("%if", start)
+            case "nested":
+                return self._nested(start)
+            case "tokens":
+                try:
+                    return self._insert(Insert("tokens", read_tokens(text)), start)
+                except GrammarError as error:
+                    raise self.source.error(str(error), start) from None
             case "mark":
                 return self._mark(text, start)
         return text
@@ -148,6 +159,38 @@ class Translation:
         elif name.isupper():
             self._current_uses.append(name)
         return self._noted(name, token.start(), defines)
+
+    def _parametric(self, token: re.Match[str]) -> str:
+        """The head of a parametric rule, or a use of one, which becomes a group of its value and its name."""
+        name = self._noted(token["called"].replace("-", "_"), token.start(), bool(token["defined"]))
+        if self._imported or not name.islower():
+            raise self.source.error("only the rules of the main grammar can have a parameter", token.start())
+        if not token["defined"]:
+            return f"({self._expression('parameter', token.start())} {name})"
+        self._current_uses = []
+        self._notes.parametric.add(name)
+        return name
+
+    def _expression(self, kind: str, start: int) -> str:
+        reader = ExpressionReader(self.source.text, self._offset)
+        try:
+            expression = reader.condition() if kind == "%if" else reader.value()
+        except ValueError as error:
+            raise self.source.error(str(error), reader.offset - 1) from None
+        self._offset = reader.offset
+        return self._insert(Insert(kind, expression), start)
+
+    def _nested(self, start: int) -> str:
+        """The grammar inside a `%lark`, with blanks in place of the text before it, so that places hold."""
+        text, first, depth = self.source.text, self._offset, 1
+        for token in _TOKEN.finditer(text, first):
+            depth += token.lastgroup == "nested" or token[0] == "{"
+            depth -= token[0] == "}"
+            if not depth:
+                self._offset = token.end()
+                inner = re.sub(".", " ", text[:first]) + text[first : token.start()]
+                return self._insert(Insert("%lark", self.source._replace(text=inner)), start) + " "
+        raise self.source.error("this %lark is never closed", start)
 
     def _check_terminal_sizes(self) -> None:
         """Lark walks a terminal once for each way that it is used by others, which can be for ever."""
@@ -176,11 +219,10 @@ class Translation:
         return int(low), int(high or UNBOUNDED)
 
     def _mark(self, mark: str, offset: int) -> str:
-        if self.source.text.startswith("::=", offset):
+        if mark == "::=":
             raise self.source.error("::= belongs to GBNF, which gbnf() reads", offset)
-        if mark in ("@", "::"):
-            what = "references to other grammars (@name)" if mark == "@" else "parametric rules (::)"
-            raise self.source.error(f"{what} are not supported", offset)
+        if mark == "@":
+            raise self.source.error("references to other grammars (@name) are not supported", offset)
         if mark in "&~":
             return " " + self._noted(AND if mark == "&" else NOT, offset) + " "
         self._depth += 1 if mark in "([{" else -1
@@ -200,6 +242,8 @@ class Translation:
         if not isinstance(value, dict):
             raise self.source.error("%llguidance needs a JSON object", start)
         for name, setting in value.items():
+            if name in _GRAMMAR_OPTIONS and not isinstance(setting, bool):
+                raise self.source.error(f"the option {name} must be true or false", start)
             if name not in _GRAMMAR_OPTIONS and setting is not False:
                 raise self.source.error(f"the option {brief(name)} is not supported", start)
         self._notes.grammar_options |= value
@@ -217,6 +261,8 @@ class Translation:
             if not (option := _OPTION.match(token.string, offset, end)):
                 raise self.source.error("expected an option such as capture or max_tokens=10", offset)
             key, value = option.groups()
+            if key in options:
+                raise self.source.error(f"the option {brief(key)} is given twice", option.start(1))
             if key in ("stop", "suffix") and value:
                 value = self._terminal_for(value, option.start(2))
             options[key] = value

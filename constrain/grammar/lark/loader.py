@@ -26,12 +26,20 @@ class _Builder(GrammarBuilder):
 
 
 class Loader:
-    def __init__(self, source: Source, folder: Path | None, reads_files: bool) -> None:
-        self.notes = Notes()
+    """The grammar inside a `%lark` is `nested`, and is in llguidance's dialect whatever it holds."""
+
+    def __init__(self, source: Source, folder: Path | None, reads_files: bool, nested: bool = False) -> None:
+        self.notes = Notes(extended=nested)
         self._folder = folder
         self._reads_files = reads_files
         self._main = self._latest = Translation(source, self.notes)
         self._loads: Counter[Path] = Counter()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Loader, (self._main.source, self._folder, self._reads_files, self.notes.extended)
+
+    def nested(self, source: Source) -> "Loader":
+        return Loader(source, self._folder, self._reads_files, nested=True)
 
     def load(self) -> Grammar:
         builder = _Builder(False, [self._import if self._reads_files else self._import_standard])

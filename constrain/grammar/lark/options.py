@@ -58,13 +58,19 @@ class Options:
             body = self._decoded(body, self._decoding)
         return _captured(body, self._values.get("capture"))
 
-    def around_terminal(self, text: Node, ending: Node) -> Node:
+    def around_terminal(self, text: Node, ending: Node, head: Node, tail: Node) -> Node:
+        """`head` and `tail` are the `words` of `text` and `ending`."""
         capture, stop_capture = self._values.get("capture"), self._values.get("stop_capture")
         if "stop" in self._values and ending is not EMPTY:
             options = replace(self._decoding, stop=ending, stop_capture=stop_capture, capture=capture)
-            return self._decoded(Word([Variant(text)]), options)
-        head, tail = self.words(text, ending)
+            return self._decoded(head, options)
         return sequence([self.around(head), Touching(_captured(tail, stop_capture))])
+
+    def trigger(self, text: Node, ending: Node) -> Node | None:
+        """The texts at which the rule ends, whatever else could go on; None if those are not in the output."""
+        if "stop" in self._values or (ending is EMPTY and "lazy" not in self._values):
+            return None
+        return Difference(_shortest(sequence([text, ending])), EMPTY)
 
     def words(self, text: Node, ending: Node) -> tuple[Node, Node]:
         """What stays in the output: the rule's text, and then its suffix."""

@@ -9,29 +9,46 @@ from lark.load_grammar import Grammar
 
 from constrain._limits import limits
 from constrain.errors import GrammarError
+from constrain.grammar import automata
 from constrain.grammar.budget import Budget
 from constrain.grammar.build import chars, choice, repeat, sequence
 from constrain.grammar.lark import trees
 from constrain.grammar.lark.dialect import AND, NOT, Notes
+from constrain.grammar.lark.neighbours import Neighbours, holders
 from constrain.grammar.lark.options import ApplyOptions, Options
 from constrain.grammar.lark.terminals import Terminals, Word, counts_of, spelling_of
-from constrain.grammar.lark.weave import Foreign
-from constrain.grammar.nodes import EMPTY, Node, Rule, Special
+from constrain.grammar.lark.weave import DEDENT, INDENT, Foreign, Indentation, Wrapped
+from constrain.grammar.nodes import (
+    ANY_TEXT,
+    EMPTY,
+    NOTHING,
+    Intersection,
+    Literal,
+    Node,
+    Rule,
+    Sequence,
+    Trigger,
+)
 from constrain.grammar.ranges import of_text
-from constrain.grammar.source import brief
+from constrain.grammar.regex.lexeme import Variant
+from constrain.grammar.source import Source, brief
 
 CompileSchema = Callable[[Any], Node]
 
 _STEPS_PER_TEMPLATE = 20
+_STEPS_PER_PARAMETER = 200
+_BRACKETS = {b"(": 1, b"[": 1, b"{": 1, b")": -1, b"]": -1, b"}": -1}
+_INDENTS = {"_INDENT": INDENT, "_DEDENT": DEDENT}
 _JSON_FIRST = chars(of_text('{["-0123456789tfn'))
 
 
 class _Scope(NamedTuple):
-    """A rule, or one use of a template."""
+    """A rule, or one use of a template or of a parametric rule."""
 
     name: str
     arguments: tuple[Any, ...] = ()
     depth: int = 0
+    parameter: int | None = None
 
 
 class Rules:
@@ -43,20 +60,25 @@ class Rules:
         notes: Notes,
         compile_schema: CompileSchema | None,
         apply_options: ApplyOptions | None,
+        read_nested: Callable[[Source], Foreign],
         for_tree: bool,
     ) -> None:
         self._notes = notes
         self._compile_schema = compile_schema
         self._apply_options = apply_options
+        self._read_nested = read_nested
         self._for_tree = for_tree
         self._terminals = Terminals(notes)
         self._terminal_trees: dict[str, Any] = {name: tree for name, (tree, _) in grammar.term_defs}
         self._definitions: dict[str, Any] = {name: definition for name, *definition in grammar.rule_defs}
-        self._rules: dict[tuple[str, tuple[Any, ...]], Rule] = {}
+        self._rules: dict[tuple[str, tuple[Any, ...], int | None], Rule] = {}
         self._waiting: list[tuple[Rule, _Scope]] = []
         self._leaves: dict[Any, Node] = {}
-        self._budget = Budget("the templates of the grammar")
+        self._budget = Budget("the templates and parametric rules of the grammar")
         self.words: list[Word] = []
+        self._names: dict[Word, str] = {}
+        self._triggers: dict[Node, Node] = {}
+        self._greedy: dict[Word, tuple[Node, str]] = {}
         self.ignored = [self._word(self._terminal_tree(name), name, ignored=True) for name in grammar.ignore]
 
     def start(self, name: str) -> Rule:
@@ -66,26 +88,77 @@ class Rules:
         while self._waiting:
             rule, scope = self._waiting.pop()
             rule.body = self._body(scope)
+        if self._triggers:
+            self._lengthen_rivals(start)
         return start
 
+    def indentation(self, start: Rule, unit: str) -> Indentation | None:
+        """None for a grammar without indents."""
+        if INDENT not in self._leaves.values():
+            return None
+        named = {name: word for word, name in self._names.items()}
+        if (newline := named.get("_NEWLINE") or named.get("_NL")) is None:
+            raise self._notes.error(
+                "_INDENT needs a terminal for line ends, named _NEWLINE or _NL", "_INDENT"
+            )
+        whole_lines = sequence([ANY_TEXT, Literal(b"\n")])
+        newline.variants[:] = [
+            Variant(Intersection((each.body, whole_lines)), each.precede) for each in newline.variants
+        ]
+        brackets: dict[Node, int] = {
+            word: _BRACKETS[body.data]
+            for word in self.words
+            if len(word.variants) == 1
+            and isinstance(body := word.variants[0].body, Literal)
+            and body.data in _BRACKETS
+        }
+        return Indentation(unit, newline, brackets, holders(start, {newline, INDENT, DEDENT}))
+
+    def _lengthen_rivals(self, start: Rule) -> None:
+        """Free text that may begin beside a lazy rule takes all that it can, as in llguidance's lexer.
+
+        Otherwise it could stop half-way through the lazy rule's ending, and leave the rest to its follower.
+        """
+        neighbours = Neighbours(start)
+        expected = [neighbours.first[start], *neighbours.follow.values()]
+        for word, (regex, name) in self._greedy.items():
+            rivals = [
+                trigger
+                for lazy, trigger in self._triggers.items()
+                if any(lazy in words and word in words for words in expected)
+            ]
+            if any(
+                not isinstance(after, Foreign) or after.first for after in neighbours.follow[word]
+            ) and not automata.is_empty(
+                Intersection(
+                    (choice(each.body for each in word.variants), sequence([choice(rivals), ANY_TEXT]))
+                )
+            ):
+                empty = [Variant(EMPTY)] * word.may_be_empty
+                word.variants[:] = self._terminals.word(regex, name, ignored=True).variants + empty
+
     def _rule(self, scope: _Scope) -> Rule:
-        name, arguments, depth = scope
-        if (name, arguments) not in self._rules:
+        name, arguments, depth, parameter = scope
+        key = name, arguments, parameter
+        if key not in self._rules:
             parameters, tree, _ = self._definitions.get(name) or ((), None, None)
             if tree is None:
                 raise self._undefined(name, name in self._definitions)
             if len(parameters) != len(arguments):
                 raise self._notes.error(f"{brief(name)} takes {len(parameters)} template arguments", name)
+            if (parameter is None) == (name in self._notes.parametric):
+                needs = "a parameter, as in ::0x0" if parameter is None else "no parameter"
+                raise self._notes.error(f"{brief(name)} takes {needs}", name)
             if depth > limits.nesting:
                 raise limits.exceeded("nesting", f"the expansion of the template {brief(name)}")
-            self._budget.spend(_STEPS_PER_TEMPLATE if arguments else 0)
-            self._rules[name, arguments] = Rule(name)
-            self._waiting.append((self._rules[name, arguments], scope))
-        return self._rules[name, arguments]
+            self._budget.spend(_STEPS_PER_TEMPLATE * bool(arguments) + _STEPS_PER_PARAMETER * bool(parameter))
+            self._rules[key] = Rule(name)
+            self._waiting.append((self._rules[key], scope))
+        return self._rules[key]
 
     def _undefined(self, name: str, declared: bool) -> GrammarError:
         reason = (
-            "is only %declared: it needs a post-lexer, which cannot be enforced"
+            "is only %declared: of post-lexers, only that for _INDENT and _DEDENT can be enforced"
             if declared
             else "is not defined"
         )
@@ -113,7 +186,7 @@ class Rules:
             case "expansions":
                 return choice([self._expression(child, scope) for child in children])
             case "expansion":
-                return sequence([self._expression(child, scope) for child in children])
+                return self._expansion(children, scope)
             case "expr":
                 return repeat(self._expression(children[0], scope), *counts_of(children[1:]))
             case "maybe":
@@ -127,6 +200,18 @@ class Rules:
         if isinstance(value, Symbol) and not value.is_term:
             return self._rule(_Scope(value.name))
         return self._leaf(value, self._definitions[scope.name][2].keep_all_tokens)
+
+    def _expansion(self, parts: list[Any], scope: _Scope) -> Node:
+        if parts and (holds := self._computed(parts[-1], "%if", scope)) is not None:
+            return self._expansion(parts[:-1], scope) if holds else NOTHING
+        if parts and (parameter := self._computed(parts[0], "parameter", scope)) is not None:
+            return self._rule(_Scope(parts[1].children[0].name, parameter=parameter))
+        return sequence([self._expression(part, scope) for part in parts])
+
+    def _computed(self, part: Tree[Any], kind: str, scope: _Scope) -> int | None:
+        """The value of an expression over the rule's parameter, if `part` is one of this kind."""
+        insert = self._notes.inserts.get(spelling_of(part)) if part.data == "value" else None
+        return int(insert.value(scope.parameter or 0)) if insert and insert.kind == kind else None
 
     def _resolved(self, value: Any, scope: _Scope) -> Any:
         """A symbol, a literal or the rule of a template, with the scope's arguments filled in."""
@@ -161,15 +246,26 @@ class Rules:
     def _word(self, tree: Tree[Any], name: str, ignored: bool = False) -> Word:
         if name.startswith("__"):  # lark's name for what follows %ignore
             name = spelling_of(tree) or "%ignore"
-        self.words.append(self._terminals.word(self._terminals.regex(tree), name, ignored=ignored))
+        regex = self._terminals.regex(tree)
+        self.words.append(self._terminals.word(regex, name, ignored=ignored))
+        if not ignored:
+            self._names[self.words[-1]] = name
+        if not ignored and not isinstance(regex, Literal):
+            self._greedy[self.words[-1]] = regex, name
         return self.words[-1]
 
     def _foreign(self, spelling: str) -> Node | None:
+        if spelling in _INDENTS and self._terminal_trees.get(spelling, ...) is None:
+            return _INDENTS[spelling]
         if spelling in (AND, NOT):
             raise self._notes.error("& and ~ belong in terminals, whose names are in capitals", spelling)
         kind, value = self._notes.inserts.get(spelling, ("", ""))
-        if kind == "special":
-            return Foreign(Special(value.encode(errors="replace")), None)
+        if kind == "tokens":
+            return Foreign(value, None)
+        if kind == "%lark":
+            return self._read_nested(value)
+        if kind == "%if":
+            raise self._notes.error("%if belongs at the end of an alternative", spelling)
         if kind != "%json":
             return None
         if self._compile_schema is None:
@@ -188,9 +284,15 @@ class Rules:
             return body if self._for_tree else options.around(body)
         text = self._alone(self._inlined(self._definitions[name][1], name), name)
         ending = self._alone(self._terminal_tree(options.ending), options.ending) if options.ending else EMPTY
+        head, tail = options.words(text, ending)
         if self._for_tree:
-            return trees.branch(trees.leaf(sequence(options.words(text, ending)), "TEXT"), name, False)
-        return options.around_terminal(text, ending)
+            body = trees.branch(trees.leaf(sequence([head, tail]), "TEXT"), name, False)
+        else:
+            body = options.around_terminal(text, ending, head, tail)
+        if (trigger := options.trigger(text, ending)) is None:
+            return body
+        self._triggers[head] = trigger
+        return Wrapped(body, lambda node: Sequence((Trigger(trigger), node)))
 
     def _alone(self, tree: Tree[Any], name: str) -> Node:
         return self._terminals.alone(self._terminals.regex(tree), name)

@@ -12,10 +12,11 @@ from lark.exceptions import LarkError
 from lark.load_grammar import eval_escaping
 
 from constrain.errors import ConstrainWarning, GrammarError
+from constrain.grammar import automata
 from constrain.grammar.build import chars, choice, literal, parts_of, repeat, sequence
 from constrain.grammar.lark.dialect import AND, NOT, UNBOUNDED, Insert, Notes
 from constrain.grammar.nodes import ANY_TEXT, Difference, Intersection, Node, Substring
-from constrain.grammar.regex.characters import VERBOSE
+from constrain.grammar.regex.characters import RUST_CLASSES, VERBOSE
 from constrain.grammar.regex.lexeme import Variant, read_lexeme
 from constrain.grammar.regex.parser import FLAG_LETTERS, Parser
 from constrain.grammar.regex.syntax import END, END_OF_LAST_LINE, START, RegexError, Shapes
@@ -29,6 +30,10 @@ class Word(Node):
     """A terminal in a rule. Its texts may depend on its neighbours."""
 
     variants: list[Variant]
+
+    @property
+    def may_be_empty(self) -> bool:
+        return any(automata.matches(variant.body, b"") for variant in self.variants)
 
 
 class _Piece(NamedTuple):
@@ -176,7 +181,7 @@ class Terminals:
         if "\n" in quoted and not flags & VERBOSE:
             raise self._notes.error("this regex is not closed on its line, and has no x flag", spelling)
         pattern = self._pattern(quoted[1:-1])
-        alternatives = self._parse(pattern, flags, spelling)
+        alternatives = self._parse(pattern, flags | RUST_CLASSES * self._notes.extended, spelling)
         if self._notes.extended:
             alternatives = [_without_anchors(alternative) for alternative in alternatives]
         grouped = self._notes.extended or letters
@@ -207,7 +212,9 @@ class Terminals:
 
     def _substring(self, insert: Insert, spelling: str) -> Node:
         if insert.kind != "%regex":
-            raise self._notes.error("a schema or special token cannot be part of a terminal", spelling)
+            raise self._notes.error(
+                "a schema, token, nested grammar or parameter cannot be part of a terminal", spelling
+            )
         match insert.value if isinstance(insert.value, dict) and len(insert.value) == 1 else None:
             case {"substring_chunks": list(chunks)} if all(isinstance(chunk, str) for chunk in chunks):
                 pass

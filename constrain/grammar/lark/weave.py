@@ -10,10 +10,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from constrain.grammar.budget import Budget
-from constrain.grammar.build import choice, repeat, sequence
+from constrain.grammar.build import bottom_up, choice, literal, repeat, sequence
 from constrain.grammar.lark.contexts import Contexts
 from constrain.grammar.lark.terminals import Word
 from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, Sequence, Terminal
@@ -30,7 +31,7 @@ class Wrapped(Node):
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Foreign(Node):
-    """A finished tree that begins with the character `first`, or with no text at all if that is None."""
+    """A finished tree that begins with a text of `first`, or with no text at all if that is None."""
 
     node: Node
     first: Node | None
@@ -46,13 +47,48 @@ class Touching(Node):
 class _State(NamedTuple):
     context: int
     past_gap: bool = False
+    level: int = 0
+    line_start: bool = False
+    """The line's indentation is still to be written."""
+
+    bracketed: bool = False
+
+    def after(self, context: int, past_gap: bool = False) -> "_State":
+        return self._replace(context=context, past_gap=past_gap)
+
+
+class Indentation(NamedTuple):
+    """What Lark's `Indenter` does, for indents that are all alike. Only the rules of blocks get a copy for each
+    level, and only the others get one for the inside of brackets, where line ends are ignored."""
+
+    unit: str
+    newline: Word
+    """Up to the start of a line."""
+
+    brackets: dict[Node, int]
+    """1 for each terminal that opens one, and -1 for each that closes one."""
+
+    blocks: set[Node]
+    """The nodes that hold a line end, an indent or a dedent."""
+
+
+INDENT, DEDENT = Node(), Node()
+DEEPEST_INDENT = 16
 
 
 _Moves = dict[_State, Node]
 
 
 class Weaver:
-    def __init__(self, contexts: Contexts, ignored: list[Word], ignore_once: bool, budget: Budget) -> None:
+    def __init__(
+        self,
+        contexts: Contexts,
+        ignored: list[Word],
+        ignore_once: bool,
+        budget: Budget,
+        indentation: Indentation | None,
+    ) -> None:
+        self._indentation = indentation
         self._contexts = contexts
         self._ignored = ignored
         self._ignore_once = ignore_once
@@ -62,7 +98,7 @@ class Weaver:
         self._gap = cache(self._build_gap)
         self._terminal = cache(Terminal)
         self._word = cache(self._build_word)
-        self._unrolled = cache(_unrolled)
+        self._unrolled = cache(self._unroll)
         self._copies: dict[tuple[Rule, _State], dict[_State, Rule]] = {}
         self._users: dict[tuple[Rule, _State], dict[tuple[Rule, _State], None]] = defaultdict(dict)
         self._queue: deque[tuple[Rule, _State]] = deque()
@@ -72,16 +108,21 @@ class Weaver:
 
     def weave(self, start: Rule, initial_gap: bool) -> Node:
         """A rule is worked out again whenever one that it uses turns out to have another ending."""
-        beginning = start, _State(0, past_gap=not initial_gap)
+        has_lines = self._indentation is not None
+        beginning = start, _State(0, past_gap=has_lines or not initial_gap, line_start=has_lines)
         copies = self._copies[beginning] = {}
         self._enqueue(beginning)
         while self._queue:
             self._current = self._queue.popleft()
             self._queued.remove(self._current)
             self._work_out(*self._current)
+        ends = [
+            (state._replace(past_gap=False) if state.line_start else state, rule)
+            for state, rule in copies.items()
+        ]
         return choice(
             sequence([rule, self._gap(state, tuple(filter(self._contexts.may_end, self._after_gap(state))))])
-            for state, rule in copies.items()
+            for state, rule in ends
         )
 
     def _enqueue(self, key: tuple[Rule, _State]) -> None:
@@ -108,6 +149,8 @@ class Weaver:
         return self._memo[node, state]
 
     def _find_moves(self, node: Node, state: _State) -> _Moves:
+        if self._indentation and (moves := self._line_moves(node, state, self._indentation)) is not None:
+            return moves
         match node:
             case Word():
                 return self._word(node, state)
@@ -130,25 +173,55 @@ class Weaver:
                     [
                         (end, sequence([self._gap(state, (context,)), wrap(inner)]))
                         for context in self._after_gap(state)
-                        for end, inner in self._moves(body, _State(context, True)).items()
+                        for end, inner in self._moves(body, state.after(context, True)).items()
                     ]
                 )
             case Touching(body):
-                return {state: EMPTY} if body is EMPTY else self._moves(body, _State(state.context, True))
+                return (
+                    {state: EMPTY} if body is EMPTY else self._moves(body, state.after(state.context, True))
+                )
             case Foreign():
                 return self._foreign(node, state)
         assert node is EMPTY
         return {state: EMPTY}
 
+    def _line_moves(self, node: Node, state: _State, indentation: Indentation) -> _Moves | None:
+        """None if lines and levels make no difference to the moves of `node`."""
+        if node is INDENT or node is DEDENT:
+            level = state.level + (1 if node is INDENT else -1)
+            return (
+                {state._replace(level=level): EMPTY}
+                if state.line_start and 0 <= level <= DEEPEST_INDENT
+                else {}
+            )
+        if node is indentation.newline:
+            moves = {} if state.bracketed else self._word(node, _State(state.context))
+            return {_State(end.context, True, state.level, True): text for end, text in moves.items()}
+        if node in indentation.blocks or node is EMPTY or not (state.level or state.line_start):
+            return None
+        # What is still past the gap at its end has matched no terminal, and so has not begun the line.
+        margin = literal(indentation.unit * state.level * state.line_start)
+        moves = self._moves(node, state._replace(level=0, line_start=False))
+        return _grouped(
+            (state, text)
+            if state.line_start and end.past_gap
+            else (end._replace(level=state.level), sequence([margin, text]))
+            for end, text in moves.items()
+        )
+
     def _sequence(self, parts: tuple[Node, ...], start: _State) -> _Moves:
         ways: dict[_State, list[Node]] = {start: []}
-        for part in parts:
+        brackets = self._indentation.brackets if self._indentation and not start.bracketed else {}
+        depths = list(accumulate(brackets.get(part, 0) for part in parts))
+        for part, depth in zip(parts, depths, strict=True):
             if not ways:
                 # Only a guess at what will be needed, but it saves one pass over the sequence for each part.
                 self._moves(part, _State(0))
             arrivals: dict[_State, list[tuple[list[Node], Node]]] = defaultdict(list)
             for state, before in ways.items():
                 for end, node in self._moves(part, state).items():
+                    if part in brackets and depths[-1] == 0:
+                        end = end._replace(bracketed=depth > 0)
                     arrivals[end].append((before, node))
             ways = {end: _joined(steps, len(arrivals) == 1) for end, steps in arrivals.items()}
         return {end: sequence(way) for end, way in ways.items()}
@@ -166,6 +239,12 @@ class Weaver:
         rest = self._loop(again, max(node.low - 1, 0), node.high and node.high - 1)
         return _grouped([(steady, sequence([once, rest])), (state, NOTHING if node.low else EMPTY)])
 
+    def _unroll(self, loop: Repeat) -> Node:
+        unrolled = _unrolled(loop)
+        if self._indentation and loop in self._indentation.blocks:
+            self._indentation.blocks.update(list(bottom_up(unrolled, self._indentation.blocks)))
+        return unrolled
+
     def _loop(self, body: Node, low: int, high: int | None) -> Node:
         """An automaton runs a loop of one terminal faster than the parser would."""
         if isinstance(body, Terminal):
@@ -178,7 +257,7 @@ class Weaver:
             for move in self._texts(word, context).items():
                 before[move].append(context)
         return _grouped(
-            (_State(end), sequence([self._gap(state, tuple(contexts)), self._terminal(body)]))
+            (state.after(end), sequence([self._gap(state, tuple(contexts)), self._terminal(body)]))
             for (end, body), contexts in before.items()
         )
 
@@ -189,7 +268,7 @@ class Weaver:
             for context in self._after_gap(state)
             if (contexts.may_end(context) if first is None else contexts.welcomes(context, first))
         )
-        return _grouped([(_State(0), sequence([self._gap(state, fitting), foreign.node]))])
+        return _grouped([(state.after(0), sequence([self._gap(state, fitting), foreign.node]))])
 
     def _after_gap(self, state: _State) -> list[int]:
         return list(dict.fromkeys(self._gap_graph(state)[0]))
@@ -201,7 +280,9 @@ class Weaver:
         for source, context in enumerate(points):
             if state.past_gap or (source and self._ignore_once):
                 break
-            for word in self._ignored:
+            for word in self._ignored + (
+                [self._indentation.newline] if self._indentation and state.bracketed else []
+            ):
                 for target, body in self._texts(word, context).items():
                     if target not in points[1:]:
                         points.append(target)

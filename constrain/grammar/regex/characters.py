@@ -10,6 +10,8 @@ from constrain.grammar.regex.syntax import RegexError
 
 # Plain integers: arithmetic on `re.RegexFlag` is slow.
 IGNORECASE, MULTILINE, DOTALL, VERBOSE, ASCII = map(int, (re.I, re.M, re.S, re.X, re.A))
+# `\w` and `\s` are those of Rust's `regex` crate, as in llguidance.
+RUST_CLASSES = 1 << 21
 
 _CONTROLS = {"f": 12, "n": 10, "r": 13, "t": 9, "v": 11, "b": 8}
 _HEX_ESCAPE = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|[xuU]\{([0-9a-fA-F]+)\}")
@@ -55,7 +57,9 @@ class CharacterReader:
     def shorthand(self, letter: str) -> Ranges:
         if self.ecmascript:
             return unicode.ECMASCRIPT_SHORTHANDS[letter]
-        return unicode.ASCII_SHORTHANDS[letter] if self.flags & ASCII else unicode.unicode_shorthand(letter)
+        if self.flags & ASCII:
+            return unicode.ASCII_SHORTHANDS[letter]
+        return (unicode.rust_shorthand if self.flags & RUST_CLASSES else unicode.unicode_shorthand)(letter)
 
     def escape(self) -> int | Ranges:
         """The code point or the set that the backslash at the cursor begins."""

@@ -70,13 +70,24 @@ class Dfa(Generic[Label]):
 
 
 def explore(
-    classes: list[Ranges], start: State, step: Callable[[State, int], State], label: Callable[[State], Label]
+    classes: list[Ranges],
+    start: State,
+    step: Callable[[State, int], State],
+    label: Callable[[State], Label],
+    watch: Callable[[list[int]], None] | None = None,
 ) -> Dfa[Label]:
-    """The automaton of all states that `step` reaches, numbered breadth first."""
+    """The automaton of all states that `step` reaches, numbered breadth first.
+
+    `watch` is told how many states lie within each distance of the start, whenever one more is known.
+    """
     numbers = {start: 0}
     states = [start]
     rows = []
+    reached = [0]
     for state in states:
+        if watch and len(rows) == reached[-1]:
+            reached.append(len(states))
+            watch(reached)
         row = []
         for index in range(len(classes)):
             target = step(state, index)

@@ -171,7 +171,9 @@ class _FirstWay:
     def automaton(self, behind: Behind) -> Dfa[Follow | None]:
         """A state's label says what must follow for a match to end there; None if none can."""
         start: _State = (behind, _unbeaten(self._machine.start(behind)))
-        return explore(self._machine.classes, start, self._step, self._label).minimal()
+        return explore(
+            self._machine.classes, start, self._step, self._label, self._machine.watch_growth
+        ).minimal()
 
     def _step(self, state: _State, char_class: int) -> _State:
         behind = self._machine.step_behind(state[0], char_class)

@@ -8,12 +8,15 @@ from one round of a loop into the next, goes through an automaton.
 from constrain.grammar.budget import Budget
 from constrain.grammar.build import as_ranges, choice, parts_of, repeat, sequence
 from constrain.grammar.nodes import (
+    ANY_CHAR,
     ANY_TEXT,
     EMPTY,
     NOTHING,
+    Chars,
     Choice,
     Difference,
     Intersection,
+    Length,
     Node,
     Repeat,
     Sequence,
@@ -28,7 +31,19 @@ class _Entangled(Exception):
 
 def without_lookarounds(regex: Node) -> Node:
     """A plain tree for the texts that `regex` matches from end to end."""
-    return _Rewriter().whole(regex)
+    return _with_lengths(_Rewriter().whole(regex))
+
+
+def _with_lengths(node: Node, restricted: bool = False) -> Node:
+    """Has the idiom `(?=.{1,200}$)`, and a counted character that lookaheads restrict, run as a `Length`."""
+    match node:
+        case Intersection(parts):
+            return Intersection(tuple([_with_lengths(part, True) for part in parts]))
+        case Difference(base, excluded):
+            return Difference(_with_lengths(base, restricted), excluded)
+        case Repeat(Chars() as character, low, high) if restricted and (low > 1 or high is not None):
+            return Length(Repeat(character), low, high, ANY_CHAR)
+    return node
 
 
 def _restricted(node: Node, condition: Node, negated: bool) -> Node:

@@ -5,8 +5,11 @@ claim is a set of threads, one of which must reach the end of its program, or no
 kept in the order in which a backtracking matcher would try them.
 """
 
-from collections.abc import Collection, Iterable
-from functools import cache
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache, cached_property
+from itertools import count, pairwise
+from operator import ge
 from typing import NamedTuple, TypeAlias
 
 from constrain.errors import GrammarError
@@ -40,6 +43,8 @@ class Claim(NamedTuple):
 MATCH = 0
 NO_CLAIMS: frozenset[Claim] = frozenset()
 
+_EXPONENTIAL = 1.5
+
 _CHAR, _SPLIT, _AHEAD, _BEHIND, _ENTER, _LEAVE = range(6)
 
 
@@ -49,6 +54,16 @@ class _Instruction(NamedTuple):
     # The set of a character, the second way of a split, the body of a look or the way out of a loop.
     operand: int
     negated: bool = False
+
+
+class _Round(NamedTuple):
+    """One unrolled copy of the body of a repeat, which may lie in copies of other repeats."""
+
+    role: tuple[object, ...]
+    """The same for all optional rounds of one repeat."""
+
+    rounds_left: tuple[int, ...]
+    serials: Iterator[int]
 
 
 class Machine:
@@ -61,6 +76,8 @@ class Machine:
         self._looks: dict[Look, int] = {}
         self._lookbehinds: list[int] = []
         self._shapes = Shapes()
+        self._round = _Round((), (), count())
+        self._roles: dict[int, tuple[object, tuple[int, ...]]] = {MATCH: (None, ())}
         self._entry = self._compile(regex, MATCH)
         classes = partition(list(self._sets))
         self.classes = list(classes.values())
@@ -74,6 +91,8 @@ class Machine:
         return len(self._program) - 1
 
     def _emit_char(self, ranges: Ranges, then: int) -> int:
+        role, rounds_left, serials = self._round
+        self._roles[len(self._program)] = (role, next(serials)), rounds_left
         return self._emit(_CHAR, then, self._sets.setdefault(ranges, len(self._sets)))
 
     def _compile(self, node: Node, then: int) -> int:
@@ -103,7 +122,7 @@ class Machine:
 
     def _compile_look(self, look: Look) -> int:
         if look not in self._looks:
-            entry = self._compile(look.body, MATCH)
+            entry = self._compile_round(look.body, MATCH, (look,), ())
             self._looks[look] = entry if look.ahead else len(self._lookbehinds)
             if not look.ahead:
                 self._lookbehinds.append(entry)
@@ -111,20 +130,57 @@ class Machine:
 
     def _compile_repeat(self, node: Repeat, out: int) -> int:
         then = out
-        for _ in range(1 if node.high is None else node.high - node.low):
+        role, rounds_left = (self._round.role, next(self._round.serials)), self._round.rounds_left
+        for left in range(1 if node.high is None else node.high - node.low):
             split = self._emit(_SPLIT, out, out)
             again = split if node.high is None else then
             if self._shapes.of(node.body).shortest:
-                body = self._compile(node.body, again)
+                body = self._compile_round(node.body, again, role, (*rounds_left, left))
             else:  # as in `re`, a round that matches nothing is the last
                 leave = self._emit(_LEAVE, again, out)
-                body = self._emit(_ENTER, self._compile(node.body, leave), leave)
+                body = self._emit(
+                    _ENTER, self._compile_round(node.body, leave, role, (*rounds_left, left)), leave
+                )
             ways = (out, body) if isinstance(node, Lazy) else (body, out)
             self._program[split] = _Instruction(_SPLIT, *ways)
             then = split
-        for _ in range(node.low):
-            then = self._compile(node.body, then)
+        for owed in range(node.low):
+            then = self._compile_round(node.body, then, (role, owed), rounds_left)
         return then
+
+    def _compile_round(self, body: Node, then: int, role: tuple[object, ...], left: tuple[int, ...]) -> int:
+        outer, self._round = self._round, _Round(role, left, count())
+        entry = self._compile(body, then)
+        self._round = outer
+        return entry
+
+    def widest(self, threads: list[Thread]) -> frozenset[Thread]:
+        """Without the threads that differ from another only in having fewer optional rounds left."""
+        kept: dict[object, dict[Thread, tuple[int, ...]]] = defaultdict(dict)
+        for thread in sorted(threads, key=lambda each: self._roles[each[0]][1], reverse=True):
+            role, left = self._roles[thread[0]]
+            alike = kept[role, thread[1]]
+            if not any(all(map(ge, more, left)) for more in alike.values()):
+                alike[thread] = left
+        return frozenset(thread for alike in kept.values() for thread in alike)
+
+    def watch_growth(self, reached: list[int]) -> None:
+        """Give up early on an automaton whose states keep multiplying, with many characters still to come."""
+        growth = min((after / before for before, after in pairwise(reached[-5:]) if before), default=1)
+        if len(reached) > 5 and growth >= _EXPONENTIAL:
+            self._budget.foresee(growth ** min(self._depth - len(reached), 50))
+
+    @cached_property
+    def _depth(self) -> int:
+        """The characters that it takes to reach the farthest instruction."""
+        depths, waiting = {self._entry: 0}, [self._entry]
+        for place in waiting:
+            kind, then, operand, _ = self._program[place]
+            for target in (then, operand) if kind in (_SPLIT, _AHEAD, _LEAVE) else (then,):
+                if target not in depths:
+                    depths[target] = depths[place] + (kind == _CHAR)
+                    waiting.append(target)
+        return max(depths.values())
 
     def behind_at_start(self) -> Behind:
         return self.step_behind((frozenset(),) * len(self._lookbehinds), 0)
@@ -206,8 +262,14 @@ def full_matches(machine: Machine) -> Dfa[bool]:
     def step(state: tuple[Behind, frozenset[Thread]], char_class: int) -> tuple[Behind, frozenset[Thread]]:
         behind = machine.step_behind(state[0], char_class)
         threads = machine.step([thread for thread in state[1] if thread[0] != MATCH], char_class, behind)
-        return behind, frozenset(threads)
+        return behind, machine.widest(threads)
 
     behind = machine.behind_at_start()
     start = (behind, frozenset(machine.start(behind)))
-    return explore(machine.classes, start, step, lambda state: Claim(False, state[1]).holds_at_end())
+    return explore(
+        machine.classes,
+        start,
+        step,
+        lambda state: Claim(False, state[1]).holds_at_end(),
+        machine.watch_growth,
+    )

@@ -37,23 +37,36 @@ ECMASCRIPT_SHORTHANDS = ASCII_SHORTHANDS | {
 
 # No character from here on has another case.
 _END_OF_CASES = 0x1F000
+# The other planes are empty or for private use, so they hold no letter, mark, digit or space.
+_ASSIGNED = (range(0x40000), range(0xE0000, 0xE1000))
 
 
-def _characters(end: int = LAST_CODE_POINT + 1) -> str:
-    """A text in which each character stands at the offset of its code point."""
+def _characters(block: range) -> str:
     import numpy
 
-    return numpy.arange(end, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    return numpy.arange(block.start, block.stop, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-def _runs(pattern: Any) -> Ranges:
-    return tuple((run.start(), run.end() - 1) for run in pattern.finditer(_characters()))
+def _runs(pattern: Any, blocks: tuple[range, ...] = _ASSIGNED) -> Ranges:
+    return tuple(
+        (block[run.start()], block[run.end() - 1])
+        for block in blocks
+        for run in pattern.finditer(_characters(block))
+    )
 
 
 @cache
 def unicode_shorthand(letter: str) -> Ranges:
     r"""What `\d`, `\s` or `\w` means to this interpreter's `re`."""
     return _runs(re.compile(rf"\{letter}+"))
+
+
+@cache
+def rust_shorthand(letter: str) -> Ranges:
+    """The same by Unicode's own standard: a word has its marks, such as accents and vowel signs."""
+    import regex
+
+    return _runs(regex.compile({"d": r"\d+", "s": r"\p{White_Space}+", "w": r"\w+"}[letter]))
 
 
 @lru_cache(maxsize=256)
@@ -64,14 +77,14 @@ def unicode_property(name: str) -> Ranges | None:
     if not re.fullmatch(r"[\w &.=:-]+", name, re.ASCII):
         return None
     try:
-        return _runs(regex.compile(rf"\p{{{name}}}+"))
+        return _runs(regex.compile(rf"\p{{{name}}}+"), (range(LAST_CODE_POINT + 1),))
     except (regex.error, ValueError, OverflowError):
         return None
 
 
 @cache
 def _cased_blocks() -> str:
-    text = _characters(_END_OF_CASES)
+    text = _characters(range(_END_OF_CASES))
     blocks = (text[start : start + 32] for start in range(0, len(text), 32))
     return "".join(block for block in blocks if block.lower() != block or block.upper() != block)
 

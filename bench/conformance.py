@@ -18,6 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jsonschema_specifications import REGISTRY
+
 from bench.engines import Engine, LLGuidance, Refused, XGrammar
 from bench.schema_walks import DeadEnd, judge, walk
 from bench.shipped_grammars import report_grammars
@@ -54,10 +56,22 @@ def suite_groups(cases: list[Case], draft: str) -> list[Case]:
     return groups
 
 
-def ours(vocabulary: Vocabulary, key_order: str) -> Acceptor:
+def read_documents(remotes: Path) -> dict[str, Any]:
+    """What the suite's schemas refer to: the metaschemas, and the files of its `remotes` folder."""
+    files = sorted(remotes.rglob("*.json"))
+    return {uri: REGISTRY.contents(uri) for uri in REGISTRY} | {
+        f"http://localhost:1234/{path.relative_to(remotes).as_posix()}": json.loads(path.read_bytes())
+        for path in files
+    }
+
+
+def ours(vocabulary: Vocabulary, key_order: str, documents: dict[str, Any] | None) -> Acceptor:
     def compiled(schema: Any) -> Callable[[str], bool]:
         try:
-            start = Matcher(vocabulary, compile_schema(schema, whitespace_flexible=True, key_order=key_order))
+            grammar = compile_schema(
+                schema, whitespace_flexible=True, key_order=key_order, numbers="any", documents=documents
+            )
+            start = Matcher(vocabulary, grammar)
         except ConstrainError as error:
             raise Refused(str(error)) from error
 
@@ -148,6 +162,9 @@ def parse_arguments() -> argparse.Namespace:
         "suite", type=Path, help="the official suite in the same form, named draft2020-12/..."
     )
     parser.add_argument(
+        "--remotes", type=Path, help="the suite's remotes; json-schema-test-suite-remotes beside it"
+    )
+    parser.add_argument(
         "--peers", nargs="*", choices=["llguidance", "xgrammar"], default=["llguidance", "xgrammar"]
     )
     parser.add_argument("--xgrammar-sample", type=int, default=500, help="MaskBench schemas for xgrammar")
@@ -191,8 +208,12 @@ def main() -> int:
         (f"Suite draft {draft}", "any", suite_groups(suite, f"draft{draft}"), SUITE_TARGET) for draft in "74"
     ]
     missed = False
+    documents = read_documents(
+        arguments.remotes or arguments.suite.with_name("json-schema-test-suite-remotes")
+    )
     for title, order, cases, target in runs:
-        counts = report(title, f"constrain, {order} order", cases, ours(vocabulary, order), arguments.verbose)
+        acceptor = ours(vocabulary, order, None if cases is maskbench else documents)
+        counts = report(title, f"constrain, {order} order", cases, acceptor, arguments.verbose)
         missed |= counts["pass"] < target * len(cases) or counts["invalid accepted"] > 0
     if "llguidance" in arguments.peers:
         llguidance = peer(LLGuidance(tokenizer), tokenizer)

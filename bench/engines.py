@@ -1,10 +1,11 @@
-"""One interface over constrain, llguidance and xgrammar, so that benchmarks treat them alike.
+"""One interface over constrain, llguidance, GLRMask and xgrammar, so that benchmarks treat them alike.
 
 Making an engine sets up its vocabulary. `compile_*` gives a grammar, and `start` a cursor at its beginning;
 either raises `Refused`. Every engine gets free whitespace and one thread.
 """
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -108,6 +109,29 @@ class LLGuidance:
         return True
 
 
+class GLRMask:
+    name = "GLRMask"
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        os.environ.setdefault("RAYON_NUM_THREADS", "1")
+        import glrmask
+
+        special = set(tokenizer.special_ids)
+        ordinary = {token: text for token, text in enumerate(tokenizer.tokens) if token not in special}
+        self._glrmask = glrmask
+        self._vocabulary = glrmask.Vocab.from_id_to_bytes(ordinary)
+        self.mask = _new_mask(tokenizer)
+
+    def compile_schema(self, schema: Any) -> Any:
+        with _refusing(ValueError):
+            grammar = self._glrmask.Grammar.from_json_schema(json.dumps(schema))
+            return grammar.compile(self._vocabulary, mask_strategy=self._glrmask.MaskStrategy.FAST_MASKS)
+
+    def start(self, grammar: Any) -> Cursor:
+        state = grammar.start()
+        return Cursor(partial(state.fill_mask, self.mask), state.commit_token)
+
+
 class XGrammar:
     def __init__(self, tokenizer: Tokenizer, dynamic: bool = False, key_order: str = "declared") -> None:
         import torch
@@ -139,4 +163,4 @@ class XGrammar:
         return Cursor(partial(matcher.fill_next_token_bitmask, self._tensor), matcher.accept_token)
 
 
-Engine = Constrain | LLGuidance | XGrammar
+Engine = Constrain | LLGuidance | GLRMask | XGrammar

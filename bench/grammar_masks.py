@@ -107,7 +107,7 @@ def compare(workload: Workload, tokenizer: Tokenizer, peer: LLGuidance) -> list[
         f"{len(texts)} of {len(workload.texts)}",
         f"{len(ours.masks):,}",
     ]
-    for column in (0, 1, 3):
+    for column in (0, 1, 5):
         row += [ours.figures()[column], theirs.figures()[column]]
     return row
 

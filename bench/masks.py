@@ -1,4 +1,4 @@
-"""Mask speed on MaskBench, beside llguidance and xgrammar.
+"""Mask speed on MaskBench, beside llguidance, GLRMask and xgrammar.
 
 Each schema is seen once, with free whitespace, by each engine in turn. Every token of its valid instances is
 one mask. An engine's figures cover the schemas whose valid instances it accepts.
@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from bench.conformance import Case, read_cases
-from bench.engines import Constrain, Engine, LLGuidance, XGrammar
+from bench.engines import Constrain, Engine, GLRMask, LLGuidance, XGrammar
 from bench.timing import HEADINGS, Timings, print_table, time_grammar
 from bench.vocabularies import NAMES, Tokenizer, load_tokenizer
 
@@ -27,6 +27,7 @@ Results = dict[str, list[Timings | None]]
 ENGINES: dict[str, Callable[[Tokenizer], Engine]] = {
     "constrain": Constrain,
     "llguidance": LLGuidance,
+    "glrmask": GLRMask,
     "xgrammar": XGrammar,
     "xgrammar-dynamic": partial(XGrammar, dynamic=True),
 }

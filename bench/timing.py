@@ -28,12 +28,16 @@ class Timings:
         return total
 
     def figures(self) -> list[float]:
-        """Mean, p50 and p99 of a mask; p50 and p99 of compiling plus the first mask."""
+        """The `HEADINGS`: of a mask, and then of compiling plus the first mask."""
         masks, first_masks = np.array(self.masks or [np.nan]), np.array(self.first_masks or [np.nan])
-        return [masks.mean(), *np.percentile(masks, [50, 99]), *np.percentile(first_masks, [50, 99])]
+        return [
+            masks.mean(),
+            *np.percentile(masks, [50, 99, 99.9, 100]),
+            *np.percentile(first_masks, [50, 99]),
+        ]
 
 
-HEADINGS = ["Mask mean", "p50", "p99", "First mask p50", "p99"]
+HEADINGS = ["Mask mean", "p50", "p99", "p99.9", "Worst", "First mask p50", "p99"]
 
 
 def time_grammar(engine: Engine, build: Callable[[], Any], texts: Sequence[list[int]]) -> Timings | None:

@@ -29,6 +29,10 @@ class UnsatisfiableError(GrammarError):
     """No text satisfies the constraint."""
 
 
+class UnsatisfiableSchemaError(SchemaError, UnsatisfiableError):
+    """No JSON value satisfies the schema."""
+
+
 class MatchError(ConstrainError, ValueError):
     """A text does not satisfy a constraint."""
 

@@ -13,7 +13,10 @@ def acceptor(schema, **options):
     """A function that says whether a text is accepted. Unless told, whitespace and key order are free."""
     try:
         start = Matcher(
-            BYTES, compile_schema(schema, **{"whitespace_flexible": True, "key_order": "any"} | options)
+            BYTES,
+            compile_schema(
+                schema, **{"whitespace_flexible": True, "key_order": "any", "numbers": "any"} | options
+            ),
         )
     except UnsatisfiableError:
         return lambda text: False

@@ -46,7 +46,7 @@ def test_a_malformed_schema_is_refused_with_its_place(schema, message, lenient):
         ({"type": "string", "pattern": r"(.)\1", "maxLength": 2}, "#/pattern", '"ab"', '"abc"'),
         ({"type": "string", "not": {"pattern": r"(.)\1"}}, "#/not/pattern", '"aa"', "1"),
         ({"items": {"$ref": "other.json"}, "maxItems": 1}, "#/items/$ref", "[1]", "[1,1]"),
-        ({"items": {"type": "object"}, "uniqueItems": True}, "#/uniqueItems", "[{},{}]", "[1]"),
+        ({"prefixItems": [{"type": "object"}], "uniqueItems": True}, "#/uniqueItems", "[{},{}]", "[1]"),
         (
             {"type": "object", "patternProperties": {r"(.)\1": True}, "additionalProperties": False},
             "#/patternProperties",

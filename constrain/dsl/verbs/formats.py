@@ -4,13 +4,14 @@ The readers are imported on first use, to keep `import constrain` quick.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from constrain.decoding import gen_node, limited, tempered
 from constrain.dsl.values.grammars import Convert, Grammar
 from constrain.dsl.verbs.combinators import capture_label, named
+from constrain.errors import SchemaError, UsageError
 from constrain.grammar.nodes import Node
 from constrain.matching import text_matcher
 
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
     from constrain.grammar.lark import RuleOptions
 
 Source = str | os.PathLike[str]
+
+_JSON_OPTIONS: dict[str, Any] = {
+    "item_separator": ",",
+    "key_separator": ":",
+    "whitespace_flexible": True,
+    "whitespace_pattern": None,
+    "lenient": False,
+    "coerce_one_of": False,  # it permits a looser `oneOf`, which is never needed here
+}
 
 
 def json(
@@ -32,6 +42,8 @@ def json(
     key_order: Literal["declared", "any"] = "declared",
     lenient: bool = False,
     list_append: bool = False,
+    numbers: Literal["plain", "any"] = "plain",
+    documents: Mapping[str, object] | None = None,
 ) -> Grammar:
     """JSON that is valid under a schema. `lm.value(name)` is the parsed or typed value.
 
@@ -43,6 +55,8 @@ def json(
         whitespace_pattern: A regex for that whitespace.
         key_order: Keys come as the schema declares them, or in any order.
         lenient: Drop, with a warning, what cannot be enforced, instead of raising `SchemaError`.
+        numbers: Integers have no fraction and no number is endless, or any spelling is allowed, as in `7.0`.
+        documents: The schemas that `$ref` may point to, by URI. Nothing is fetched.
     """
     from constrain.schema import compile_schema, value_reader
 
@@ -53,6 +67,8 @@ def json(
         separators=separators,
         key_order=key_order,
         lenient=lenient,
+        numbers=numbers,
+        documents=documents,
     )
     return _finished(node, name, list_append, temperature, max_tokens, value_reader(schema))
 
@@ -67,6 +83,7 @@ def lark(
     base_path: Source | None = None,
     whole_words: bool = False,
     list_append: bool = False,
+    indent: str = "    ",
 ) -> Grammar:
     """A Lark grammar, as text or as the `Path` of a file. `lm.value(name)` is the parse tree.
 
@@ -74,6 +91,7 @@ def lark(
         start: The rule to begin with.
         base_path: The folder that relative imports are read from; for a file, its own.
         whole_words: Keep a keyword from running into a name.
+        indent: One level of indentation, in a grammar that declares `_INDENT` and `_DEDENT`.
     """
     from constrain.grammar.lark import read_lark
 
@@ -82,6 +100,7 @@ def lark(
         start=start,
         base_path=base_path,
         whole_words=whole_words,
+        indent=indent,
         compile_schema=_embedded_json,
         apply_options=_apply_options,
     )
@@ -131,7 +150,21 @@ def _finished(
 
 
 def _embedded_json(schema: object) -> Node:
-    return json(schema=schema, whitespace_flexible=True).node
+    """The tree of a `%json`, with the options that llguidance reads from its `x-guidance`."""
+    given = schema.get("x-guidance", {}) if isinstance(schema, dict) else {}
+    if not isinstance(given, dict) or not given.keys() <= _JSON_OPTIONS.keys():
+        raise SchemaError(f"#/x-guidance: expected an object with some of {', '.join(_JSON_OPTIONS)}")
+    options = _JSON_OPTIONS | given
+    try:
+        return json(
+            schema=schema,
+            separators=(options["item_separator"], options["key_separator"]),
+            whitespace_flexible=options["whitespace_flexible"],
+            whitespace_pattern=options["whitespace_pattern"],
+            lenient=options["lenient"],
+        ).node
+    except UsageError as error:
+        raise SchemaError(f"#/x-guidance: {error}") from None
 
 
 def _apply_options(body: Node, options: "RuleOptions") -> Node:

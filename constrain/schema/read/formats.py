@@ -6,7 +6,7 @@ take, and a generous one those that any might. The second is what `not` and `one
 
 from functools import cache
 
-from constrain.grammar.nodes import ANY_CHAR, Difference, Intersection, Node, Repeat
+from constrain.grammar.nodes import ANY_CHAR, Difference, Length, Node
 from constrain.grammar.regex import read_ecmascript
 
 _HEX = "[0-9a-fA-F]"
@@ -16,9 +16,10 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_LOCAL_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?"
-_TIME = f"{_LOCAL_TIME}([zZ]|[+-]{_MINUTE})"
-LOCAL_DATE_TIME = f"{_DATE}[tT]{_LOCAL_TIME}"
+LOCAL_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?"
+UTC_OFFSET = f"([zZ]|[+-]{_MINUTE})"
+_TIME = f"{LOCAL_TIME}{UTC_OFFSET}"
+LOCAL_DATE_TIME = f"{_DATE}[tT]{LOCAL_TIME}"
 _HOURS = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
 _DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_HOURS})?|{_HOURS}|#W)".replace("#", "[0-9]+")
 
@@ -167,4 +168,4 @@ def _tree(pattern: str) -> Node:
         return node
     # Whether a Punycode label is valid is not a regular question.
     punycode = read_ecmascript(r"^(.*\.)?[xX][nN]--")
-    return Difference(Intersection((node, Repeat(ANY_CHAR, 1, _LONGEST_HOSTNAME))), punycode)
+    return Difference(Length(node, 1, _LONGEST_HOSTNAME, ANY_CHAR), punycode)

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from constrain._arguments import check_path
-from constrain.errors import MatchError, SchemaError
+from constrain._arguments import check_path, shown
+from constrain.errors import MatchError, SchemaError, UsageError
 from constrain.grammar.depth import deeply
 
 
@@ -37,6 +38,16 @@ def load_document(schema: object) -> Any:
     return document_of(schema)
 
 
+def load_documents(documents: object) -> dict[str, dict[str, Any]]:
+    """The schemas that another may refer to, as JSON objects by their URIs."""
+    if documents is None:
+        return {}
+    if not isinstance(documents, Mapping) or not all(isinstance(uri, str) for uri in documents):
+        raise UsageError(f"documents must map URIs to schemas, not be {shown(documents)}")
+    loaded = {uri.removesuffix("#"): load_document(schema) for uri, schema in documents.items()}
+    return {uri: data if isinstance(data, dict) else {"allOf": [data]} for uri, data in loaded.items()}
+
+
 def _parse(text: str | bytes | bytearray) -> Any:
     if isinstance(text, str) and text.endswith(".json") and "\n" not in text:
         raise SchemaError(f"a string is the schema's own text; for a file, pass Path({text[-80:]!r})")
@@ -55,23 +66,10 @@ def value_reader(schema: object) -> Callable[[str], object]:
     """A function from generated text to its value: an instance for a Python type, else plain JSON data."""
     if not is_python_type(schema):
         return _read_data
-    from pydantic import ValidationError
+    from constrain.schema.read.python_types import adapter_of, read_instance
 
-    from constrain.schema.read.python_types import adapter_of
-
-    adapter = deeply(lambda: adapter_of(schema), "the type")
-
-    def read_instance(text: str) -> object:
-        try:
-            return adapter.validate_json(text)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = "/".join(["#", *map(str, first["loc"])])
-            raise MatchError(
-                f"{error.title} refuses the generated JSON at {place}: {first['msg']}"
-            ) from error
-
-    return read_instance
+    deeply(lambda: adapter_of(schema), "the type")
+    return partial(read_instance, schema)
 
 
 def _read_data(text: str) -> object:

@@ -26,6 +26,7 @@ from constrain.schema.read.keywords import (
     read_types,
     scalar_leaf,
 )
+from constrain.schema.read.mistakes import ANNOTATIONS, lists_fields, meant_keyword, refuse_wrapper
 from constrain.schema.read.references import References
 from constrain.schema.read.unevaluated import Applied, unevaluated
 from constrain.schema.sets.effort import Effort
@@ -64,18 +65,22 @@ _COMPOUND = _APPLICATORS | {"not", "enum", "const", "propertyNames", *_UNEVALUAT
 _NESTING = _APPLICATORS | ARRAY_KEYWORDS | OBJECT_KEYWORDS
 _LOCAL = _SCALAR | ARRAY_KEYWORDS | OBJECT_KEYWORDS
 _KEYWORDS = _LOCAL | _COMPOUND
+_KNOWN = _KEYWORDS | ANNOTATIONS
 _TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") for typed in ([], ["type"])}
 
 
 class Reader:
     """`bare_integers` keeps `1.0` from being an integer. `warnings` has one message per topic."""
 
-    def __init__(self, document: Any, bare_integers: bool, lenient: bool) -> None:
+    def __init__(
+        self, document: Any, bare_integers: bool, lenient: bool, documents: dict[str, dict[str, Any]]
+    ) -> None:
+        refuse_wrapper(document, _KEYWORDS)
         self.effort = Effort()
         self.warnings: dict[str, str] = {}
-        self._lenient = lenient
+        self.lenient = lenient
         self._bare_integers = bare_integers
-        self._references = References(document, draft_of(document))
+        self._references = References(document, draft_of(document), documents)
         self._sources: dict[tuple[int, Scope], Source] = {}
         self._targets: dict[tuple[str, str, Scope], Term] = {}
         self._tags: dict[frozenset[str], Leaf] = {}
@@ -83,7 +88,7 @@ class Reader:
 
     def refuse(self, place: str, reason: str) -> None:
         """Raise for a keyword that cannot be enforced, unless the caller asked to go on without it."""
-        if not self._lenient:
+        if not self.lenient:
             raise SchemaError(f"{place}: {reason}. Pass lenient=True to go on without it") from None
         self.warnings[place] = f"{place} is not enforced: {reason}"
 
@@ -129,6 +134,8 @@ class Reader:
                 return TRUE if raw else FALSE
             raise SchemaError(f"{pointer(parent, path)}: expected a schema, found {describe(raw)}")
         keywords = _KEYWORDS.intersection(raw)
+        if not _KNOWN.issuperset(raw):
+            self._check_unknown_keys(raw, keywords, parent, path)
         if not keywords:
             return TRUE
         if "$schema" in raw:
@@ -151,6 +158,19 @@ class Reader:
             if source.depth > limits.nesting:
                 raise limits.exceeded("nesting", f"{source.place()}: the depth of this schema")
         return source
+
+    def _check_unknown_keys(
+        self, raw: dict[str, Any], keywords: frozenset[str], parent: Source | None, path: tuple[object, ...]
+    ) -> None:
+        for key in raw:
+            meant = None if key in _KNOWN or key in self.warnings else meant_keyword(key, _KEYWORDS)
+            if meant and meant not in raw:
+                self.warnings[key] = f"{pointer(parent, (*path, key))} is ignored; is it meant to be {meant}?"
+        if not keywords and "fields" not in self.warnings and lists_fields(raw):
+            self.warnings["fields"] = (
+                f"{pointer(parent, path)} has no keyword, so it allows any value; fields go under properties,"
+                ' each with a schema such as {"type": "string"}'
+            )
 
     def _is_bare(self, scope: Scope) -> bool:
         return self._bare_integers or scope.draft == 4

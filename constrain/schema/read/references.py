@@ -1,4 +1,4 @@
-"""Finds what `$ref`, `$dynamicRef` and `$recursiveRef` point to, within one document. Nothing is fetched.
+"""Finds what `$ref`, `$dynamicRef` and `$recursiveRef` point to, in the given documents. Nothing is fetched.
 
 A plain pointer needs no URIs. The document is only indexed for other references and for nested `$id`s.
 """
@@ -25,13 +25,15 @@ _MISSING = object()
 class _Resource:
     uri: str
     draft: int
+    document: Any
     anchors: dict[str, Any] = field(default_factory=dict)
     dynamic: dict[str, Any] = field(default_factory=dict)
 
 
 class References:
-    def __init__(self, root: Any, draft: int) -> None:
+    def __init__(self, root: Any, draft: int, documents: dict[str, dict[str, Any]]) -> None:
         self._root = root
+        self._documents = documents
         self._draft = draft
         self.id_keyword = "id" if draft == 4 else "$id"
         self._scopes: dict[tuple[int, ...], Scope] = {}
@@ -51,7 +53,7 @@ class References:
         target, resource = self._find(resource, fragment)
         if target is _MISSING and not address:
             # Generators often give subschemas an id, and still mean their pointers to start at the root.
-            target, resource = self._find(self._root, fragment)
+            target, resource = self._find(self._info(resource).document, fragment)
         if target is _MISSING:
             raise Unreadable(keyword, f"nothing is at {reference[:80]!r}")
         if keyword != "$ref" and fragment in self._info(resource).dynamic:
@@ -60,9 +62,10 @@ class References:
         return target, self._scope(scope, resource)
 
     def _find_resource(self, keyword: str, address: str, scope: Scope) -> Any:
-        resource = self._index[1].get(_joined(self._info(scope.resource).uri, address))
+        uri = _joined(self._info(scope.resource).uri, address)
+        resource = self._index[1].get(uri, self._documents.get(address))
         if resource is None:
-            reason = f"{address[:80]!r} is not in this document, and nothing is fetched; put it under $defs"
+            reason = f"{uri[:80]!r} is not in this document, and nothing is fetched; pass it in documents="
             raise Unenforceable(keyword, reason)
         return resource
 
@@ -107,7 +110,7 @@ class References:
         return tuple((name, owners[name]) for name in sorted(owners))
 
     def _info(self, resource: Any) -> _Resource:
-        return self._index[0].get(id(resource)) or _Resource("", self._draft)
+        return self._index[0].get(id(resource)) or _Resource("", self._draft, self._root)
 
     @cached_property
     def _index(self) -> tuple[dict[int, _Resource], dict[str, Any]]:
@@ -115,7 +118,10 @@ class References:
         resources: dict[int, _Resource] = {}
         by_uri: dict[str, Any] = {}
         seen = set()
-        stack = [(self._root, _Resource("", self._draft))]
+        stack = [
+            (raw, _Resource(uri, named_draft(raw, self._draft), raw)) for uri, raw in self._documents.items()
+        ]
+        stack.append((self._root, _Resource("", self._draft, self._root)))
         while stack:
             raw, resource = stack.pop()
             if id(raw) in seen:
@@ -123,13 +129,13 @@ class References:
             seen.add(id(raw))
             if self._starts_resource(raw):
                 uri = _joined(resource.uri, raw[self.id_keyword].partition("#")[0])
-                resource = _Resource(uri, named_draft(raw, resource.draft))
-            if raw is self._root or self._starts_resource(raw):
+                resource = _Resource(uri, named_draft(raw, resource.draft), resource.document)
+            if raw is resource.document or self._starts_resource(raw):
                 resources[id(raw)] = resource
                 by_uri.setdefault(resource.uri, raw)
             self._note_anchors(raw, resource)
             stack += [(child, resource) for child in _subschemas(raw)]
-        return resources, by_uri
+        return resources, self._documents | by_uri
 
     def _note_anchors(self, raw: dict[str, Any], resource: _Resource) -> None:
         identifier = raw.get(self.id_keyword, raw.get("id"))

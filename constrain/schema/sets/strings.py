@@ -12,11 +12,10 @@ from constrain.grammar.nodes import (
     Choice,
     Difference,
     Intersection,
-    Literal,
+    Length,
     Node,
     Options,
     Repeat,
-    Sequence,
 )
 from constrain.schema.sets.terms import IsEmpty, Shape, lower_of
 
@@ -126,52 +125,7 @@ def _language(low: int, high: int | None, patterns: tuple[Node, ...], avoided: t
 
 
 def _bounded(pattern: Node, low: int, high: int | None) -> Node:
-    """The texts of `pattern` with these lengths. In an intersection each count is a new state."""
-    shortest, longest = _lengths(pattern)
-    if low <= shortest:
-        low = 0
-    if high is not None and longest is not None and longest <= high:
-        high = None
-    if not low and high is None:
-        return pattern
-    return _with_counts(pattern, low, high) or Intersection((pattern, Repeat(ANY_CHAR, low, high)))
-
-
-def _with_counts(pattern: Node, low: int, high: int | None) -> Node | None:
-    """Fold the lengths into a pattern whose only part of varying length is one repeated character."""
-    parts = list(pattern.parts) if isinstance(pattern, Sequence) else [pattern]
-    lengths = [_lengths(part) for part in parts]
-    varying = [index for index, (shortest, longest) in enumerate(lengths) if shortest != longest]
-    if len(varying) != 1:
-        return None
-    repeat = parts[varying[0]]
-    if not isinstance(repeat, Repeat) or _lengths(repeat.body) != (1, 1):
-        return None
-    fixed = sum(shortest for shortest, _ in lengths) - repeat.low
-    fewest, most = max(repeat.low, low - fixed), lower_of(repeat.high, None if high is None else high - fixed)
-    if most is not None and most < fewest:
-        return Choice(())
-    parts[varying[0]] = Repeat(repeat.body, fewest, most)
-    return Sequence(tuple(parts)) if len(parts) > 1 else parts[0]
-
-
-def _lengths(node: Node, depth: int = 12) -> tuple[int, int | None]:
-    """Bounds, not always tight, on the characters in a match."""
-    if isinstance(node, Chars):
-        return 1, 1
-    if isinstance(node, Literal):
-        return len(node.data.decode()), len(node.data.decode())
-    if depth == 0:
-        return 0, None
-    if isinstance(node, Repeat):
-        shortest, longest = _lengths(node.body, depth - 1)
-        return shortest * node.low, None if longest is None or node.high is None else longest * node.high
-    if isinstance(node, Sequence | Choice):
-        parts = node.parts if isinstance(node, Sequence) else node.alternatives
-        bounds = [_lengths(part, depth - 1) for part in parts] or [(0, 0)]
-        lows, highs = [low for low, _ in bounds], [high for _, high in bounds if high is not None]
-        low, high = (
-            (sum(lows), sum(highs)) if isinstance(node, Sequence) else (min(lows), max(highs, default=0))
-        )
-        return low, high if len(highs) == len(bounds) else None
-    return 0, None
+    """The texts of `pattern` with these lengths. A plain count, where that will do, needs fewer masks."""
+    if isinstance(pattern, Repeat) and isinstance(pattern.body, Chars):
+        return Repeat(pattern.body, max(pattern.low, low), lower_of(pattern.high, high))
+    return Length(pattern, low, high, ANY_CHAR)

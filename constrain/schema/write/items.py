@@ -10,8 +10,9 @@ from constrain.schema.read.reader import Reader
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.arrays import ArrayShape, Count
 from constrain.schema.sets.terms import FALSE, Term, both, lower_of, negate
+from constrain.schema.write.canonical import Canonical
 from constrain.schema.write.layout import Layout
-from constrain.schema.write.unique import listed_arrays, unique_scalars
+from constrain.schema.write.unique import listed_arrays, unique_list
 
 _State = tuple[int, tuple[int, ...]]
 """The items so far, and how many of them each count has seen. Both stop where nothing changes."""
@@ -33,6 +34,7 @@ class Items:
         self._algebra = algebra
         self._layout = layout
         self._value = value
+        self._canonical = Canonical(algebra, layout)
 
     def write(self, shape: ArrayShape) -> Node:
         if shape.rest is FALSE:
@@ -59,16 +61,24 @@ class Items:
 
     def _compared(self, shape: ArrayShape) -> Node:
         """Arrays whose items must all differ, or must not."""
-        if (node := unique_scalars(shape, self._algebra, self._layout)) is not None:
-            return node
-        if (arrays := listed_arrays(shape, self._algebra)) is not None:
+        place = shape.unique or shape.repeating or ""
+        is_list = not (shape.prefix or shape.counts or shape.repeating)
+        kinds = {item.kind for item in self._algebra.sure_shapes(shape.rest)}
+        of_scalars = is_list and kinds.isdisjoint(("array", "object"))
+        if not of_scalars and (arrays := listed_arrays(shape, self._algebra)) is not None:
             return choice(self._plain(array) for array in arrays)
-        reason = (
-            "items can only be compared if they are strings, numbers, booleans or null, or have few values"
-        )
-        if shape.prefix or shape.counts or shape.repeating:
-            reason = "in a tuple, with contains, or negated, it needs a short array of items with few values"
-        self._reader.refuse(shape.unique or shape.repeating or "", reason)
+        reason = "in a tuple, with contains, or negated, it needs a short array of items with few values"
+        if is_list:
+            self._canonical.omits = False
+            node = unique_list(shape, self._algebra, self._layout, self._canonical)
+            if not self._canonical.omits and (of_scalars or self._layout.is_fixed):
+                return node
+            reason = "items are compared as text, so each has one layout and key order"
+            reason += ", and some deep or intricate ones are left out" * self._canonical.omits
+            if not self._reader.lenient:
+                self._reader.warnings.setdefault("uniqueItems", f"{place}: {reason}")
+                return node
+        self._reader.refuse(place, reason)
         return self.write(replace(shape, unique=None, repeating=None))
 
     def _counted(self, shape: ArrayShape) -> Node:

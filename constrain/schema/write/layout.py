@@ -39,6 +39,11 @@ class Layout:
     closing_brace: Node
     closing_bracket: Node
     ordered: bool
+    plain_numbers: bool
+    fixed_separators: tuple[str, str]
+    """The comma and the colon inside values that must have one spelling."""
+    is_fixed: bool
+    """Whether those are the only ones anyway, and keys keep their order."""
 
 
 @lru_cache(maxsize=2048)
@@ -53,10 +58,14 @@ def _openers(space: Node) -> Openers:
 OUTERMOST = _openers(EMPTY)
 
 
-def choose_layout(flexible: object, pattern: object, separators: object, key_order: object) -> Layout:
+def choose_layout(
+    flexible: object, pattern: object, separators: object, key_order: object, numbers: object
+) -> Layout:
     """Check the arguments of `compile_schema` that say how JSON is written."""
     if not isinstance(key_order, str) or key_order not in ("declared", "any"):
         raise UsageError(f"key_order must be 'declared' or 'any', not {shown(key_order)}")
+    if not isinstance(numbers, str) or numbers not in ("plain", "any"):
+        raise UsageError(f"numbers must be 'plain' or 'any', not {shown(numbers)}")
     if not isinstance(flexible, bool):
         raise UsageError(f"whitespace_flexible must be True or False, not {shown(flexible)}")
     if pattern is not None and not isinstance(pattern, str):
@@ -68,7 +77,9 @@ def choose_layout(flexible: object, pattern: object, separators: object, key_ord
             f"separators must be a comma and a colon, with only whitespace around: not {shown(separators)}"
         )
     assert isinstance(separators, list | tuple)
-    return _layout(flexible, pattern, separators[0], separators[1], key_order == "declared")
+    return _layout(
+        flexible, pattern, separators[0], separators[1], key_order == "declared", numbers == "plain"
+    )
 
 
 def _are_separators(separators: object) -> bool:
@@ -83,7 +94,9 @@ def _are_separators(separators: object) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _layout(flexible: bool, pattern: str | None, comma: str, colon: str, ordered: bool) -> Layout:
+def _layout(
+    flexible: bool, pattern: str | None, comma: str, colon: str, ordered: bool, plain_numbers: bool
+) -> Layout:
     space: Node = Repeat(_BLANK, 0, LONGEST_WHITESPACE) if flexible else EMPTY
     if pattern:
         blanks = Intersection((read_regex(pattern), Repeat(_BLANK, 1)))
@@ -95,4 +108,8 @@ def _layout(flexible: bool, pattern: str | None, comma: str, colon: str, ordered
     elif pattern is not None:
         space = EMPTY
     marks = [after(space, Literal(mark.encode())) for mark in (comma, colon, "}", "]")]
-    return Layout(_openers(space), marks[0], marks[1], marks[2], marks[3], ordered)
+    fixed = (", ", ": ") if (comma, colon) == (",", ":") and automata.matches(space, b" ") else (comma, colon)
+    is_fixed = ordered and space is EMPTY
+    return Layout(
+        _openers(space), marks[0], marks[1], marks[2], marks[3], ordered, plain_numbers, fixed, is_fixed
+    )

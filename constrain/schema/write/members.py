@@ -63,6 +63,13 @@ def write_members(
     return alternatives[0] if len(alternatives) == 1 else Choice(tuple(alternatives))
 
 
+def undeclared_members(
+    shape: ObjectShape, keys: StringShape, algebra: Algebra
+) -> list[tuple[StringShape, Term]]:
+    """These undeclared keys, in groups that each have one term for their values."""
+    return [(region.keys, region.value) for region in _regions(shape, algebra, keys)]
+
+
 def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMember, ...]:
     properties, required = shape.properties, shape.required
     if shape.declared != tuple(properties):
@@ -81,7 +88,7 @@ def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMemb
     )
 
 
-def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
+def _regions(shape: ObjectShape, algebra: Algebra, keys: StringShape = ANY_STRING) -> list[_Region]:
     """Split the undeclared keys by the patterns that they match, and keep those that can have a value."""
 
     def split(regions: Sequence[_Region], pattern: Node) -> list[_Region]:
@@ -89,7 +96,7 @@ def _regions(shape: ObjectShape, algebra: Algebra) -> list[_Region]:
         return [part for region in regions for part in _split(region, pattern, algebra)]
 
     patterns = dict.fromkeys(pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
-    regions = algebra.effort.multiply([_Region(ANY_STRING, frozenset())], list(patterns), split, _FEW_REGIONS)
+    regions = algebra.effort.multiply([_Region(keys, frozenset())], list(patterns), split, _FEW_REGIONS)
     for region in regions:
         for rule in filter(region.obeys, shape.rules):
             region.value = both(region.value, rule.value)

@@ -4,6 +4,7 @@ An exponent would make a range or a multiple non-regular, so it is only allowed 
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 
 from constrain.grammar.nodes import (
@@ -14,6 +15,7 @@ from constrain.grammar.nodes import (
     Difference,
     DigitMultiple,
     Intersection,
+    Length,
     Literal,
     Node,
     Options,
@@ -21,6 +23,11 @@ from constrain.grammar.nodes import (
     Sequence,
 )
 from constrain.schema.sets.numbers import Bound, Number, NumberShape, decimal_places, step_digits
+
+# Without a bound, a model can loop on digits. This many still make a finite float, and an `int` that Python reads.
+LONGEST_NUMERAL = 300
+_SPARE_DIGITS = 20
+_ASCII = Chars(((0, 0x7F),))
 
 
 @lru_cache(maxsize=128)
@@ -60,16 +67,25 @@ def _shortest_numeral(value: Number) -> str:
     return f"{'-' if value < 0 else ''}{whole}{'.' if fraction else ''}{fraction}"
 
 
-def one_numeral(shape: NumberShape) -> Node:
-    """The numbers of `shape`, each in its shortest plain spelling only."""
-    return Intersection((numerals(shape), _SHORTEST))
+def one_numeral(shape: NumberShape, plain: bool) -> Node:
+    """The numbers of `shape`, each in its shortest spelling without an exponent only."""
+    return Intersection((numerals(shape, plain), _SHORTEST))
 
 
-def numerals(shape: NumberShape) -> Node:
-    """The spellings of the numbers of `shape`."""
-    if shape.options is not None:
-        return _listed(shape.options, shape.bare)
-    return _numerals(shape.low, shape.high, shape.step, shape.avoided, shape.bare)
+def numerals(shape: NumberShape, plain: bool) -> Node:
+    """The spellings of the numbers of `shape`. If `plain`, none is endless, and integers have no fraction."""
+    if shape.options is None:
+        return _numerals(shape.low, shape.high, shape.step, shape.avoided, shape.bare, plain)
+    if plain and all(value.denominator == 1 for value in shape.options):
+        return _listed(shape.options, bare=True)
+    node = _listed(shape.options, shape.bare)
+    return _bounded(node, shape.options) if plain else node
+
+
+def _bounded(node: Node, named: Iterable[Number]) -> Node:
+    """With room for the numbers that the schema itself names."""
+    longest = max((len(_shortest_numeral(value)) for value in named), default=0)
+    return Length(node, 0, max(LONGEST_NUMERAL, longest + _SPARE_DIGITS), _ASCII)
 
 
 def _listed(options: frozenset[Number], bare: bool) -> Node:
@@ -81,7 +97,12 @@ def _listed(options: frozenset[Number], bare: bool) -> Node:
 
 @lru_cache(maxsize=1024)
 def _numerals(
-    low: Bound | None, high: Bound | None, step: Number | None, avoided: frozenset[Number], bare: bool
+    low: Bound | None,
+    high: Bound | None,
+    step: Number | None,
+    avoided: frozenset[Number],
+    bare: bool,
+    plain: bool,
 ) -> Node:
     whole = step is not None and step.denominator == 1
     sides = []
@@ -96,8 +117,11 @@ def _numerals(
     if step is not None and step != 1:
         node = Intersection((node, _multiples(step)))
     if avoided:
-        return Difference(node, Choice(tuple(map(_multiples, sorted(avoided)))))
-    return _then(node, _EXPONENT) if step is None and {low, high} <= {None, _ZERO} else node
+        node = Difference(node, Choice(tuple(map(_multiples, sorted(avoided)))))
+    elif step is None and {low, high} <= {None, _ZERO}:
+        node = _then(node, _EXPONENT)
+    named = [bound.value for bound in (low, high) if bound]
+    return _bounded(node, [*named, step or 0, *avoided]) if plain else node
 
 
 def _multiples(step: Number) -> Node:

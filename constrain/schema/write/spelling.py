@@ -12,7 +12,9 @@ from constrain.grammar.nodes import (
     Chars,
     Choice,
     Difference,
+    Escapes,
     Intersection,
+    Length,
     Literal,
     Node,
     Options,
@@ -67,12 +69,18 @@ def _respell(node: Node, done: dict[Node, Node]) -> Node:
     if isinstance(node, Chars):
         return _characters(node.ranges)
     if isinstance(node, Literal):
-        return Literal(closed(node.data.decode())[:-1])
+        return _text(node.data.decode())
     if isinstance(node, Options):
-        return Options(tuple(closed(option.decode())[:-1] for option in node.options))
+        texts = {option: _text(option.decode()) for option in node.options}
+        plain = Options(tuple(option for option, text in texts.items() if isinstance(text, Literal)))
+        return Choice((plain, *(text for text in texts.values() if not isinstance(text, Literal))))
     if node not in done:
         if isinstance(node, Repeat):
             done[node] = Repeat(_respell(node.body, done), node.low, node.high)
+        elif isinstance(node, Length):
+            done[node] = Length(
+                _respell(node.body, done), node.low, node.high, _respell(node.character, done)
+            )
         elif isinstance(node, Difference):
             done[node] = Difference(_respell(node.base, done), _respell(node.excluded, done))
         else:
@@ -85,6 +93,12 @@ def _respell(node: Node, done: dict[Node, Node]) -> Node:
     return done[node]
 
 
+def _text(text: str) -> Node:
+    if closed(text)[:-1] == text.encode():
+        return Literal(text.encode())
+    return Sequence(tuple(_characters(of_text(character)) for character in text))
+
+
 @lru_cache(maxsize=1024)
 def _characters(ranges: Ranges) -> Node:
     plain = tuple(
@@ -95,7 +109,7 @@ def _characters(ranges: Ranges) -> Node:
     )
     codes = {code for low, high in ranges if low < 128 for code in range(low, min(high, 127) + 1)}
     escapes = tuple(escape for code, escape in _ESCAPES.items() if code in codes)
-    return Choice((Chars(plain), Options(escapes))) if escapes else Chars(plain)
+    return Choice((Chars(plain), Escapes(escapes))) if escapes else Chars(plain)
 
 
 def _any_spelling() -> Node:

@@ -1,10 +1,9 @@
 """`uniqueItems`, which no grammar can say in general.
 
-The engine remembers the keys of an object, so scalars can be written as keys with one spelling each. Any
-other array must have so few values that they can all be listed.
+The engine remembers the keys of an object, so the items of a list can be written as keys with one spelling each.
+Any other array must have so few values that they can all be listed.
 """
 
-import json
 import math
 from dataclasses import replace
 from itertools import product
@@ -12,7 +11,7 @@ from typing import Any
 
 from constrain.grammar import automata
 from constrain.grammar.build import choice
-from constrain.grammar.nodes import EMPTY, Members, NamedMember, Node, Options, OtherMember, Sequence
+from constrain.grammar.nodes import EMPTY, Members, NamedMember, Node, OtherMember
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.arrays import ArrayShape
 from constrain.schema.sets.numbers import NumberShape
@@ -20,33 +19,23 @@ from constrain.schema.sets.objects import ObjectShape
 from constrain.schema.sets.strings import StringShape
 from constrain.schema.sets.terms import FALSE, Shape, Term
 from constrain.schema.sets.values import ConstantShape, enumeration, identity
+from constrain.schema.write.canonical import Canonical
 from constrain.schema.write.layout import Layout, after
-from constrain.schema.write.numerals import one_numeral
-from constrain.schema.write.spelling import QUOTE, one_spelling
+from constrain.schema.write.spelling import one_spelling
 
 _MOST_LISTED = 2000
 _DEEPEST_LISTED = 8
 _ABSENT = object()
 
 
-def unique_scalars(shape: ArrayShape, algebra: Algebra, layout: Layout) -> Node | None:
-    """The inside of a plain list of distinct scalars, or None if `shape` is something else."""
-    if shape.prefix or shape.counts or shape.repeating:
-        return None
+def unique_list(shape: ArrayShape, algebra: Algebra, layout: Layout, canonical: Canonical) -> Node:
+    """The inside of a plain list of distinct items."""
     items = algebra.sure_shapes(shape.rest)
-    spellings: list[Node] = []
-    only_strings = all(isinstance(item, StringShape) for item in items)
-    for item in items:
-        if isinstance(item, StringShape):
-            spellings.append(one_spelling(item) if only_strings else Sequence((QUOTE, one_spelling(item))))
-        elif isinstance(item, NumberShape):
-            spellings.append(one_numeral(item))
-        elif isinstance(item, ConstantShape):
-            spellings.append(Options(tuple(json.dumps(option).encode() for option in item.options)))
-        else:
-            return None
-    keys = choice(spellings)
-    opener = layout.inner.quote if only_strings else after(layout.inner.space, EMPTY)
+    strings = [item for item in items if isinstance(item, StringShape)]
+    if len(strings) == len(items):
+        keys, opener = choice(map(one_spelling, strings)), layout.inner.quote
+    else:
+        keys, opener = canonical.values([shape.rest])[shape.rest], after(layout.inner.space, EMPTY)
     # The engine counts on its other keys not running out before the minimum, and is quicker with named ones.
     algebra.effort.spend(shape.low)
     options = sum(len(getattr(item, "options", None) or ()) for item in items)

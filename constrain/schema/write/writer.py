@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import lru_cache
 
+from constrain.grammar.automata import is_productive
 from constrain.grammar.nodes import NOTHING, Choice, Node, Options, Rule, Sequence, Terminal
 from constrain.schema.read.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
 from constrain.schema.read.reader import Reader
@@ -35,6 +36,7 @@ class Writer:
         self._member_values: dict[Term, Node] = dict(shared._member_values) if shared else {FALSE: NOTHING}
         self._written: dict[Shape, Node] = {}
         self._waiting: list[tuple[Rule, Term]] = []
+        self._doubtful: set[Node] = set()
         self._depth = 0
 
     def document(self) -> Node:
@@ -42,7 +44,7 @@ class Writer:
         while self._waiting:
             rule, term = self._waiting.pop()
             rule.body = self._union(term, self._layout.inner)
-        return node
+        return node if is_productive(node, self._doubtful) else NOTHING
 
     def _value(self, term: Term) -> Node:
         """A value inside an array or object, with the whitespace before it."""
@@ -76,12 +78,15 @@ class Writer:
 
     def _shape(self, shape: Shape, openers: Openers) -> Node:
         if type(shape) is StringShape:
-            return Sequence((openers.quote, string_body(shape)))
+            body = string_body(shape)
+            if len(shape.patterns) + len(shape.avoided) + bool(shape.low or shape.high is not None) > 1:
+                self._doubtful.add(body)
+            return Sequence((openers.quote, body))
         if type(shape) is NumberShape:
             if shape.step and not is_enforceable(shape.step):
                 self._reader.refuse(self._reader.effort.place(), f"with another multipleOf, {TOO_FINE}")
                 shape = replace(shape, step=1 if shape.step.denominator == 1 else None)
-            body = numerals(shape)
+            body = numerals(shape, self._layout.plain_numbers)
             return (
                 after(openers.space, body)
                 if shape.options is None
@@ -116,7 +121,7 @@ def _constants(options: frozenset[bool | None]) -> Node:
 @lru_cache(maxsize=64)
 def shared_writer(layout: Layout) -> Writer:
     """Has written the plain types and "any value", which most schemas are largely made of."""
-    writer = Writer(Reader(True, bare_integers=False, lenient=False), layout, None)
+    writer = Writer(Reader(True, bare_integers=False, lenient=False, documents={}), layout, None)
     for term in (TRUE, *TYPE_LEAVES.values(), *BARE_TYPE_LEAVES.values()):
         writer._member_value(term)
     return writer

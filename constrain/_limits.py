@@ -20,7 +20,7 @@ class Limits:
     """Partial parses alive at one byte."""
 
     search_states: int = 1_000_000
-    """Automaton states visited to decide whether an intersection or a difference can still match."""
+    """Steps to decide whether patterns can be met together; in mid-text, 16 times as many."""
 
     grammar_bytes: int = 2 << 30
     """Memory that the automata and parser states of one grammar may grow to."""

@@ -36,7 +36,7 @@ def flattened(root: object, kinds: tuple[type, ...], constants: tuple[object, ..
 
 def rebuilt(table: Table, constants: tuple[object, ...]) -> Any:
     """The root of a table."""
-    made = [object.__new__(kind) for kind, _ in table]
+    made: list[object] = [object.__new__(kind) for kind, _ in table]
     numbered = [*constants, *made]
 
     def unpacked(value: Any) -> Any:

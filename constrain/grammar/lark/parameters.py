@@ -72,7 +72,7 @@ class ExpressionReader:
         if (name := self._word()) not in functions:
             raise ValueError(f"expected one of {', '.join(list(functions)[:8])} and the like")
         kinds, function = functions[name]
-        arguments = []
+        arguments: list[Any] = []
         if kinds or self._text.startswith("(", self.offset):
             self._expect("(")
             for kind in kinds:

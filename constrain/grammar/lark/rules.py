@@ -13,7 +13,7 @@ from constrain.grammar import automata
 from constrain.grammar.budget import Budget
 from constrain.grammar.build import chars, choice, repeat, sequence
 from constrain.grammar.lark import trees
-from constrain.grammar.lark.dialect import AND, NOT, Notes
+from constrain.grammar.lark.dialect import AND, NOT, Insert, Notes
 from constrain.grammar.lark.neighbours import Neighbours, holders
 from constrain.grammar.lark.options import ApplyOptions, Options
 from constrain.grammar.lark.terminals import Terminals, Word, counts_of, spelling_of
@@ -259,7 +259,7 @@ class Rules:
             return _INDENTS[spelling]
         if spelling in (AND, NOT):
             raise self._notes.error("& and ~ belong in terminals, whose names are in capitals", spelling)
-        kind, value = self._notes.inserts.get(spelling, ("", ""))
+        kind, value = self._notes.inserts.get(spelling, Insert("", None))
         if kind == "tokens":
             return Foreign(value, None)
         if kind == "%lark":

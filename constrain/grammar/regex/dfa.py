@@ -82,7 +82,7 @@ def explore(
     """
     numbers = {start: 0}
     states = [start]
-    rows = []
+    rows: list[list[int]] = []
     reached = [0]
     for state in states:
         if watch and len(rows) == reached[-1]:

@@ -1,6 +1,5 @@
 """Notices schemas that cannot mean what their authors think, since unknown keywords are only annotations."""
 
-from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -50,13 +49,13 @@ def lists_fields(raw: dict[str, Any]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def meant_keyword(key: object, keywords: Collection[str]) -> str | None:
+def meant_keyword(key: object, keywords: frozenset[str]) -> str | None:
     """The keyword that `key` spells in another case, with other marks, or with or without a final s."""
     return _by_letters(keywords).get(_letters(str(key)))
 
 
 @lru_cache(maxsize=1)
-def _by_letters(keywords: Collection[str]) -> dict[str, str]:
+def _by_letters(keywords: frozenset[str]) -> dict[str, str]:
     return {_letters(keyword): keyword for keyword in keywords} | {"min": "minimum", "max": "maximum"}
 
 

@@ -119,7 +119,7 @@ def _with_alias_paths(found: JsonSchemaValue, fields: dict[str, Any]) -> JsonSch
             if isinstance(step, str):
                 value = {"type": "object", "properties": {step: value}, "required": [step]}
             else:
-                items = [*[{}] * step, value, *[{}] * (-step - 1)]
+                items: list[JsonSchemaValue] = [*[{}] * step, value, *[{}] * (-step - 1)]
                 value = {"type": "array", "prefixItems": items, "minItems": len(items)}
                 value |= {"maxItems": len(items)} if step < 0 else {}
         head = paths[0][0]

@@ -32,8 +32,8 @@ Case = dict[str, Any]
 Acceptor = Callable[[Any], Callable[[str], bool]]
 """Compiles a schema, or raises `Refused`, and gives a function that says whether a text is accepted."""
 
-MASKBENCH_TARGET = 0.97
-SUITE_TARGET = 0.85
+MASKBENCH_TARGET = 0.998
+SUITE_TARGET = 0.975
 OUTCOMES = ("pass", "refused", "valid rejected", "invalid accepted")
 
 

@@ -9,7 +9,7 @@ class Budget:
         self._left = limits.search_states
 
     def foresee(self, factor: float) -> None:
-        """Raise now if a tenth is spent already, and the work is going to grow past the limit by this factor."""
+        """Raise now if a tenth is spent, and to multiply the work by `factor` would pass the limit."""
         spent = limits.search_states - self._left
         if 10 * spent > limits.search_states and factor * spent > limits.search_states:
             self.spend(self._left + 1)

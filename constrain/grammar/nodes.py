@@ -3,11 +3,11 @@
 A node stands for a set of byte strings. Nodes compare by identity, and a node used in several places is
 compiled once, so share them.
 
-A subtree is *regular* if it holds no `Rule`, `Members`, `Marked`, `Trigger`, `Special` or `Tokens`. `Terminal`
-runs a regular subtree as one automaton, whose masks are cached across all grammars of a vocabulary. Outside a
-`Terminal`, the parser runs `Sequence`, `Choice` and `Repeat`, and every other regular node is a terminal of its
-own. Every way to split a text into terminals counts: there is no maximal munch. Branches that match nothing are
-pruned when the grammar is compiled.
+A subtree is *regular* if it holds no `Rule`, `Members`, `Marked`, `Trigger`, `Special` or `Tokens`.
+`Terminal` runs a regular subtree as one automaton, whose masks are cached across all grammars of a
+vocabulary. Outside a `Terminal`, the parser runs `Sequence`, `Choice` and `Repeat`, and every other regular
+node is a terminal of its own. Every way to split a text into terminals counts: there is no maximal munch.
+Branches that match nothing are pruned when the grammar is compiled.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Tokens as Lark and GBNF write them: `<think>`, `<[5]>`, `<[5-9,12]>`, and repeated, `<[^5]>` and `!<think>`."""
+"""Tokens as Lark and GBNF write them: `<think>`, `<[5]>`, `<[5-9,12]>`, `<[^5]>*` and `!<think>*`."""
 
 import re
 

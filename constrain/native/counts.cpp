@@ -171,7 +171,7 @@ void Arena::unite_counts(std::vector<Id>& alternatives) {
   sort_unique(alternatives);
 }
 
-// A pattern that matches all that this one does. Its states are few, since only excluded parts keep counts.
+// A pattern that matches all that this one does. It has no counts, and so few states.
 Id Arena::without_counts(Id state) {
   if (!profiles_[state].counts) return state;
   if (memo_slot(uncounted_, state, kNone) != kNone) return uncounted_[state];
@@ -190,7 +190,11 @@ Id Arena::without_counts(Id state) {
   } else if (shape.kind == Kind::Repeat) {
     wider = repeat(without_counts(shape.a), std::min(shape.b, 1u), kUnbounded);
   } else if (shape.kind == Kind::Minus) {
-    wider = minus(without_counts(shape.a), shape.b);
+    // To exclude less is to match more.
+    parts = {shape.b};
+    flatten(Kind::Any, parts);
+    std::erase_if(parts, [&](Id part) { return profiles_[part].counts != 0; });
+    wider = minus(without_counts(shape.a), any_of(std::move(parts)));
   } else if (shape.kind == Kind::Length) {
     wider = without_counts(shape.a);
   }

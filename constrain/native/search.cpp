@@ -111,7 +111,10 @@ Arena::Liveness Arena::settle(Id state) {
     live = std::ranges::any_of(lists_[shape.a], [&](Id part) { return is_live(part); });
   } else if (shape.kind == Kind::Repeat) {
     live = is_live(shape.a);
-  } else if (shape.kind == Kind::Length && !is_live(shape.a)) {
+  } else if ((shape.kind == Kind::Length || shape.kind == Kind::Minus) && !is_live(shape.a)) {
+    live = false;
+  } else if (shape.kind == Kind::All &&
+             !std::ranges::all_of(lists_[shape.a], [&](Id part) { return is_live(part); })) {
     live = false;
   } else if (shape.kind == Kind::Length && shape.c != kUnbounded) {
     // No text has more characters than bytes, and one distance serves for every count. To find it is as hard

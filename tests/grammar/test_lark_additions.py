@@ -139,7 +139,8 @@ def test_lark_may_name_an_added_token_that_is_not_special():
             lambda text: sorted(text) == ["a", "b", "c"],
         ),
         (
-            'p::_ : "a" p::incr([0:3]) %if lt([0:3], 3) | "b" p::incr([3:5]) | "c" p::decr([0:3]) %if not(is_zeros([0:3]))'
+            'p::_ : "a" p::incr([0:3]) %if lt([0:3], 3) | "b" p::incr([3:5])'
+            '\n | "c" p::decr([0:3]) %if not(is_zeros([0:3]))'
             '\n | "" %if and(eq([0:3], 0), or(ge([3:5], 3), bit_count_eq(_, 0)))',
             lambda text: (
                 all(0 <= text[:cut].count("a") - text[:cut].count("c") <= 3 for cut in range(9))

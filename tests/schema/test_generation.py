@@ -190,6 +190,14 @@ def test_distinct_objects_run_out_without_a_dead_end():
     assert not grammar.match(both + ",", allow_partial=True)
 
 
+def test_a_set_of_models_is_generated_without_a_warning():
+    point = pydantic.create_model("Point", __config__={"frozen": True}, x=(int, ...))
+    with warnings.catch_warnings(action="error"):
+        grammar = c.json(schema=set[point])
+    assert grammar.match('[{"x": 1}, {"x": 2}]')
+    assert not grammar.match('[{"x": 1}, {"x": 1}]')
+
+
 def test_a_free_layout_is_not_kept_inside_distinct_objects_silently():
     schema = {"items": {"type": "object", "additionalProperties": {"type": "null"}}, "uniqueItems": True}
     with pytest.warns(c.ConstrainWarning, match="#/uniqueItems: .* one layout"):

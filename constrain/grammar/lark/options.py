@@ -67,7 +67,7 @@ class Options:
         return sequence([self.around(head), Touching(_captured(tail, stop_capture))])
 
     def trigger(self, text: Node, ending: Node) -> Node | None:
-        """The texts at which the rule ends, whatever else could go on; None if those are not in the output."""
+        """The texts at which the rule ends, whatever else could go on; None if the output lacks them."""
         if "stop" in self._values or (ending is EMPTY and "lazy" not in self._values):
             return None
         return Difference(_shortest(sequence([text, ending])), EMPTY)

@@ -94,7 +94,7 @@ class Rules:
 
     def indentation(self, start: Rule, unit: str) -> Indentation | None:
         """None for a grammar without indents."""
-        if INDENT not in self._leaves.values():
+        if {INDENT, DEDENT}.isdisjoint(self._leaves.values()):
             return None
         named = {name: word for word, name in self._names.items()}
         if (newline := named.get("_NEWLINE") or named.get("_NL")) is None:
@@ -127,13 +127,12 @@ class Rules:
                 for lazy, trigger in self._triggers.items()
                 if any(lazy in words and word in words for words in expected)
             ]
-            if any(
+            has_follower = any(
                 not isinstance(after, Foreign) or after.first for after in neighbours.follow[word]
-            ) and not automata.is_empty(
-                Intersection(
-                    (choice(each.body for each in word.variants), sequence([choice(rivals), ANY_TEXT]))
-                )
-            ):
+            )
+            texts = choice(variant.body for variant in word.variants)
+            holding_rivals = Intersection((texts, sequence([choice(rivals), ANY_TEXT])))
+            if has_follower and not automata.is_empty(holding_rivals):
                 empty = [Variant(EMPTY)] * word.may_be_empty
                 word.variants[:] = self._terminals.word(regex, name, ignored=True).variants + empty
 

@@ -58,8 +58,11 @@ class _State(NamedTuple):
 
 
 class Indentation(NamedTuple):
-    """What Lark's `Indenter` does, for indents that are all alike. Only the rules of blocks get a copy for each
-    level, and only the others get one for the inside of brackets, where line ends are ignored."""
+    """What Lark's `Indenter` does, for indents that are all alike.
+
+    Only the rules of blocks get a copy for each level. The others get one for the inside of brackets, where
+    line ends are ignored.
+    """
 
     unit: str
     newline: Word
@@ -276,13 +279,14 @@ class Weaver:
     def _explore_gap(self, state: _State) -> tuple[list[int], dict[tuple[int, int], Node]]:
         """The context at each point that ignored text leads to, and the texts from one point to another."""
         points = [state.context]
+        ignored = self._ignored
+        if self._indentation and state.bracketed:
+            ignored = [*ignored, self._indentation.newline]
         edges: dict[tuple[int, int], Node] = {}
         for source, context in enumerate(points):
             if state.past_gap or (source and self._ignore_once):
                 break
-            for word in self._ignored + (
-                [self._indentation.newline] if self._indentation and state.bracketed else []
-            ):
+            for word in ignored:
                 for target, body in self._texts(word, context).items():
                     if target not in points[1:]:
                         points.append(target)

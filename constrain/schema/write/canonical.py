@@ -13,7 +13,7 @@ from constrain.schema.sets.arrays import ArrayShape
 from constrain.schema.sets.numbers import NumberShape, is_enforceable
 from constrain.schema.sets.objects import ObjectShape
 from constrain.schema.sets.strings import StringShape
-from constrain.schema.sets.terms import FALSE, Shape, Term, lower_of
+from constrain.schema.sets.terms import FALSE, TRUE, Shape, Term, lower_of
 from constrain.schema.sets.values import ConstantShape
 from constrain.schema.write.layout import Layout
 from constrain.schema.write.members import undeclared_members
@@ -94,7 +94,10 @@ class Canonical:
         values = {name: self.values((shape.value(name) for shape in shapes), depth) for name in names}
         named = StringShape(avoided=(StringShape(frozenset(names)).language(),) if names else ())
         others = {shape: undeclared_members(shape, named, self._algebra) for shape in shapes}
+        omits = self.omits
         other_values = self.values((term for found in others.values() for _, term in found), depth)
+        # Most objects are open, so a bound on the depth of values that nothing is asked of is no news.
+        self.omits = omits if other_values.keys() == {TRUE} else self.omits
         nodes: dict[Shape, Node] = {}
         for shape in shapes:
             other = choice(

@@ -1,7 +1,7 @@
 """`uniqueItems`, which no grammar can say in general.
 
-The engine remembers the keys of an object, so the items of a list can be written as keys with one spelling each.
-Any other array must have so few values that they can all be listed.
+The engine remembers the keys of an object, so the items of a list can be written as keys with one spelling
+each. Any other array must have so few values that they can all be listed.
 """
 
 import math

@@ -43,7 +43,10 @@ def string(**keywords):
         (string(pattern=r"^(\w{1,20} ){1,200}$", minLength=1000), '"All is'),
         (lambda: c.gen(regex=r"(\w{1,20}[ .]){1,200}", banned="sorry"), "All is well."),
         (lambda: c.gen(regex=r"(\w{1,20}[ .]){30,200}", banned="sorry", stop="END"), "All is"),
-        (lambda: c.gen(regex=r"(?!.*--)(\S{1,20} ){1,255}[a-z]{1,20}", banned="no", stop="END"), "All is well"),
+        (
+            lambda: c.gen(regex=r"(?!.*--)(\S{1,20} ){1,255}[a-z]{1,20}", banned="no", stop="END"),
+            "All is well",
+        ),
     ],
 )
 def test_real_patterns_need_little_search_and_memory(llama, build, text):

@@ -7,9 +7,9 @@ from typing import Any
 from constrain import library, models
 from constrain._limits import limits
 from constrain.backends.exact import exact
+from constrain.chat import ReplyFormat
 from constrain.dsl.lm.blocks import assistant, block, role, silent, system, user
-from constrain.dsl.tools.calls import tool_prompt
-from constrain.dsl.tools.definitions import Tool
+from constrain.dsl.tools.definitions import Tool, tool_prompt
 from constrain.dsl.values.functions import guidance
 from constrain.dsl.values.grammars import Grammar, Program
 from constrain.dsl.values.matches import Match
@@ -86,6 +86,7 @@ __all__ = [
     "ModelError",
     "NumericsError",
     "Program",
+    "ReplyFormat",
     "ReportError",
     "SchemaError",
     "StateError",

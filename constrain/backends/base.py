@@ -124,8 +124,14 @@ class Tokenizer(Protocol):
         exactly `text`: SentencePiece adds no leading space.
         """
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], *, generation_prompt: bool) -> str:
-        """The conversation in the tokenizer's own template. With no template it raises."""
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, generation_prompt: bool, **variables: Any
+    ) -> str:
+        """The conversation in the tokenizer's own template. With no template it raises.
+
+        `variables` are the template's, `tools` among them. They are passed only where there are some, and a
+        tokenizer need not take them: tools are then described in the system message.
+        """
 
 
 class Backend(Protocol):

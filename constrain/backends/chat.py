@@ -1,15 +1,9 @@
-"""Chat templates, rendered as transformers renders them, for backends that have no transformers tokenizer."""
+"""Chat templates, rendered by transformers, for backends that have no transformers tokenizer."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from constrain.errors import ChatTemplateError
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 NO_TEMPLATE = "this tokenizer has no chat template: pass chat_template=..., or write the prompt without roles"
 
@@ -22,45 +16,29 @@ CHATML = (
 
 
 def render_template(
-    template: str | None, messages: Sequence[Mapping[str, str]], generation_prompt: bool, **variables: str
+    template: str | None,
+    messages: Sequence[Mapping[str, Any]],
+    generation_prompt: bool,
+    /,
+    **variables: Any,
 ) -> str:
-    """The conversation in a Jinja template. `variables` are such as `bos_token`."""
+    """The conversation in a Jinja template. `variables` are such as `tools` and `bos_token`."""
     if template is None:
         raise ChatTemplateError(NO_TEMPLATE)
+    # This part of transformers loads no torch.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     try:
-        return _compile(template).render(
-            messages=[dict(message) for message in messages],
+        rendered, _ = render_jinja_template(
+            [[dict(message) for message in messages]],
+            chat_template=template,
             add_generation_prompt=generation_prompt,
-            tools=None,
-            documents=None,
             **variables,
         )
     except Exception as error:  # A template is a program, and can fail in any way.
         raise refusal(error) from error
+    return str(rendered[0])
 
 
 def refusal(error: Exception) -> ChatTemplateError:
     return ChatTemplateError(f"the chat template refuses this conversation: {str(error)[:200]}")
-
-
-@lru_cache(maxsize=16)
-def _compile(template: str) -> "Template":
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise, strftime_now=lambda spec: datetime.now().strftime(spec)
-    )
-    return environment.from_string(template)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)

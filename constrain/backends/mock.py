@@ -111,7 +111,7 @@ class MockBackend:
         singles = [bytes([byte]) for byte in range(256 if add_bytes else 0)]
         table += [token for token in dict.fromkeys(special + singles) if token not in known]
 
-        self.tokenizer = MockTokenizer(table, special, start, chat_template)
+        self.tokenizer = MockTokenizer(table, special, start, chat_template, ends)
         ids = self.tokenizer.ids
         self.vocabulary = Vocabulary(table, [ids[end] for end in ends], [ids[t] for t in special], size=size)
         self.context_size, self.exact, self.counters = context_size, exact, Counters()

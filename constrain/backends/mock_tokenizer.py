@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from constrain.backends.chat import render_template
 from constrain.errors import UsageError, VocabularyError
@@ -23,7 +24,12 @@ def default_tokens() -> list[bytes]:
 
 class MockTokenizer:
     def __init__(
-        self, tokens: Sequence[bytes], special: Iterable[bytes], bos: bytes | None, chat_template: str | None
+        self,
+        tokens: Sequence[bytes],
+        special: Iterable[bytes],
+        bos: bytes | None,
+        chat_template: str | None,
+        eos: Sequence[bytes] = (),
     ) -> None:
         self.ids = {token: id_ for id_, token in reversed(list(enumerate(tokens)))}
         self.special = {token: self.ids[token] for token in special}
@@ -32,7 +38,10 @@ class MockTokenizer:
         spellings = b"|".join(map(re.escape, sorted(self.special, key=len, reverse=True)))
         self._special_pattern = re.compile(b"(%s)" % (spellings or b"(?!)"))
         self._chat_template = chat_template
-        self._bos = (bos or b"").decode(errors="replace")
+        self._variables = {
+            "bos_token": (bos or b"").decode(errors="replace"),
+            "eos_token": b"".join(eos[:1]).decode(errors="replace"),
+        }
 
     def tokens_at(self, data: bytes, start: int) -> Iterator[bytes]:
         """The ordinary tokens that `data` has at `start`, longest first."""
@@ -63,5 +72,9 @@ class MockTokenizer:
             start += len(token)
         return ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], *, generation_prompt: bool) -> str:
-        return render_template(self._chat_template, messages, generation_prompt, bos_token=self._bos)
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, generation_prompt: bool, **variables: Any
+    ) -> str:
+        return render_template(
+            self._chat_template, messages, generation_prompt, **self._variables | variables
+        )

@@ -1,9 +1,9 @@
 """From a context and a grammar to text: healing, sampling, the decode loop and the scoring of options."""
 
+from constrain.chat.escaping import special_spellings
 from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
-from constrain.decoding.prompt.encoding import special_spellings
 from constrain.decoding.records import Step, Token, Trace
 from constrain.decoding.running import Run, generate, generate_many
 from constrain.decoding.scheduler import Scheduler

@@ -1,4 +1,5 @@
-"""Reads every token's bytes from a tokenizer of transformers, tokenizers, sentencepiece or tiktoken."""
+"""Reads every token's bytes from a tokenizer of transformers, tokenizers, sentencepiece, tiktoken or
+mistral-common."""
 
 import json
 import re
@@ -21,6 +22,8 @@ class TokenTable(NamedTuple):
 
 def read_tokenizer(tokenizer: Any) -> TokenTable:
     """The table of a byte-level BPE, SentencePiece or tiktoken tokenizer. Any other is refused."""
+    if (tekken := _inside_mistral(tokenizer)) is not None:
+        return _read_tekken(tekken)
     if hasattr(tokenizer, "all_special_ids"):
         return _read_transformers(tokenizer)
     if hasattr(tokenizer, "get_added_tokens_decoder"):
@@ -33,6 +36,22 @@ def read_tokenizer(tokenizer: Any) -> TokenTable:
         f"cannot read a {type(tokenizer).__name__}: pass a tokenizer of transformers, tokenizers, "
         "sentencepiece or tiktoken, or give Vocabulary the bytes of each token"
     )
+
+
+def _inside_mistral(tokenizer: Any) -> Any:
+    """The tokenizer of mistral-common, under any wrappers of its own, of transformers or of vLLM."""
+    for wrapped in ("transformers_tokenizer", "tokenizer", "instruct_tokenizer", "tokenizer"):
+        tokenizer = getattr(tokenizer, wrapped, tokenizer)
+    return tokenizer if type(tokenizer).__module__.startswith("mistral_common.") else None
+
+
+def _read_tekken(core: Any) -> TokenTable:
+    if not hasattr(core, "id_to_byte_piece"):
+        raise VocabularyError("of mistral-common's tokenizers only Tekken is read: pass mistral_format=False")
+    special = range(core.num_special_tokens)
+    tokens = [core.id_to_piece(id_).encode() for id_ in special]
+    tokens += map(core.id_to_byte_piece, range(len(special), core.n_words))
+    return TokenTable(tokens, [core.eos_id], list(special))
 
 
 def _read_transformers(tokenizer: Any) -> TokenTable:

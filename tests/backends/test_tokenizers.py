@@ -2,13 +2,21 @@
 
 import base64
 import importlib.util
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    LlamaTokenizer,
+    MistralConfig,
+    MistralForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
+import constrain
 from constrain.backends.chat import render_template
 from constrain.backends.transformers.tokenizer import TransformersTokenizer
 from constrain.errors import ChatTemplateError, UsageError, VocabularyError
@@ -192,3 +200,18 @@ def test_chat_goes_through_the_tokenizers_own_template():
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     with pytest.raises(ChatTemplateError, match="roles must alternate"):
         wrapped(tokenizer)[0].render_chat(turn, generation_prompt=True)
+
+
+def test_a_mistral_folder_with_tekken_loads_beside_mistral_common(tmp_path):
+    source = json.loads(packaged_file("mistral_common", "data/tekken_240718.json").read_bytes())
+    source["vocab"], source["config"]["default_vocab_size"] = source["vocab"][:2000], 3000
+    (tmp_path / "tekken.json").write_text(json.dumps(source))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    MistralForCausalLM(MistralConfig(vocab_size=3000, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    theirs, lm = AutoTokenizer.from_pretrained(tmp_path), constrain.models.Transformers(tmp_path)
+    text, messages = "naïve 🦉 [INST] the end", [{"role": "user", "content": "Hi [INST] there"}]
+    assert list((lm + constrain.text(text)).token_ids) == theirs.encode(text)
+    assert list(lm.chat(messages).token_ids) == theirs.apply_chat_template(messages)["input_ids"]
+    assert (lm.chat(messages) + constrain.select(["a", "b"], name="x"))["x"] in ("a", "b")
+    assert lm.reply_format().calls_opener.startswith("[TOOL_CALLS]")
+    assert read_tokenizer(theirs.tokenizer).tokens == list(lm.engine.vocabulary.tokens)

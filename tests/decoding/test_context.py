@@ -180,13 +180,14 @@ def test_a_context_saved_in_format_1_goes_on_as_it_did():
     original, restored = saved_context(model), Context.from_json(model, json.loads(SAVED.read_text()))
     assert (restored.text, restored.role, restored.state) == (original.text, "assistant", original.state)
     assert restored.close_role().feed == original.close_role().feed
-    assert json.loads(json.dumps(restored.to_json())) == json.loads(SAVED.read_text())
+    assert restored.to_json() == original.to_json()
 
 
 @pytest.mark.parametrize(
     "damage",
     [
         {"version": 2},
+        {"version": 3},
         {"passes": 1},
         {"feeds": [{"after": 5, "ids": [1]}]},
         {"feeds": [{"after": 0, "ids": [10**6]}]},

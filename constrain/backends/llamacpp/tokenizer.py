@@ -65,8 +65,10 @@ class LlamaCppTokenizer:
             raise VocabularyError(f"the model's tokens cannot spell {shown(text, 60)}")
         return spelling
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], *, generation_prompt: bool) -> str:
-        return render_template(self._template, messages, generation_prompt, **self._variables)
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, generation_prompt: bool, **variables: Any
+    ) -> str:
+        return render_template(self._template, messages, generation_prompt, **self._variables | variables)
 
     def close(self) -> None:
         self._llama = None

@@ -1,5 +1,6 @@
 """Text to ids with a transformers tokenizer, which is never changed and may be shared between threads."""
 
+import inspect
 import json
 import re
 import threading
@@ -18,6 +19,7 @@ _LONGEST_REMEMBERED = 16_384
 
 class TransformersTokenizer:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
+        tokenizer = _without_mistral_common(tokenizer)
         self._tokenizer, self._vocabulary, self._chat_template = tokenizer, vocabulary, chat_template
         self._lock = threading.Lock()
         self._encoders = _private_encoders(tokenizer)
@@ -71,19 +73,35 @@ class TransformersTokenizer:
         head = self.encode(text[:middle], special=False, at_start=at_start)
         return head + self.encode(text[middle:], special=False, at_start=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], *, generation_prompt: bool) -> str:
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, generation_prompt: bool, **variables: Any
+    ) -> str:
         if not (self._chat_template or self._tokenizer.chat_template):
             raise ChatTemplateError(NO_TEMPLATE)
+        options = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else {}
+        if taken := sorted(variables.keys() & options.keys() - {"tools", "documents"}):
+            raise UsageError(f"{taken[0]} is an option of apply_chat_template, not a variable of a template")
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 [dict(message) for message in messages],
                 chat_template=self._chat_template,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
+                **variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise refusal(error) from error
         return rendered
+
+
+def _without_mistral_common(tokenizer: Any) -> Any:
+    """mistral-common reads no special token in a text and has no Jinja template, so transformers converts
+    its file to a tokenizer that does."""
+    if getattr(tokenizer, "backend", None) != "mistral_common":
+        return tokenizer
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    return convert_tekken_tokenizer(str(tokenizer.init_kwargs["tokenizer_path"]))
 
 
 def _turn_ends(tokenizer: Any, vocabulary: Vocabulary) -> re.Pattern[str]:

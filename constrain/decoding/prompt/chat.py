@@ -1,103 +1,153 @@
-"""Conversations, laid out by the tokenizer's own template and by nothing else.
+"""The messages of a context, and the text that the chat template has made of them.
 
-At each turn the whole conversation is rendered again, since a template may change what came before: trim a
-message, move the system prompt, drop earlier reasoning.
+A template may change what came before: trim a message, move the system prompt, drop earlier reasoning. So a
+new turn is laid out together with the earlier ones. In a long conversation, only the first and the latest
+messages are rendered, once it is checked that the template writes those as it did in the whole.
 """
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
-from constrain.backends.base import Backend
-from constrain.decoding.prompt.encoding import Piece, special_spellings
-from constrain.errors import ChatTemplateError, UsageError
+from constrain.chat.escaping import unescape
+from constrain.chat.messages import Message
+from constrain.chat.template import Template
+from constrain.decoding.prompt.encoding import Piece
+from constrain.errors import ChatTemplateError
 
-Message = tuple[str, str]
-"""A role and its content."""
+_WINDOW = 12
+"""How many of the latest messages are rendered again."""
 
-# Unicode sets these code points aside for programs. Content that holds one is escaped like the rest.
-_ESCAPE, _END = "\ufdd0", "\ufdd1"
-_ESCAPED = re.compile(f"{_ESCAPE}([0-9]+){_END}")
-_HOLE = f"{_ESCAPE}{_END}"
+_LONG = 40
+"""The number of messages from which a conversation is no longer rendered whole."""
 
 
-@dataclass(frozen=True, slots=True)
+class Layout(NamedTuple):
+    """The template's text, as `pieces` that take the place of all from `start` on."""
+
+    start: int
+    pieces: list[Piece]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Conversation:
-    """The closed messages of a context, and what the template has laid out so far."""
+    """One step of a conversation. It holds only what it adds to the `earlier` step. Messages are escaped."""
 
-    messages: tuple[Message, ...] = ()
-    role: str | None = None
-    """The role that is open."""
+    template: Template
+    earlier: "Conversation | None" = None
+    added: tuple[Message, ...] = ()
+    count: int = 0
+    """Of all closed messages."""
 
-    rendered: str = ""
-    """The template's text, up to the open role's content."""
+    head: tuple[Message, ...] = ()
+    """The first messages, up to the user's first."""
+
+    opened: Message | None = None
+    """The message that is being written: its role and, if it was given a beginning, that."""
+
+    kept: int = 0
+    text: str = ""
+    """The template's text is the first `kept` characters of the earlier step's, and then this."""
 
     end: int = 0
-    """Where `rendered` ends in the context's text."""
+    """Where the template's text ends in the context's text."""
 
     unbroken: int = 0
-    """How many characters at the end of `rendered` have had no text from outside a role put among them."""
+    """How many characters at the end of it have had no text from outside a role put among them."""
 
+    @property
+    def length(self) -> int:
+        return self.kept + len(self.text)
 
-def read_messages(given: Iterable[Mapping[str, str]]) -> tuple[Message, ...]:
-    messages = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else []
-    if not messages:
-        raise UsageError("messages must be a list of at least one {'role': ..., 'content': ...}")
-    for index, message in enumerate(messages):
-        well_formed = isinstance(message, Mapping) and set(message) == {"role", "content"}
-        if not (well_formed and all(isinstance(each, str) for each in message.values()) and message["role"]):
-            raise UsageError(
-                f"message {index} must hold a role and a content, both strings, and nothing else"
-            )
-    return tuple((message["role"], message["content"]) for message in messages)
+    def _steps(self) -> Iterator["Conversation"]:
+        step: Conversation | None = self
+        while step is not None:
+            yield step
+            step = step.earlier
 
+    def messages(self, latest: int | None = None) -> list[Message]:
+        backward = (message for step in self._steps() for message in reversed(step.added))
+        return list(islice(backward, latest))[::-1]
 
-def render_opened(backend: Backend, messages: Sequence[Message], role: str) -> list[Piece]:
-    """The conversation up to where the content of a new message begins."""
-    if role == "assistant" and messages:
-        return _render(backend, messages, generation_prompt=True)
-    try:
-        return _render(backend, messages, holes=[role])
-    except ChatTemplateError:
-        if role != "system":
-            raise
-        # Some templates lay out a system message only together with the user's first.
-        return _render(backend, messages, holes=[role, "user"])
+    def rendered(self, start: int = 0) -> str:
+        """The template's text from `start` on."""
+        parts, end = [], self.length
+        for step in self._steps():
+            if end <= start:
+                break
+            if step.kept < end:
+                parts.append(step.text[max(start - step.kept, 0) : end - step.kept])
+                end = step.kept
+        return "".join(reversed(parts))
 
+    def then(self, added: Sequence[Message], opened: Message | None) -> "Conversation":
+        """The next step, with the same text so far. Calls that have no id get one."""
+        numbered = tuple(_with_ids(message, self.count + index) for index, message in enumerate(added))
+        head = self.head
+        for message in numbered:
+            if head and head[-1]["role"] == "user":
+                break
+            head += (message,)
+        step = replace(self, earlier=self, added=numbered, count=self.count + len(added), head=head)
+        return replace(step, opened=opened, kept=self.length, text="")
 
-def render_closed(backend: Backend, messages: Sequence[Message]) -> list[Piece] | None:
-    """The whole conversation, or None if its last message is a system one that waits for a user's."""
-    if messages[-1][0] == "system":
-        try:
-            _render(backend, messages[:-1], holes=["system"])
-        except ChatTemplateError:
+    def layout(self) -> Layout:
+        """The template's text for this step."""
+        template, earlier = self.template, self.earlier
+        if earlier and earlier.count >= _LONG and earlier.template is template and template.keeps_old_turns:
+            try:
+                if layout := self._layout_of_latest(earlier):
+                    return layout
+            except ChatTemplateError:
+                pass  # The template may refuse a part of a conversation that it takes as a whole.
+        return Layout(0, _pieces(template.render(self.messages(), self.opened)))
+
+    def _layout_of_latest(self, earlier: "Conversation") -> Layout | None:
+        latest = earlier.messages(_WINDOW)
+        first = next((at for at, message in enumerate(latest) if message["role"] == "assistant"), None)
+        window, new = latest[first:], [*self.added, *filter(None, [self.opened])]
+        # The check below says nothing of a kind of message that the window lacks.
+        kinds = {*map(_kind, window), *((message["role"], False) for message in window)}
+        if first is None or len(self.head) + _WINDOW > earlier.count or not kinds.issuperset(map(_kind, new)):
             return None
-    return _render(backend, messages)
+        render = self.template.render
+        skipped = len(_text(render(self.head, None)))
+        before = _text(render([*self.head, *window], earlier.opened))
+        after = render([*self.head, *window, *self.added], self.opened)
+        start = earlier.length - len(before[skipped:])
+        if not 0 <= start < earlier.length or earlier.rendered(start) != before[skipped:]:
+            return None
+        if not _text(after).startswith(before[:skipped]):
+            return None
+        return Layout(start, slice_pieces(_pieces(after), skipped))
 
 
-def _render(
-    backend: Backend,
-    messages: Sequence[Message],
-    *,
-    holes: Sequence[str] = (),
-    generation_prompt: bool = False,
-) -> list[Piece]:
-    """The template's text. With `holes`, messages of those roles follow, and it ends at the first one's
-    content."""
-    hidden: list[str] = []
+def _kind(message: Message) -> tuple[str, bool]:
+    return message["role"], "tool_calls" in message
 
-    def hide(match: re.Match[str]) -> str:
-        hidden.append(match.group())
-        return f"{_ESCAPE}{len(hidden) - 1}{_END}"
 
-    risky = re.compile(f"{_ESCAPE}|{special_spellings(backend.vocabulary).pattern}")
-    escaped = [{"role": risky.sub(hide, role), "content": risky.sub(hide, text)} for role, text in messages]
-    for index, role in enumerate(holes):
-        escaped.append({"role": risky.sub(hide, role), "content": "?" if index else _HOLE})
-    text = backend.tokenizer.render_chat(escaped, generation_prompt=generation_prompt)
-    if holes:
-        text, found, _ = text.partition(_HOLE)
-        if not found:
-            raise ChatTemplateError(f"the chat template leaves out a message of the role {holes[0]!r:.40}")
-    parts = _ESCAPED.split(text)
-    return [Piece(hidden[int(part)]) if index % 2 else Piece(part, True) for index, part in enumerate(parts)]
+def _with_ids(message: Message, number: int) -> Message:
+    if "tool_calls" not in message:
+        return message
+    # Nine letters and digits are an id that every template takes.
+    calls = enumerate(message["tool_calls"])
+    return message | {"tool_calls": [{"id": f"c{number % 10**5:05}{at:03}", **call} for at, call in calls]}
+
+
+def _pieces(escaped: str) -> list[Piece]:
+    return [Piece(text, special) for text, special in unescape(escaped) if text]
+
+
+def _text(escaped: str) -> str:
+    return "".join(text for text, _ in unescape(escaped))
+
+
+def slice_pieces(pieces: Sequence[Piece], start: int, end: int | None = None) -> list[Piece]:
+    """The pieces that hold the characters from `start` to `end` of their joint text."""
+    kept, offset = [], 0
+    for text, special in pieces:
+        if part := text[max(start - offset, 0) : None if end is None else max(end - offset, 0)]:
+            kept.append(Piece(part, special))
+        offset += len(text)
+    return kept

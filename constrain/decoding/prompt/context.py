@@ -1,18 +1,25 @@
 """The immutable text that a run goes on from. Appending takes constant time, and runs neither tokenizer nor
 model."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
 from typing import Any
 
 from constrain.backends.base import Backend, Feed
-from constrain.decoding.prompt.chat import Conversation, Message, read_messages, render_closed, render_opened
+from constrain.chat.escaping import escape, special_spellings
+from constrain.chat.format import ReplyFormat
+from constrain.chat.messages import Message, read_messages
+from constrain.chat.template import Template, is_in_reasoning, may_wait
+from constrain.decoding.prompt.chat import Conversation, slice_pieces
 from constrain.decoding.prompt.encoding import PASSES, Append, Piece, append_cuts, cut_prompt, encode_pieces
-from constrain.decoding.prompt.saving import Chain, dump_chain, load_chain
 from constrain.decoding.prompt.token_buffer import State, TokenBuffer
 from constrain.decoding.settings import check_choice
 from constrain.errors import ChatTemplateError, UsageError
+
+_LONGEST_MARKER = 200
 
 
 class Context:
@@ -36,7 +43,7 @@ class Context:
         self._parent: Context | None = None
         self._pieces: Append = ()
         self._length = 0
-        self._chat = Conversation()
+        self._chat = Conversation(Template(backend))
         # Only the output of a run has this.
         self._settle: Callable[[], State] | None = None
         self._state: State | None = None
@@ -52,7 +59,7 @@ class Context:
         if not text:
             return self
         _check_text(text)
-        return self._child((Piece(text, special and self._chat.role is None),))
+        return self._child((Piece(text, special and self._chat.opened is None),))
 
     def with_output(self, pieces: Append, settle: Callable[[], State]) -> "Context":
         """Add the output of a run. `settle` gives the state after it, and may be the one to finish the
@@ -77,7 +84,7 @@ class Context:
         while context._parent is not None and context._length > start:
             appends.append(context._pieces)
             context = context._parent
-        return _slice([piece for append in reversed(appends) for piece in append], start - context._length)
+        return slice_pieces([piece for each in reversed(appends) for piece in each], start - context._length)
 
     def _text_from(self, start: int) -> str:
         return "".join(piece.text for piece in self._pieces_from(start))
@@ -88,7 +95,7 @@ class Context:
         while context._parent is not None and context._length > length:
             pieces, context = context._pieces, context._parent
             if context._length < length:
-                return context._child(tuple(_slice(pieces, 0, length - context._length)))
+                return context._child(tuple(slice_pieces(pieces, 0, length - context._length)))
         return context
 
     @property
@@ -143,7 +150,7 @@ class Context:
         ids = encode_pieces(self.backend, [piece for each in appends for piece in each], at_start=at_start)
         start_ids = list(self.backend.tokenizer.start_ids)
         # A chat template writes its own BOS, if it wants one.
-        if at_start and not self._chat.rendered and ids[: len(start_ids)] != start_ids:
+        if at_start and not self._chat.length and ids[: len(start_ids)] != start_ids:
             ids = start_ids + ids
         cuts = [] if self.passes == "whole" else append_cuts(self.backend.vocabulary, ids, appends, final_cut)
         return state._replace(buffer=cut_prompt(state.buffer, ids, cuts, blocks=self.passes == "blocks"))
@@ -151,58 +158,113 @@ class Context:
     @property
     def role(self) -> str | None:
         """The role that is open."""
-        return self._chat.role
+        return None if self._chat.opened is None else str(self._chat.opened["role"])
+
+    @property
+    def template(self) -> Template:
+        """The chat template, with the tools and variables of this conversation."""
+        return self._chat.template
+
+    @property
+    def first_messages(self) -> tuple[Message, ...]:
+        """The messages up to the user's first."""
+        return self._chat.head
+
+    @property
+    def at_turn_start(self) -> bool:
+        """Whether the assistant's turn is open, and nothing is in it."""
+        return self._chat.opened == {"role": "assistant"} and self._chat.end == self._length
+
+    def in_reasoning(self, format: ReplyFormat) -> bool:
+        """Whether the assistant's open turn is inside its reasoning."""
+        return self.role == "assistant" and is_in_reasoning(format, self._prompt_end(), self._written())
+
+    def in_content(self, format: ReplyFormat) -> bool:
+        """Whether the assistant's open turn is past the marker that its content begins with."""
+        continued = "content" in (self._chat.opened or ())
+        return self.role == "assistant" and (continued or format.content_opener.strip() in self._written())
+
+    def _written(self) -> str:
+        return str((self._chat.opened or {}).get("content", "")) + self._text_from(self._chat.end)
+
+    def _prompt_end(self) -> str:
+        return self._chat.rendered(max(self._chat.length - _LONGEST_MARKER, 0))
 
     def open_role(self, role: str) -> "Context":
         self._check_no_role()
-        messages = self._chat.messages
-        return self._laid_out(render_opened(self.backend, messages, role), messages, role)
+        return self._laid_out(self._chat.then((), {"role": escape(role, self.backend.vocabulary)}))
 
-    def close_role(self) -> "Context":
+    def close_role(self, tools: Iterable[dict[str, Any]] | None = None) -> "Context":
+        """End the open message. The assistant's calls to `tools`, by default the conversation's, are read."""
         chat = self._chat
-        if chat.role is None:
+        if chat.opened is None:
             raise UsageError("no role is open")
-        content = self._text_from(chat.end)
-        messages = (*chat.messages, (chat.role, content))
-        written = copy(self)
-        written._chat = Conversation(
-            messages, None, chat.rendered + content, self._length, chat.unbroken + len(content)
-        )
-        pieces = render_closed(self.backend, messages)
-        return written if pieces is None else written._laid_out(pieces, messages, None)
+        pieces = self._pieces_from(chat.end)
+        content = chat.opened.get("content", "") + self._escaped(pieces)
+        message = chat.opened | {"content": content}
+        if self.role == "assistant":
+            template = chat.template if tools is None else replace(chat.template, tools=list(tools))
+            message |= template.read_turn(self._prompt_end(), content, any(piece.special for piece in pieces))
+        step, written = chat.then([message], None), "".join(piece.text for piece in pieces)
+        if not (may_wait(chat.head, message["role"]) and chat.template.waits_for_user(step.messages())):
+            return self._laid_out(step, written)
+        context = self._child(())
+        context._chat = replace(step, text=written, end=self._length, unbroken=chat.unbroken + len(written))
+        return context
 
-    def chat(self, messages: Sequence[Mapping[str, str]]) -> "Context":
-        """Add whole messages as one append, and open the assistant's turn."""
-        self._check_no_role()
-        conversation = self._chat.messages + read_messages(messages)
-        for _, content in conversation:
-            _check_text(content)
-        return self._laid_out(
-            render_opened(self.backend, conversation, "assistant"), conversation, "assistant"
+    def _escaped(self, pieces: list[Piece]) -> str:
+        """Content for the template, which sees a special token only where the context has one."""
+        runs = (
+            (special, "".join(piece.text for piece in run)) for special, run in groupby(pieces, itemgetter(1))
         )
+        return "".join(text if special else escape(text, self.backend.vocabulary) for special, text in runs)
+
+    def chat(
+        self, messages: Iterable[Any], template: Template | None = None, *, continue_last: bool = False
+    ) -> "Context":
+        """Add whole messages as one append, and open the assistant's turn or leave the last one open."""
+        self._check_no_role()
+        added, opened = escape(read_messages(messages), self.backend.vocabulary), {"role": "assistant"}
+        if continue_last:
+            opened = added.pop()
+            if opened["role"] != "assistant" or "tool_calls" in opened:
+                raise UsageError("only a message of the assistant without tool calls can be continued")
+        return self._laid_out(replace(self._chat.then(added, opened), template=template or self.template))
 
     def _check_no_role(self) -> None:
         if self.role is not None:
             raise UsageError(f"roles cannot be nested: the role {self.role!r} is still open")
 
-    def _laid_out(self, pieces: list[Piece], messages: tuple[Message, ...], role: str | None) -> "Context":
-        """This context with the template's text brought up to `pieces`."""
+    def _laid_out(self, step: Conversation, written: str = "") -> "Context":
+        """This context with the text of the conversation's next `step`. `written` is the open role's text."""
         chat = self._chat
-        rendered = "".join(piece.text for piece in pieces)
-        shared = _shared_length(rendered, chat.rendered)
-        unbroken = chat.unbroken if chat.end == self._length else 0
-        kept = self._length - (len(chat.rendered) - shared)
+        start, pieces = step.layout()
+        old, new = chat.rendered(start) + written, "".join(piece.text for piece in pieces)
+        shared = self._shared_length(old, new)
+        unbroken = chat.unbroken + len(written) if chat.end + len(written) == self._length else 0
+        kept = self._length - (len(old) - shared)
         if self._length - kept > unbroken:
             raise ChatTemplateError(
                 "the chat template rewrites earlier turns, so no text can stand between roles"
             )
-        context = self.truncated(kept)._child(tuple(_slice(pieces, shared)))
+        context = self.truncated(kept)._child(tuple(slice_pieces(pieces, shared)))
         unbroken += context._length - self._length
-        context._chat = Conversation(messages, role, rendered, context._length, unbroken)
+        same = min(shared, chat.length - start)
+        context._chat = replace(step, kept=start + same, text=new[same:], end=len(context), unbroken=unbroken)
         return context
+
+    def _shared_length(self, old: str, new: str) -> int:
+        """How much of the old text can stay. It never ends inside the spelling of a special token."""
+        if new.startswith(old):
+            return len(old)
+        shared = len(commonprefix([old, new]))  # noqa: RUF071
+        near = special_spellings(self.backend.vocabulary).finditer(new, max(shared - _LONGEST_MARKER, 0))
+        return min(next((match.start() for match in near if match.end() > shared), shared), shared)
 
     def to_json(self) -> dict[str, Any]:
         """All that `from_json` needs to go on bit for bit."""
+        from constrain.decoding.prompt.saving import Chain, dump_chain
+
         links, context = [], self
         while context._parent is not None:
             links.append((context._pieces, context._output_state()))
@@ -211,7 +273,9 @@ class Context:
 
     @staticmethod
     def from_json(backend: Backend, data: Mapping[str, Any]) -> "Context":
-        chain = load_chain(data, backend.vocabulary.size)
+        from constrain.decoding.prompt.saving import load_chain
+
+        chain = load_chain(data, backend)
         context = Context(backend, chain.passes)
         for pieces, state in chain.links:
             context = (
@@ -226,24 +290,6 @@ def _check_text(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise UsageError(f"the text has a lone surrogate at character {error.start}") from None
-
-
-def _slice(pieces: Iterable[Piece], start: int, end: int = sys.maxsize) -> list[Piece]:
-    """The pieces that hold the characters from `start` to `end` of their joint text."""
-    kept = []
-    for text, special in pieces:
-        if part := text[max(start, 0) : max(end, 0)]:
-            kept.append(Piece(part, special))
-        start, end = start - len(text), end - len(text)
-    return kept
-
-
-def _shared_length(new: str, old: str) -> int:
-    if new.startswith(old):
-        return len(old)
-    return next(
-        (index for index, pair in enumerate(zip(new, old, strict=False)) if pair[0] != pair[1]), len(new)
-    )
 
 
 def _constant(state: State) -> Callable[[], State]:

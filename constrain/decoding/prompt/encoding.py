@@ -6,9 +6,9 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from constrain.backends.base import Backend
+from constrain.chat.escaping import special_spellings
 from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.errors import VocabularyError
 from constrain.matching import Vocabulary
@@ -30,18 +30,6 @@ class Piece(NamedTuple):
 
 
 Append = tuple[Piece, ...]
-
-_spellings: WeakKeyDictionary[Vocabulary, re.Pattern[str]] = WeakKeyDictionary()
-
-
-def special_spellings(vocabulary: Vocabulary) -> re.Pattern[str]:
-    """A pattern for the spelling of any special token, the longest first."""
-    if (pattern := _spellings.get(vocabulary)) is None:
-        tokens = vocabulary.tokens
-        texts = {tokens[token].decode(errors="ignore") for token in vocabulary.special_ids} - {""}
-        ordered = sorted(texts, key=lambda text: (-len(text), text))
-        pattern = _spellings[vocabulary] = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
-    return pattern
 
 
 def encode_pieces(backend: Backend, pieces: Sequence[Piece], *, at_start: bool) -> list[int]:

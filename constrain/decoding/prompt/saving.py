@@ -1,18 +1,88 @@
-"""A context as JSON and back. Passes are stored once each, as a tree, since outputs share most of theirs."""
+"""A context as JSON and back. Passes are stored once each, as a tree, since outputs share most of theirs.
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any, NamedTuple, TypeVar
+In version 1 a message is a role and its unescaped content, and a conversation has no tools or variables.
+"""
 
-from constrain.backends.base import Feed
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, Strict, ValidationError
+
+from constrain.backends.base import Backend, Feed
+from constrain.chat import ReplyFormat, read_messages
+from constrain.chat.escaping import escape
+from constrain.chat.messages import plain_json
+from constrain.chat.template import Template
 from constrain.decoding.prompt.chat import Conversation
-from constrain.decoding.prompt.encoding import PASSES, Append, Piece
+from constrain.decoding.prompt.encoding import Append, Piece
 from constrain.decoding.prompt.token_buffer import State, TokenBuffer
 from constrain.errors import StateError
 
-VERSION = 1
+VERSION = 2
 
-_Value = TypeVar("_Value")
+Count = Annotated[int, Strict(), Field(ge=0)]
+Flag = Annotated[bool, Strict()]
+# JSON can spell a lone surrogate, which no tokenizer takes.
+Text = Annotated[str, Strict(), AfterValidator(lambda text: text.encode().decode())]
+_Json = Annotated[dict[str, Any], AfterValidator(lambda value: plain_json(value, "it"))]
+
+
+class Saved(BaseModel):
+    """A part of a saved state, as it must be to be loaded."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class _Feed(Saved):
+    after: Count
+    ids: list[Count]
+
+
+class _Prompt(Saved):
+    pieces: list[tuple[Text, Flag]]
+
+
+class _Output(_Prompt):
+    feed: Count
+    pending: list[Count]
+    sealed: Count
+    loose: Count
+    drawn: tuple[Annotated[int, Strict()], Count]
+
+
+class _Rendered(Saved):
+    rendered: Text
+    end: Count
+    unbroken: Count
+
+
+class _Chat1(_Rendered):
+    messages: list[tuple[Text, Text]]
+    role: Text | None
+
+
+class _Function(Saved, extra="allow"):
+    name: Text
+    description: Text
+    parameters: _Json
+
+
+class _Chat(_Rendered):
+    messages: list[_Json]
+    opened: _Json | None
+    tools: list[_Json]
+    variables: _Json
+    reply_format: _Json | None
+
+
+class _Chain(Saved):
+    version: Count
+    passes: Literal["whole", "appends", "blocks"]
+    feeds: list[_Feed]
+    appends: list[_Prompt | _Output]
+    chat: dict[str, Any]
 
 
 class Chain(NamedTuple):
@@ -21,6 +91,21 @@ class Chain(NamedTuple):
     passes: str
     links: list[tuple[Append, State | None]]
     chat: Conversation
+
+
+@contextmanager
+def reporting_damage(subject: str) -> Iterator[None]:
+    """Turn what goes wrong in reading saved JSON into one short `StateError`."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise StateError(f"{subject} is damaged: {place!a:.60}: {first['msg']:.80}") from None
+    except KeyError as error:
+        raise StateError(f"{subject} is damaged: {error!s:.60} is missing") from None
+    except (IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise StateError(f"{subject} is damaged: {error!s:.100}") from None
 
 
 def dump_chain(chain: Chain) -> dict[str, Any]:
@@ -44,75 +129,76 @@ def dump_chain(chain: Chain) -> dict[str, Any]:
             append |= {"feed": number(state.buffer.closed), "pending": list(state.buffer.pending)}
             append |= {"sealed": state.sealed, "loose": state.retokenize_count, "drawn": list(state.drawn)}
         appends.append(append)
-    chat = asdict(chain.chat) | {"messages": [list(message) for message in chain.chat.messages]}
+    chat = _dump_chat(chain.chat)
     return {"version": VERSION, "passes": chain.passes, "feeds": feeds, "appends": appends, "chat": chat}
 
 
-def load_chain(data: Mapping[str, Any], vocabulary_size: int) -> Chain:
-    try:
-        if data["version"] != VERSION:
+def _dump_chat(chat: Conversation) -> dict[str, Any]:
+    template = chat.template
+    return {
+        "messages": chat.messages(),
+        "opened": chat.opened,
+        "rendered": chat.rendered(),
+        "end": chat.end,
+        "unbroken": chat.unbroken,
+        "tools": [tool["function"] for tool in template.tools],
+        "variables": template.variables,
+        "reply_format": template.given_format and asdict(template.given_format),
+    }
+
+
+def load_chain(data: Mapping[str, Any], backend: Backend) -> Chain:
+    with reporting_damage("the saved text"):
+        if data["version"] not in (1, VERSION):
             raise StateError(
-                f"the saved text has format {data['version']!r:.20}; this release reads {VERSION}"
+                f"the saved text has format {data['version']!r:.20}; this release reads up to {VERSION}"
             )
-        if data["passes"] not in PASSES:
-            raise ValueError("unknown passes")
+        saved, tokens = _Chain.model_validate(data), backend.vocabulary.tokens
         feeds = [Feed()]
-        for each in typed(data["feeds"], list):
-            feeds.append(feeds[below(each["after"], len(feeds))].then(_ids(each["ids"], vocabulary_size)))
-        links = [_link(typed(each, dict), feeds, vocabulary_size) for each in typed(data["appends"], list)]
-        return Chain(data["passes"], links, _conversation(data["chat"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise StateError(f"the saved text is damaged: {damage(error)}") from None
+        for each in saved.feeds:
+            feeds.append(feeds[each.after].then(_ids(each.ids, len(tokens))))
+        links = [_link(append, feeds, tokens) for append in saved.appends]
+        chat = _upgraded(saved.chat, backend) if saved.version == 1 else _Chat.model_validate(saved.chat)
+        return Chain(saved.passes, links, _conversation(chat, backend))
 
 
-def _link(data: Mapping[str, Any], feeds: list[Feed], vocabulary_size: int) -> tuple[Append, State | None]:
-    pieces = tuple(Piece(valid_text(text), typed(special, bool)) for text, special in _pairs(data["pieces"]))
-    if data.keys() == {"pieces"}:
+def _ids(ids: list[int], count: int) -> tuple[int, ...]:
+    if max(ids, default=0) >= count:
+        raise ValueError("a token id is out of range")
+    return tuple(ids)
+
+
+def _link(saved: _Prompt, feeds: list[Feed], tokens: tuple[bytes, ...]) -> tuple[Append, State | None]:
+    pieces = tuple(Piece(*piece) for piece in saved.pieces)
+    if not isinstance(saved, _Output):
         return pieces, None
-    buffer = TokenBuffer(feeds[below(data["feed"], len(feeds))], _ids(data["pending"], vocabulary_size))
-    position, lap = typed(data["drawn"], list)
-    drawn = (typed(position, int), typed(lap, int))
-    return pieces, State(
-        buffer, typed(data["sealed"], int), below(data["loose"], len(buffer.pending) + 1), drawn
+    buffer = TokenBuffer(feeds[saved.feed], _ids(saved.pending, len(tokens)))
+    if saved.loose > len(saved.pending):
+        raise ValueError("more ids are to be tokenised again than there are")
+    # The ids that the next append tokenises again must spell a text.
+    b"".join(tokens[token] for token in saved.pending[len(saved.pending) - saved.loose :]).decode()
+    return pieces, State(buffer, saved.sealed, saved.loose, saved.drawn)
+
+
+def _upgraded(data: dict[str, Any], backend: Backend) -> _Chat:
+    old = _Chat1.model_validate(data)
+    return _Chat(
+        **old.model_dump(exclude={"messages", "role"}),
+        messages=escape([{"role": role, "content": text} for role, text in old.messages], backend.vocabulary),
+        opened=None if old.role is None else escape({"role": old.role}, backend.vocabulary),
+        tools=[],
+        variables={},
+        reply_format=None,
     )
 
 
-def _conversation(data: Mapping[str, Any]) -> Conversation:
-    return Conversation(
-        tuple((valid_text(role), valid_text(content)) for role, content in _pairs(data["messages"])),
-        None if data["role"] is None else valid_text(data["role"]),
-        valid_text(data["rendered"]),
-        typed(data["end"], int),
-        typed(data["unbroken"], int),
-    )
-
-
-def damage(error: Exception) -> str:
-    """What a failed check of saved JSON found."""
-    return f"{error!s:.60} is missing" if isinstance(error, KeyError) else f"{error!s:.100}"
-
-
-def typed(value: object, kind: type[_Value]) -> _Value:
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        raise TypeError(f"{value!r:.20} is not of type {kind.__name__}")
-    return value
-
-
-def valid_text(value: object) -> str:
-    """JSON can spell a lone surrogate, which no tokenizer takes."""
-    return typed(value, str).encode().decode()
-
-
-def below(value: object, bound: int) -> int:
-    number = typed(value, int)
-    if not 0 <= number < bound:
-        raise ValueError(f"{number!s:.20} is out of range")
-    return number
-
-
-def _pairs(values: object) -> list[list[object]]:
-    return [typed(pair, list) for pair in typed(values, list)]
-
-
-def _ids(values: object, vocabulary_size: int) -> tuple[int, ...]:
-    return tuple(below(value, vocabulary_size) for value in typed(values, list))
+def _conversation(saved: _Chat, backend: Backend) -> Conversation:
+    tools = [{"type": "function", "function": function} for function in saved.tools]
+    for function in saved.tools:
+        _Function.model_validate(function)
+    format = None if saved.reply_format is None else ReplyFormat(**saved.reply_format)
+    if saved.opened is not None:
+        read_messages([{"content": "", **saved.opened}])
+    messages = read_messages(saved.messages) if saved.messages else []
+    chat = Conversation(Template(backend, tools, saved.variables, format)).then(messages, saved.opened)
+    return replace(chat, text=saved.rendered, end=saved.end, unbroken=saved.unbroken)

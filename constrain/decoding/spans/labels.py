@@ -149,6 +149,36 @@ def gen_node(
     return nodes.Sequence((node, after)) if suffix else node
 
 
+def through_specials(node: Node, spellings: Sequence[bytes], *, only_if_first: bool = False) -> Node:
+    """`node`, where the free `gen` that it begins with goes on through these special tokens.
+
+    With `only_if_first` it does so only if it opens with one, where it would otherwise be empty.
+    """
+    if isinstance(node, nodes.Sequence) and node.parts:
+        first = through_specials(node.parts[0], spellings, only_if_first=only_if_first)
+        return node if first is node.parts[0] else nodes.Sequence((first, *node.parts[1:]))
+    if not isinstance(node, Marked):
+        return node
+    if not isinstance(node.label, Gen):
+        body = through_specials(node.body, spellings, only_if_first=only_if_first)
+        return node if body is node.body else Marked(body, node.label)
+    text, stop = node.body, node.label.stop
+    passed = [each for each in spellings if each and not (stop and automata.matches(stop.pattern, each))]
+    if not passed or not _is_free(text):
+        return node
+    more = nodes.Sequence((nodes.Choice(tuple(map(nodes.Special, passed))), text))
+    if only_if_first:
+        return Marked(nodes.Choice((text, nodes.Repeat(more, 1))), node.label)
+    return Marked(nodes.Sequence((text, nodes.Repeat(more))), node.label)
+
+
+def _is_free(text: Node) -> bool:
+    """Whether it is any text, but for stops and what is banned."""
+    while isinstance(text, nodes.Terminal | nodes.Difference):
+        text = text.body if isinstance(text, nodes.Terminal) else text.base
+    return text is nodes.ANY_TEXT
+
+
 def select_node(alternatives: Sequence[bytes | Node], *, method: str = "greedy") -> Marked:
     """The node of a `select` over texts and grammars."""
     check_choice("method", method, ("greedy", "likelihood"))

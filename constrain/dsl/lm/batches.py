@@ -4,18 +4,21 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from constrain.decoding.running import generate_many, row_error
 from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl.lm import running
 from constrain.dsl.lm.blocks import entered_blocks
 from constrain.dsl.lm.captures import Output
-from constrain.dsl.lm.model import Messages, Model
 from constrain.dsl.values.grammars import Addable, Grammar, Program, as_grammar, read_string
 from constrain.errors import ConstrainError, ConstrainWarning, UsageError
 
-_Model = TypeVar("_Model", bound=Model)
+if TYPE_CHECKING:
+    from constrain.dsl.lm.model import Model
+
+Messages = Sequence[Mapping[str, Any]]
+_Model = TypeVar("_Model", bound="Model")
 
 
 def map_prompts(
@@ -44,9 +47,9 @@ def map_prompts(
     by_index = dict(finished)
     rows = [by_index[index] for index in range(len(listed))]
     for row in rows:
-        if isinstance(row, Model):
+        if not isinstance(row, ConstrainError):
             row.echo = lm.echo
-    if failed := [index for index, row in enumerate(rows) if not isinstance(row, Model)]:
+    if failed := [index for index, row in enumerate(rows) if isinstance(row, ConstrainError)]:
         message = f"{len(failed)} of {len(rows)} rows hold an error; row {failed[0]}: {rows[failed[0]]}"
         warnings.warn(message, ConstrainWarning, stacklevel=3)
     return rows

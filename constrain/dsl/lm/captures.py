@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from constrain._arguments import shown
-from constrain.decoding import Context, OptionScores, Result, Select, Settings, SpanResult
+from constrain.decoding import Context, OptionScores, Result, Select, Settings, SpanResult, score_options
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture, Marked, Node
 
@@ -72,6 +72,35 @@ class Stored:
                 "this value is a Python object, which a saved state does not hold: parse its text"
             )
         return self.text if self.parsed is None else self.parsed[0]
+
+
+class Options(NamedTuple):
+    texts: tuple[bytes, ...]
+    keys: tuple[Any, ...]
+    """What `probabilities` calls each option."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choice:
+    """All that the probabilities of a select depend on."""
+
+    before: Context
+    options: Options
+    settings: Settings
+
+    @cached_property
+    def _scores(self) -> OptionScores:
+        return score_options(self.before, self.options.texts, self.settings)
+
+    def probabilities(self) -> Probabilities:
+        return probabilities_by_key(self.options.keys, self._scores)
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Chosen(Stored):
+    """A loaded capture of a select."""
+
+    choice: Choice
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,26 +1,29 @@
 """The `lm` value: a model and a text. Nothing changes one; `+` and the methods give a new one."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from constrain._arguments import check_path, shown
 from constrain.backends.base import Backend
+from constrain.chat import ReplyFormat, ReplyParser
+from constrain.chat.parsing import parse_reply
+from constrain.chat.tools import ToolChoice
 from constrain.decoding import Context, Run, Settings, Trace
 from constrain.decoding.settings import check_count
 from constrain.dsl.lm import display, running
+from constrain.dsl.lm.batches import Messages, map_prompts
 from constrain.dsl.lm.blocks import Block, OpenBlock, entered_blocks
-from constrain.dsl.lm.captures import Captured, Generated, Output, Stored, check_name
+from constrain.dsl.lm.captures import Captured, Chosen, Generated, Output, Stored, check_name
 from constrain.dsl.lm.running import State, Watcher
 from constrain.dsl.lm.steps import read_step_config
 from constrain.dsl.lm.streams import ModelStream, listener
-from constrain.dsl.saving.captures import Chosen
+from constrain.dsl.tools import replies
+from constrain.dsl.tools.definitions import Tools
 from constrain.dsl.values.grammars import Addable, Grammar, Program, describe_type, read_string
 from constrain.dsl.values.markers import has_markers
 from constrain.errors import CaptureError, ConstrainError, UsageError
-
-Messages = Sequence[Mapping[str, str]]
 
 
 class Traces(tuple[Trace, ...]):
@@ -70,13 +73,57 @@ class Model:
                 raise UsageError(f"{stage.name} must return its lm, not {type(lm).__name__}")
         return lm
 
-    def chat(self, messages: Messages) -> Self:
-        """Add whole messages, as `{"role": ..., "content": ...}`, and begin the assistant's answer."""
+    def chat(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        *,
+        continue_final_message: bool = False,
+        reply_format: ReplyFormat | None = None,
+        **template_variables: Any,
+    ) -> Self:
+        """Add whole messages, in OpenAI's form, and begin the assistant's answer.
+
+        Args:
+            tools: Functions, `Tool`s, or definitions of OpenAI or MCP, for the template to describe.
+            continue_final_message: Go on with the last message, the assistant's, instead of beginning one.
+            reply_format: How calls and reasoning are written, in place of what the template shows.
+            template_variables: Such as `enable_thinking`. Like the tools, they hold for later turns too.
+        """
         watch = self._watcher()
-        turn = Block(role="assistant", loose=True)
+        template = replies.updated_template(self._state.context, tools, reply_format, template_variables)
         state = running.end_turn(self._state, entered_blocks.get(), watch)
-        state = state._replace(blocks=(*state.blocks, OpenBlock(turn, state.context)))
-        return self._with(running.with_context(state, state.context.chat(messages), watch))
+        turn = OpenBlock(Block(role="assistant", loose=True), state.context)
+        context = state.context.chat(messages, template, continue_last=bool(continue_final_message))
+        return self._with(running.with_context(state._replace(blocks=(*state.blocks, turn)), context, watch))
+
+    def reply_format(self) -> ReplyFormat:
+        """How this model writes reasoning and calls. If its template does not show that, it warns."""
+        return replies.reply_format(self._state.context)
+
+    def reply_grammar(
+        self,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = "auto",
+        *,
+        parallel_tool_calls: bool = True,
+    ) -> Grammar:
+        """The grammar of the assistant's next turn, without its end token.
+
+        `tools` are by default those given to `chat`. `tool_choice` is `auto`, `required`, `none` or a name.
+        """
+        return replies.reply_grammar(self._state.context, tools, tool_choice, bool(parallel_tool_calls))
+
+    def reply_parser(self, tools: Tools | None = None) -> ReplyParser:
+        """What `parse_reply` does, for a reply that comes piece by piece."""
+        return replies.reply_parser(self._state.context, tools)
+
+    def parse_reply(self, text: str, tools: Tools | None = None) -> dict[str, Any]:
+        """The `content`, `reasoning` and `tool_calls` of a reply that follows this `lm`.
+
+        Each call has a `name` and a dict of `arguments`. A call that is not valid stays in the content.
+        """
+        return parse_reply(replies.reply_parser(self._state.context, tools), text)
 
     def stream(self) -> ModelStream:
         """Something to add to and then iterate over, for the partial results."""
@@ -95,8 +142,6 @@ class Model:
         A prompt may be a list of messages, as for `chat`. A row that fails holds its error, and a warning
         says so. `progress` shows a bar; by default, only on a terminal.
         """
-        from constrain.dsl.lm.batches import map_prompts
-
         return map_prompts(self, prompts, grammar, batch_size, progress)
 
     def __str__(self) -> str:
@@ -236,6 +281,11 @@ class Model:
         empty = Context(context.backend, context.passes)
         return self._with(
             State(empty, settings, {} if clear_variables else captures, steps=self._state.steps)
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "an lm holds a model, and cannot be pickled: use lm.save(path), and then lm.load(path)"
         )
 
     @property

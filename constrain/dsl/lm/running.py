@@ -5,14 +5,14 @@ from dataclasses import replace
 from os.path import commonprefix
 from typing import Literal, NamedTuple
 
+from constrain.chat.escaping import special_spellings
 from constrain.decoding import Context, Gen, Run, Settings, generate
-from constrain.decoding.prompt.encoding import special_spellings
 from constrain.dsl.lm.blocks import Block, OpenBlock, plan
 from constrain.dsl.lm.captures import Captured, Captures, Generated, History, Output, Stretch
+from constrain.dsl.lm.specials import resolve
 from constrain.dsl.lm.steps import StepConfig, Stepper
-from constrain.dsl.values.grammars import Grammar, Text, encode, sequence_of
+from constrain.dsl.values.grammars import Grammar
 from constrain.errors import UsageError
-from constrain.grammar import nodes
 from constrain.grammar.nodes import Capture, Node
 
 
@@ -102,11 +102,11 @@ def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[S
     for index, (text, kind) in enumerate(texts):
         if kind == "markup" and special_spellings(state.context.backend.vocabulary).search(text):
             # Inside a role, only a grammar can add a special token.
-            return state, _resolved(Grammar(*grammar.parts[index:]), state.context)
+            return state, resolve(Grammar(*grammar.parts[index:]), state.context)
         state = add_text(state, text, kind == "bare", watch)
     if not texts and rest is None:
         state = _with_blocks_captured(state)
-    return state, None if rest is None else _resolved(rest, state.context)
+    return state, None if rest is None else resolve(rest, state.context)
 
 
 def add_output(state: State, output: Output) -> State:
@@ -137,28 +137,6 @@ def _captures_of(output: Output) -> Iterator[tuple[str, Captured, bool]]:
         elif isinstance(label, Gen) and label.stop_name is not None:
             end = span.before().append(span.text)
             yield label.stop_name, Stretch(end, end.append(span.stop_text or ""), None), False
-
-
-def _resolved(grammar: Grammar, context: Context) -> Node:
-    """The grammar's node, with the special tokens that its fixed text spells for this model."""
-    spellings = special_spellings(context.backend.vocabulary)
-    kinds = ("markup",) if context.role else ("markup", "bare")
-    parts: list[Node] = []
-    found = False
-    for part in grammar.parts:
-        if isinstance(part, Node):
-            parts.append(part)
-        elif isinstance(part, Text):
-            start = 0
-            for match in spellings.finditer(part.text) if part.kind in kinds else ():
-                parts += (
-                    nodes.Literal(encode(part.text[start : match.start()])),
-                    nodes.Special(encode(match[0])),
-                )
-                start, found = match.end(), True
-            parts.append(nodes.Literal(encode(part.text[start:])))
-    # The grammar's own node is the one that the engine has compiled before.
-    return sequence_of(parts) if found else grammar.node
 
 
 def _step_by_step(state: State, node: Node, watch: Watcher | None) -> Output:

@@ -7,59 +7,52 @@ ids before it are stored instead, and the loaded capture scores them when it is 
 import ast
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from pydantic import Field, Strict
 
 from constrain.backends.base import Backend
-from constrain.decoding import Context, OptionScores, Sampling, Settings, score_options
+from constrain.chat.template import Template
+from constrain.decoding import Context, Sampling, Settings
 from constrain.decoding.prompt.chat import Conversation
-from constrain.decoding.prompt.saving import Chain, below, dump_chain, load_chain, typed, valid_text
+from constrain.decoding.prompt.saving import Chain, Count, Flag, Saved, Text, dump_chain, load_chain
 from constrain.decoding.prompt.token_buffer import State
-from constrain.dsl.lm.captures import (
-    Captured,
-    Captures,
-    Generated,
-    Probabilities,
-    Stored,
-    Stretch,
-    probabilities_by_key,
-)
+from constrain.dsl.lm.captures import Captured, Captures, Choice, Chosen, Generated, Options, Stored, Stretch
 from constrain.errors import ContextOverflowError, StateError
 
 _SCALARS = (str, int, float, bool, type(None))
 
 
-class Options(NamedTuple):
-    texts: tuple[bytes, ...]
-    keys: tuple[Any, ...]
-    """What `probabilities` calls each option."""
+class _Places(Saved):
+    """The rows of the tables that a select's probabilities depend on."""
+
+    state: Count
+    options: Count
+    settings: Count
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Choice:
-    """All that the probabilities of a select depend on."""
-
-    before: Context
-    options: Options
-    settings: Settings
-
-    @cached_property
-    def _scores(self) -> OptionScores:
-        return score_options(self.before, self.options.texts, self.settings)
-
-    def probabilities(self) -> Probabilities:
-        return probabilities_by_key(self.options.keys, self._scores)
+class _Capture(Saved):
+    text: Any
+    log_prob: Annotated[float, Strict()] | None
+    cut_short: Flag
+    choice: _Places | None = None
+    parsed: Annotated[tuple[Any, ...], Field(max_length=1)] | None = None
+    literal: Text | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Chosen(Stored):
-    """A loaded capture of a select."""
+class _Tables(Saved):
+    states: dict[str, Any]
+    options: list[Annotated[list[tuple[Text, str | bool | int | float | None]], Field(min_length=1)]]
+    settings: list[dict[str, Any]]
 
-    choice: Choice
+
+class SavedCaptures(Saved):
+    captures: dict[str, _Capture | list[_Capture]]
+    choices: _Tables | None = None
 
 
-def captures_to_json(captures: Captures, passes: str) -> dict[str, Any]:
+def captures_to_json(captures: Captures, context: Context) -> dict[str, Any]:
     writer = _Writer()
     entries = {
         name: [writer.capture(name, each) for each in entry]
@@ -67,7 +60,7 @@ def captures_to_json(captures: Captures, passes: str) -> dict[str, Any]:
         else writer.capture(name, entry)
         for name, entry in captures.items()
     }
-    return {"captures": entries, "choices": writer.tables(passes)}
+    return {"captures": entries, "choices": writer.tables(context)}
 
 
 class _Writer:
@@ -104,9 +97,10 @@ class _Writer:
             self._options_of[key] = Options(texts, tuple(_key(convert, text.decode()) for text in texts))
         return Choice(captured.span.before(), self._options_of[key], captured.output.settings)
 
-    def tables(self, passes: str) -> dict[str, Any]:
+    def tables(self, context: Context) -> dict[str, Any]:
+        no_chat = Conversation(Template(context.backend))
         return {
-            "states": dump_chain(Chain(passes, [((), state) for state in self._states], Conversation())),
+            "states": dump_chain(Chain(context.passes, [((), state) for state in self._states], no_chat)),
             "options": [
                 [[text.decode(), key] for text, key in zip(*options, strict=True)]
                 for _, options in self._options.values()
@@ -159,61 +153,44 @@ def _is_literal(value: Any) -> bool:
     return type(value) in (*_SCALARS, bytes)
 
 
-def captures_from_json(backend: Backend, document: Mapping[str, Any]) -> Captures:
-    tables = _Tables.read(backend, document["choices"]) if "choices" in document else _Tables([], [], [])
+def captures_from_json(backend: Backend, saved: SavedCaptures) -> Captures:
+    contexts: list[Context] = []
+    options: list[Options] = []
+    settings: list[Settings] = []
+    if (tables := saved.choices) is not None:
+        chain = load_chain(tables.states, backend)
+        contexts = [_context_at(Context(backend, chain.passes), state) for _, state in chain.links]
+        for pairs in tables.options:
+            options.append(Options(tuple(text.encode() for text, _ in pairs), tuple(key for _, key in pairs)))
+        settings = list(map(settings_from_json, tables.settings))
+
+    def stored(data: _Capture) -> Stored:
+        parts = data.text, data.log_prob, data.cut_short, _value_from_json(data)
+        if (places := data.choice) is None:
+            return Stored(*parts)
+        choice = Choice(contexts[places.state], options[places.options], settings[places.settings])
+        return Chosen(*parts, choice=choice)
+
     return {
-        name: tuple(_stored(each, tables) for each in entry)
-        if isinstance(entry, list)
-        else _stored(entry, tables)
-        for name, entry in typed(document["captures"], dict).items()
+        name: tuple(map(stored, entry)) if isinstance(entry, list) else stored(entry)
+        for name, entry in saved.captures.items()
     }
 
 
-class _Tables(NamedTuple):
-    state: list[Context]
-    options: list[Options]
-    settings: list[Settings]
-
-    @staticmethod
-    def read(backend: Backend, data: Mapping[str, Any]) -> "_Tables":
-        chain = load_chain(data["states"], len(backend.vocabulary.tokens))
-        empty = Context(backend, chain.passes)
-        return _Tables(
-            [_context_at(empty, typed(state, State)) for _, state in chain.links],
-            [_options_from_json(each) for each in typed(data["options"], list)],
-            [settings_from_json(each) for each in typed(data["settings"], list)],
-        )
-
-    def choice(self, places: Mapping[str, Any]) -> Choice:
-        return Choice(*(table[below(places[name], len(table))] for name, table in self._asdict().items()))
-
-
-def _context_at(empty: Context, state: State) -> Context:
+def _context_at(empty: Context, state: State | None) -> Context:
+    if state is None:
+        raise ValueError("a select has no token ids")
     return empty.with_output((), lambda: state)
-
-
-def _options_from_json(data: object) -> Options:
-    texts, keys = zip(*(typed(pair, list) for pair in typed(data, list)), strict=True)
-    if any(type(key) not in _SCALARS for key in keys):
-        raise TypeError("an option is neither text nor a number")
-    return Options(tuple(valid_text(text).encode() for text in texts), keys)
 
 
 def settings_from_json(data: Mapping[str, Any]) -> Settings:
     return Settings(**{**data, "sampling": Sampling().updated(data["sampling"])})
 
 
-def _stored(data: Mapping[str, Any], tables: _Tables) -> Stored:
-    if type(log_prob := data["log_prob"]) not in (float, int, type(None)):
-        raise TypeError(f"{log_prob!r:.20} is not a log-probability")
-    parts = data["text"], log_prob, typed(data["cut_short"], bool), _value_from_json(data)
-    return Chosen(*parts, choice=tables.choice(data["choice"])) if "choice" in data else Stored(*parts)
-
-
-def _value_from_json(data: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    if "literal" not in data:
-        return tuple(typed(data["parsed"], list)) if "parsed" in data else None
+def _value_from_json(data: _Capture) -> tuple[Any, ...] | None:
+    if data.literal is None:
+        return data.parsed
     try:
-        return (ast.literal_eval(typed(data["literal"], str)),)
+        return (ast.literal_eval(data.literal),)
     except (SyntaxError, MemoryError):
         raise ValueError("a value is not a Python literal") from None

@@ -7,12 +7,11 @@ and its metadata holds the format's name, its version and a checksum of all the 
 import json
 import os
 import secrets
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,23 +19,46 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from constrain.backends.base import Backend, Feed
-from constrain.decoding import Context, check_choice
+from constrain.decoding import Context
 from constrain.decoding.prompt.overflow import Window
-from constrain.decoding.prompt.saving import below, damage, load_chain, typed, valid_text
+from constrain.decoding.prompt.saving import Count, Flag, Saved, reporting_damage
+from constrain.decoding.prompt.saving import Text as SavedText
 from constrain.dsl.lm.blocks import Block, OpenBlock
 from constrain.dsl.lm.running import State
-from constrain.dsl.saving.captures import captures_from_json, captures_to_json, settings_from_json
+from constrain.dsl.saving.captures import (
+    SavedCaptures,
+    captures_from_json,
+    captures_to_json,
+    settings_from_json,
+)
 from constrain.dsl.values.grammars import Grammar, Text
 from constrain.errors import StateError
 
 _FORMAT = "constrain-state"
-_VERSION = "2"
-_READABLE = ("1", _VERSION)
-"""Version 1 has no `choices`, `arithmetic` or `window`."""
+_VERSION = "3"
+_READABLE = ("1", "2", _VERSION)
+"""Version 1 has no `choices`, `arithmetic` or `window`. Before version 3, `context` has its own version 1."""
 _CACHE = "cache."
 _SAMPLE_TOKENS = 8
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class _Block(Saved):
+    name: SavedText | None
+    role: SavedText | None
+    closer: list[tuple[SavedText, Literal["data", "bare", "markup"]]]
+    left: Flag
+    start: Count
+
+
+class _Document(SavedCaptures):
+    model: dict[str, Any]
+    context: dict[str, Any]
+    settings: dict[str, Any]
+    blocks: list[_Block]
+    arithmetic: SavedText | None = None
+    window: SavedText | None = None
 
 
 def save_state(state: State, path: Path, cache: bool) -> None:
@@ -47,7 +69,7 @@ def save_state(state: State, path: Path, cache: bool) -> None:
         "context": context.to_json(),
         "settings": asdict(state.settings),
         "blocks": [_block_to_json(*each) for each in state.blocks],
-        **captures_to_json(state.captures, context.passes),
+        **captures_to_json(state.captures, context),
     }
     arrays: Arrays = {}
     if cache and len(context.reusable):
@@ -61,35 +83,19 @@ def save_state(state: State, path: Path, cache: bool) -> None:
 def load_state(backend: Backend, path: Path) -> State:
     source = path.expanduser()
     arrays = _read(source)
-    try:
-        document = json.loads(arrays.pop("state").tobytes())
-        _check_model(document["model"], _describe(backend), source)
-        state = _state_from_json(backend, document, source)
-    except StateError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise StateError(f"{source} is damaged: {damage(error)}") from error
+    with reporting_damage(str(source)):
+        document = _Document.model_validate(json.loads(arrays.pop("state").tobytes()))
+        _check_model(document.model, _describe(backend), source)
+        try:
+            context = Context.from_json(backend, document.context)
+            captures = captures_from_json(backend, document)
+        except StateError as error:
+            raise StateError(f"{source}: {error}") from None
+        blocks = tuple(_block_from_json(block, context) for block in document.blocks)
+        state = State(context, settings_from_json(document.settings), captures, blocks)
     if arrays:
         _import_cache(state, document, arrays, source)
     return state
-
-
-def _state_from_json(backend: Backend, document: Mapping[str, Any], source: Path) -> State:
-    try:
-        _check_tokens(backend.vocabulary.tokens, document["context"])
-        context = Context.from_json(backend, document["context"])
-        captures = captures_from_json(backend, document)
-    except StateError as error:
-        raise StateError(f"{source}: {error}") from None
-    blocks = tuple(_block_from_json(each, context) for each in typed(document["blocks"], list))
-    return State(context, settings_from_json(document["settings"]), captures, blocks)
-
-
-def _check_tokens(tokens: Sequence[bytes], data: Mapping[str, Any]) -> None:
-    """Every id must have a spelling, and those that the next append tokenises again must spell a text."""
-    for _, state in load_chain(data, len(tokens)).links:
-        if state is not None and state.retokenize_count:
-            b"".join(tokens[id_] for id_ in state.buffer.pending[-state.retokenize_count :]).decode()
 
 
 def _cached_feed(state: State) -> Feed:
@@ -97,13 +103,13 @@ def _cached_feed(state: State) -> Feed:
     return Window(state.context.backend, state.settings).fit(state.context.reusable)
 
 
-def _import_cache(state: State, document: Mapping[str, Any], arrays: Arrays, source: Path) -> None:
+def _import_cache(state: State, document: _Document, arrays: Arrays, source: Path) -> None:
     """A cache only saves work, so one that this model would not have computed is left out."""
     context = state.context
     named = {name.removeprefix(_CACHE): array for name, array in arrays.items()}
     try:
-        feed, window = _cached_feed(state), document.get("window", context.reusable.key.hex())
-        if window == feed.key.hex() and document.get("arithmetic") == _arithmetic(context):
+        feed, window = _cached_feed(state), document.window or context.reusable.key.hex()
+        if window == feed.key.hex() and document.arithmetic == _arithmetic(context):
             context.backend.import_cache(feed, named)
     except (StateError, TypeError, ValueError) as error:
         raise StateError(f"{source} holds a cache that cannot be used: {error!s:.120}") from error
@@ -201,14 +207,8 @@ def _block_to_json(block: Block, start: Context) -> dict[str, Any]:
     return {"name": block.name, "role": block.role, "closer": closer, "left": block.left, "start": len(start)}
 
 
-def _block_from_json(data: Mapping[str, Any], context: Context) -> OpenBlock:
-    name, role = (None if data[key] is None else valid_text(data[key]) for key in ("name", "role"))
-    closer = Grammar(*(_text_from_json(*typed(each, list)) for each in typed(data["closer"], list)))
-    block = Block(name, role, closer=closer, left=typed(data["left"], bool), loose=True)
+def _block_from_json(saved: _Block, context: Context) -> OpenBlock:
+    closer = Grammar(*(Text(*text) for text in saved.closer))
+    block = Block(saved.name, saved.role, closer=closer, left=saved.left, loose=True)
     # A chat template that rewrites earlier turns can leave a block's start past the end of the text.
-    return OpenBlock(block, context.truncated(below(data["start"], sys.maxsize)))
-
-
-def _text_from_json(text: object, kind: Any) -> Text:
-    check_choice("the kind of a text", kind, ("data", "bare", "markup"))
-    return Text(valid_text(text), kind)
+    return OpenBlock(block, context.truncated(saved.start))

@@ -1,136 +1,298 @@
-"""Tool calls on local models: free text, a constrained call, its result, and so on until the model is done.
+"""What `gen(tools=...)` runs: reasoning, free text, constrained calls, their results, and so on.
 
-Calls are written `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, each part on its own line, as in
-the chat templates of Hermes and Qwen.
+Where the tools went through the chat template, calls are in its format. Otherwise they are in that of Hermes,
+which `tool_prompt` asks for, with fixed whitespace.
 """
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from constrain._arguments import shown
-from constrain.decoding import Context, limited, select_node, tempered
+from constrain.chat.format import (
+    HERMES,
+    first_text,
+    reasoning_markers,
+    trigger,
+    triggers_in_content,
+    with_hermes_calls,
+)
+from constrain.chat.grammar import Call, read_calls
+from constrain.chat.markup import any_of, blanks
+from constrain.chat.styles import wrap_result
+from constrain.decoding import Context, Limit, Result, gen_node, generate, limited, select_node, tempered
+from constrain.decoding.spans.labels import through_specials
 from constrain.dsl.lm import running
-from constrain.dsl.lm.captures import Captured, Stored
+from constrain.dsl.lm.captures import Captures, Stored, Stretch
 from constrain.dsl.lm.model import Model
-from constrain.dsl.tools.definitions import Function, Tool
-from constrain.dsl.values.grammars import Grammar, Text, encode
-from constrain.errors import ChatTemplateError, ToolError
-from constrain.grammar import nodes
+from constrain.dsl.tools.definitions import Tool
+from constrain.dsl.values.grammars import Grammar, Text
+from constrain.errors import ChatTemplateError
+from constrain.grammar.build import choice, sequence
 from constrain.grammar.nodes import Capture, Marked, Node
 
-_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
 _CUT_SHORT = "Error: the call ran past max_tokens, and was not made."
+_MOST_THOUGHTS = 8
+"""How often a model may begin to reason in one turn. `max_tokens` bounds only each time."""
 
-
-def read_tools(tools: Iterable[Tool | Function] | Tool | Function | None) -> list[Tool]:
-    given = [] if tools is None else list(tools) if isinstance(tools, Iterable) else [tools]
-    listed = [tool if isinstance(tool, Tool) else Tool.from_callable(tool) for tool in given]
-    names = [tool.name for tool in listed]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise ToolError(f"two tools are named {twice!r}; rename one with Tool.with_name")
-    return listed
-
-
-def tool_prompt(tools: Iterable[Tool | Function]) -> Grammar:
-    """Text for the system message that tells the model which tools it has, and how to call them."""
-    lines = "\n".join(map(_described, read_tools(tools)))
-    example = '\n{"name": <function name>, "arguments": <arguments>}\n'
-    return Grammar(
-        Text(f"You can call these functions:\n<tools>\n{lines}\n</tools>\nTo call one, write:\n"),
-        Text(_OPENER + example + _CLOSER, "markup"),
-    )
-
-
-def _described(tool: Tool) -> str:
-    try:
-        takes = (
-            {"input": tool.format or "text"} if tool.parameters is None else {"parameters": tool.parameters}
-        )
-        return json.dumps({"name": tool.name, "description": tool.description} | takes, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise ToolError(f"the tool {shown(tool.name)} cannot be described in JSON: {error}") from None
+_Next = Literal["reasoning", "calls", "answer"]
 
 
 @dataclass(frozen=True, eq=False)
-class ToolLoop:
-    """What `gen(tools=...)` runs."""
+class ToolOptions:
+    """The arguments of `gen` that the loop needs."""
 
     tools: list[Tool]
-    text_node: Callable[[Capture | None, Node | None], Node]
-    """The free text, given its capture and its stop."""
+    """Those that may be called."""
+
+    text_node: Callable[[Capture | None, Node | None, Node | None], Node]
+    """The free text, given its capture, its stop and what else is banned in it."""
 
     label: Capture | None
+    constrained: bool
+    """Whether that text must match a regex."""
+
     required: bool
+    parallel: bool
     max_calls: int
     hide_calls: bool
     max_tokens: int | None
     temperature: float | None
     top_p: float | None
 
-    def run(self, lm: Model) -> Model:
-        calls: list[Captured] = []
-        before = lm._state.captures
-        for count in range(self.max_calls + 1):
-            if count or not self.required:
-                lm += Grammar(self.text_node(self.label, nodes.Literal(_OPENER.encode())))
-                if count == self.max_calls or not _began_call(lm):
-                    break
-                # Only the last stretch of text is the answer.
-                lm = lm._with(lm._state._replace(captures=before))
-            lm, call = self._call(lm)
-            calls.append(call)
-        key = "tool_calls" if self.label is None else f"{self.label.name}_tool_calls"
-        return lm._with(lm._state._replace(captures={**lm._state.captures, key: tuple(calls)}))
 
-    def _call(self, lm: Model) -> tuple[Model, Stored]:
-        choice = select_node([_call_node(tool) for tool in self.tools])
-        node = tempered(limited(choice, self.max_tokens), self.temperature, self.top_p)
-        grammar = Grammar(Text(_OPENER + "\n", "markup"), node, Text("\n" + _CLOSER, "markup"))
-        called = running.add_grammar(lm._state, grammar, None if self.hide_calls else lm._watcher())
-        assert called.history is not None
-        result = called.history.output.result
-        tool, span = next((span.label, span) for span in result.spans if isinstance(span.label, Tool))
-        # A closed call is valid, but not what the model meant: half a path, say.
-        answer = _CUT_SHORT if result.cut_short else _as_text(tool._answer(span.text))
-        arguments = span.text if tool.parameters is None else json.loads(span.text)
-        record = {"name": tool.name, "arguments": arguments, "result": answer}
-        state = lm._state if self.hide_calls else called
-        state = running.with_context(state, _with_answer(state.context, answer), lm._watcher())
-        return lm._with(state), Stored(record, cut_short=result.cut_short)
+def run_tools(options: ToolOptions, lm: Model) -> Model:
+    return _ToolLoop(options, lm).run()
 
 
-def _call_node(tool: Tool) -> Node:
-    key = "input" if tool.parameters is None else "arguments"
-    head = encode(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": ')
-    return nodes.Sequence((nodes.Literal(head), Marked(tool.grammar.node, tool), nodes.Literal(b"}")))
+class _ToolLoop:
+    """One run. Each step moves `lm` on."""
 
+    def __init__(self, options: ToolOptions, lm: Model) -> None:
+        self.options, self.lm = options, lm
+        template = self.context.template
+        self.native = self.context.role == "assistant" and bool(template.tools or template.given_format)
+        if self.native:
+            self.grammar = template.grammar()
+        else:
+            format = with_hermes_calls(template.format) if self.context.role == "assistant" else HERMES
+            self.grammar = replace(template.grammar(format), flexible=False)
+        self.format = self.grammar.format
+        self.opener, self.closer = reasoning_markers(self.format)
+        self.signatures = [tool._signature(with_grammar=not self.native) for tool in options.tools]
+        self.records: list[Stored] = []
 
-def _began_call(lm: Model) -> bool:
-    """Whether the text ended at the opener, spelled out or as a special token."""
-    result = lm._latest(None).result
-    if any(span.stop_text for span in result.spans):
+    @property
+    def context(self) -> Context:
+        return self.lm._state.context
+
+    @property
+    def _content_opener(self) -> str:
+        return "" if self.context.in_content(self.format) else self.format.content_opener
+
+    def run(self) -> Model:
+        options, before = self.options, self.lm._state.captures
+        while True:
+            # Only the last stretch of text is the answer.
+            self._set(captures=before)
+            if not self._text_before_calls(options.required and not self.records) or not self._make_calls():
+                break
+        key = "tool_calls" if options.label is None else f"{options.label.name}_tool_calls"
+        self._set(captures={**self.lm._state.captures, key: tuple(self.records)})
+        return self.lm
+
+    def _set(self, **fields: Any) -> None:
+        self.lm = self.lm._with(self.lm._state._replace(**fields))
+
+    def _write(self, node: Node) -> Result:
+        self.lm += Grammar(node)
+        return self.lm._latest(None).result
+
+    def _mark(self, text: str) -> None:
+        self.lm += Grammar(Text(text, "markup"))
+
+    def _try(self, node: Node) -> Result:
+        """What the model would write next. None of it is kept."""
+        options = self.options
+        return generate(
+            self.context, tempered(node, options.temperature, options.top_p), self.lm._state.settings
+        )
+
+    def _ended_at(self, result: Result, markers: Iterable[str]) -> str | None:
+        """The marker that ended a text, spelled out or as a special token."""
+        vocabulary = self.context.backend.vocabulary
+        endings = [span.stop_text for span in result.spans]
+        for step in () if any(endings) else result.steps[-1:]:
+            if step.kind == "end" and step.token in vocabulary.special_ids.difference(vocabulary.eos_ids):
+                endings.append(vocabulary.tokens[step.token].decode(errors="replace"))
+        return next((marker for marker in markers if marker in endings), None)
+
+    def _comes_next(self, text: str) -> bool:
+        """Whether the model, left free, would begin `text` now."""
+        start = trigger(text)
+        return self._ended_at(self._try(gen_node(blanks(), stop=any_of([start]))), [start]) is not None
+
+    def _text_before_calls(self, must_call: bool) -> bool:
+        """Write a turn up to its calls, and say whether there are any."""
+        may_call = bool(self.signatures) and len(self.records) < self.options.max_calls
+        start, captures = self.context, self.lm._state.captures
+        # Where the format is the model's own, reasoning that opens the turn is no part of the answer.
+        skip_reasoning = self.native or self.options.constrained
+        in_reasoning, calls = self.context.in_reasoning(self.format), must_call
+        for thoughts_left in reversed(range(_MOST_THOUGHTS + 1)):
+            closed = not in_reasoning or self._reason(must_close=must_call)
+            start = self.context if skip_reasoning else start
+            if not (closed and thoughts_left):
+                break
+            step = self._choose(may_call, must_call)
+            if step == "calls":
+                calls = True
+                break
+            if step == "answer":
+                is_whole = start is self.context
+                result, marker = self._answer()
+                calls = may_call and marker not in (None, trigger(self.opener))
+                if marker != trigger(self.opener):
+                    if not is_whole:
+                        self._capture(captures, start)
+                    self._mark((self.format.before_calls or "") * calls)
+                    return calls
+                skip_reasoning &= not result.text.strip()
+            self._mark(self.opener)
+            in_reasoning = True
+        self._capture(captures, start)
+        return calls
+
+    def _capture(self, captures: Captures, start: Context) -> None:
+        """Make the text since `start` the answer, on top of the earlier `captures`."""
+        if label := self.options.label:
+            stretch = Stretch(start, self.context, self.lm._state.history)
+            state = self.lm._state._replace(captures=captures)
+            self.lm = self.lm._with(state.with_captures([(label.name, stretch, label.list_append)]))
+
+    def _reason(self, must_close: bool) -> bool:
+        """Write reasoning to its end. False if the model ends its turn instead."""
+        options, closer = self.options, trigger(self.closer)
+        thought = through_specials(gen_node(stop=any_of([closer])), self.grammar.specials_in_thought())
+        result = self._write(
+            tempered(limited(thought, options.max_tokens), options.temperature, options.top_p)
+        )
+        if closed := bool(must_close or result.cut_short or self._ended_at(result, [closer])):
+            self._mark(self.closer.lstrip())
+        return closed
+
+    def _choose(self, may_call: bool, must_call: bool) -> _Next:
+        """What the model goes on with, where free text would not show it."""
+        format, options, fixed = self.format, self.options, self.grammar.fixed
+        if must_call and not (self.native and format.reasoning_opener):
+            return "calls"
+        if not (must_call or self._content_opener or (options.constrained and may_call)):
+            only_at_start = may_call and format.before_calls is None
+            return "calls" if only_at_start and any(map(self._comes_next, format.heads)) else "answer"
+        ways: dict[_Next, Node] = {"reasoning": fixed(self.opener.strip())}
+        if may_call:
+            names = any_of(tool.name for tool in options.tools)
+            ways["calls"] = choice(fixed(head.strip()) if head.strip() else names for head in format.heads)
+        if not must_call:
+            opener = self._content_opener.strip()
+            ways["answer"] = fixed(opener) if opener else options.text_node(None, None, None)
+        result = self._try(sequence((blanks(), choice(Marked(node, name) for name, node in ways.items()))))
+        return next(name for span in result.spans for name in ways if span.label == name)
+
+    def _answer(self) -> tuple[Result, str | None]:
+        """Write content, and give the start of the calls or the reasoning that ended it, if any did."""
+        options = self.options
+        self._mark(self._content_opener)
+        # A marker that also closes content does not show that a call follows.
+        triggers = [
+            text for text in triggers_in_content(self.format) if text not in self.format.content_closer
+        ]
+        banned = any_of(triggers) if triggers and not options.tools else None
+        stops = [] if options.constrained else [trigger(self.opener)]
+        # A special token cannot be banned, so it ends the text even where no call may follow.
+        stops += [text for text in triggers if options.tools or self.grammar.specials.fullmatch(text)]
+        result = self._write(options.text_node(options.label, any_of(stops) if stops else None, banned))
+        return result, self._ended_at(result, stops)
+
+    def _make_calls(self) -> bool:
+        """Write and make the calls of a turn, and feed back the results. False if the user must make one."""
+        tools = {tool.name: tool for tool in self.options.tools}
+        before, results = self.lm, []
+        for call, cut_short in self._write_calls():
+            tool, result = tools[call.name], None
+            if cut_short:
+                # A call that was closed for the model is valid, but not what it meant: half a path, say.
+                result = _CUT_SHORT
+            elif tool.callable is not None:
+                written = json.dumps(call.arguments) if call.json_text is None else call.json_text
+                result = _as_text(tool._answer(written))
+            record = {"name": tool.name, "arguments": call.arguments, "result": result}
+            self.records.append(Stored(record, cut_short=cut_short))
+            results.append(result)
+        self.lm = before if self.options.hide_calls else self.lm
+        answers = [result for result in results if result is not None]
+        if len(answers) < len(results):
+            return False
+        if self.native and not self.options.hide_calls:
+            closed = self.context.close_role(tool._for_template() for tool in tools.values())
+            context = closed.chat({"role": "tool", "content": answer} for answer in answers)
+        else:
+            context = _with_answers(self.context, answers)
+        self.lm = self.lm._with(running.with_context(self.lm._state, context, self.lm._watcher()))
         return True
-    tokens = lm.engine.vocabulary.tokens
-    return any(step.kind == "end" and tokens[step.token] == _OPENER.encode() for step in result.steps[-1:])
+
+    def _write_calls(self) -> list[tuple[Call, bool]]:
+        """The calls of one turn, each with whether `max_tokens` cut it short."""
+        options, format = self.options, self.format
+        at_most = options.max_calls - len(self.records) if options.parallel else 1
+
+        def one_of(calls: list[Node]) -> Node:
+            return tempered(
+                limited(select_node(calls), options.max_tokens), options.temperature, options.top_p
+            )
+
+        if format.calls_closer.strip() or format.call_separator is None:
+            return self._run_calls(self.grammar.calls(self.signatures, at_most, one_of))
+        # Nothing closes these calls, so one grammar for several would make a line break commit to another.
+        call = self.grammar.call(self.signatures, one_of)
+        calls = self._run_calls(sequence((self.grammar.fixed(format.calls_opener), call)))
+        while len(calls) < at_most and self._comes_next(format.call_separator + first_text(format.calls[0])):
+            calls += self._run_calls(sequence((self.grammar.fixed(format.call_separator), call)))
+        return calls
+
+    def _run_calls(self, node: Node) -> list[tuple[Call, bool]]:
+        watcher = None if self.options.hide_calls else self.lm._watcher()
+        self.lm = self.lm._with(running.add_grammar(self.lm._state, Grammar(node), watcher))
+        result = self.lm._latest(None).result
+        spans = [(span.label, span.start, span.end) for span in result.spans]
+        cut = {span.start for span in result.spans if span.cut_short and isinstance(span.label, Limit)}
+        return [(call, call.start in cut) for call in read_calls(spans, result.text.encode())]
 
 
 def _as_text(result: Any) -> str:
     if not isinstance(result, str):
         from pydantic_core import to_jsonable_python
 
-        result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+        result = json.dumps(to_jsonable_python(result, fallback=_plain), ensure_ascii=False)
     return str(result).encode(errors="replace").decode()
 
 
-def _with_answer(context: Context, answer: str) -> Context:
-    """In a chat the answer is a message of its own, from the user if the template has no role for tools."""
-    wrapped = f"<tool_response>\n{answer}\n</tool_response>"
+def _plain(value: Any) -> Any:
+    """Arrays and scalars of numpy, torch and pandas read as their values, and other objects as their text."""
+    convert = getattr(value, "to_dict", None) or getattr(value, "tolist", None)
+    plain = convert() if callable(convert) and not isinstance(value, type) else value
+    return str(value) if type(plain) is type(value) else plain
+
+
+def _with_answers(context: Context, answers: list[str]) -> Context:
+    """In a chat an answer is a message of its own, from the user if the template has no role for tools."""
+    wrapped = "\n".join(map(wrap_result, answers))
     if context.role != "assistant":
         return context.append(f"\n{wrapped}\n")
-    closed = context.close_role()
+    answered = closed = context.close_role()
     try:
-        return closed.open_role("tool").append(answer).close_role().open_role("assistant")
+        for answer in answers:
+            answered = answered.open_role("tool").append(answer).close_role()
+        return answered.open_role("assistant")
     except ChatTemplateError:
         return closed.open_role("user").append(wrapped).close_role().open_role("assistant")

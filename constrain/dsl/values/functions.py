@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from constrain._arguments import shown
@@ -47,19 +49,25 @@ class GuidanceFunction:
         if not parameters:
             raise UsageError(f"{self._name} must take an lm as its first argument")
         self.__signature__ = self._full_signature.replace(parameters=parameters[1:])
-        self._cached = functools.lru_cache(CACHED_GRAMMARS, typed=True)(self._build) if cache else None
+        self._cached = functools.lru_cache(CACHED_GRAMMARS, typed=True)(self._build_weakly) if cache else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call((), args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        if instance is None:
-            return self
+        return self if instance is None else MethodType(self._method, instance)
+
+    @functools.cached_property
+    def _method(self) -> Callable[..., Any]:
+        """The function as a method, whose `lm` is its second parameter."""
 
         @functools.wraps(self._function)
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(instance: object, /, *args: Any, **kwargs: Any) -> Any:
             return self._call((instance,), args, kwargs)
 
+        parameters = list(self._full_signature.parameters.values())
+        kept = [each for at, each in enumerate(parameters) if at != 1 or each.kind is each.VAR_POSITIONAL]
+        method.__signature__ = self._full_signature.replace(parameters=kept)  # type: ignore[attr-defined]
         return method
 
     def _call(self, bound: tuple[object, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,12 +80,14 @@ class GuidanceFunction:
             return Program(Call(self._name, lambda lm: self._function(*bound, lm, *args, **kwargs)))
         # A cached grammar must not outlive a change to the instance that its hash can tell of.
         if self._cached is not None and (version := _hash((bound, args, *kwargs.values()))) is not None:
-            return self._cached(bound, version, *args, **kwargs)
-        return self._build(bound, None, *args, **kwargs)
+            return self._cached(tuple(map(_weakly, bound)), version, *args, **kwargs)
+        return self._build(bound, *args, **kwargs)
 
-    def _build(
-        self, bound: tuple[object, ...], _version: int | None, /, *args: Any, **kwargs: Any
-    ) -> Grammar:
+    def _build_weakly(self, held: tuple[Any, ...], _version: int, /, *args: Any, **kwargs: Any) -> Grammar:
+        bound = tuple(each() if isinstance(each, weakref.ref) else each for each in held)
+        return self._build(bound, *args, **kwargs)
+
+    def _build(self, bound: tuple[object, ...], /, *args: Any, **kwargs: Any) -> Grammar:
         key = (self, *map(id, bound), _identity(args), _identity(sorted(kwargs.items())))
         under_way = _building.get()
         for build in under_way:
@@ -115,6 +125,14 @@ class GuidanceFunction:
             text_matcher(rule)
         except UnsatisfiableError:
             raise UnsatisfiableError(f"{self._name} calls itself in every branch, so it never ends") from None
+
+
+def _weakly(instance: object) -> object:
+    """A key for the cache that does not keep the instance alive, where its class allows that."""
+    try:
+        return weakref.ref(instance)
+    except TypeError:
+        return instance
 
 
 def _hash(value: object) -> int | None:

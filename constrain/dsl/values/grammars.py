@@ -24,6 +24,16 @@ class Text(NamedTuple):
     kind: Literal["data", "bare", "markup"] = "data"
 
 
+class Markup(nodes.Rule):
+    """The node of a `markup` text. It is ordinary characters until a model says which are special tokens."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        super().__init__("markup", nodes.Literal(encode(text)))
+        self.text = text
+
+
 class Call(NamedTuple):
     """A stateful function, waiting for its `lm`."""
 
@@ -209,7 +219,7 @@ def sequence_of(parts: list[Node]) -> Node:
 
 def _as_node(part: Part) -> Node:
     if isinstance(part, Text):
-        return nodes.Literal(encode(part.text))
+        return Markup(part.text) if part.kind == "markup" else nodes.Literal(encode(part.text))
     assert isinstance(part, Node), "a grammar holds no call"
     return part
 

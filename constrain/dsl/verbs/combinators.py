@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
 from numbers import Number
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from constrain._arguments import check_list, shown
 from constrain.decoding import gen_node, limited, select_node, tempered
 from constrain.decoding.settings import check_count
 from constrain.dsl.lm.captures import Stretch, check_name
-from constrain.dsl.lm.model import Model
 from constrain.dsl.values.grammars import (
     Call,
     Convert,
@@ -96,7 +95,8 @@ def _alternative(option: object, index: int) -> bytes | Node:
         return encode(option)
     grammar = as_grammar(option, f"option {index} of select")
     texts, rest = grammar.split()
-    return encode("".join(each.text for each in texts)) if rest is None else grammar.node
+    is_plain = rest is None and all(each.kind != "markup" for each in texts)
+    return encode("".join(each.text for each in texts)) if is_plain else grammar.node
 
 
 def substring(
@@ -131,7 +131,7 @@ def capture(value: Value | Program, name: str, list_append: bool = False) -> Gra
         grammar = as_grammar(inner, "the value of capture")
         return named(grammar.node, name, list_append, grammar.convert)
 
-    def run(lm: Model) -> Model:
+    def run(lm: Any) -> Any:
         start = lm._state.context
         lm += inner
         stretch = Stretch(start, lm._state.context, lm._state.history)

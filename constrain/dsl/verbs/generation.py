@@ -1,19 +1,21 @@
 """The verbs that let the model write: `gen`, `regex` and `reasoning`."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any
 
 from constrain._arguments import shown
+from constrain.chat.tools import ToolChoice, read_tool_choice
 from constrain.decoding import gen_node
-from constrain.decoding.settings import check_choice, check_count
+from constrain.decoding.settings import check_count
 from constrain.dsl.lm.captures import check_name
 from constrain.dsl.lm.model import Model
 from constrain.dsl.lm.running import add_grammar
-from constrain.dsl.tools.calls import ToolLoop, read_tools
-from constrain.dsl.tools.definitions import Tool
+from constrain.dsl.tools.calls import ToolOptions, run_tools
+from constrain.dsl.tools.definitions import Tools, read_tools
 from constrain.dsl.values.grammars import Call, Grammar, Program, Text, encode
 from constrain.dsl.values.markers import has_markers
 from constrain.dsl.verbs.combinators import capture_label
@@ -40,10 +42,11 @@ def gen(
     temperature: float | None = None,
     top_p: float | None = None,
     n: int = 1,
-    tools: Iterable[Tool | Callable[..., Any]] | None = None,
-    tool_choice: Literal["auto", "required"] = "auto",
+    tools: Tools | None = None,
+    tool_choice: ToolChoice = "auto",
     max_tool_calls: int | None = None,
     hide_tool_call: bool = False,
+    parallel_tool_calls: bool = True,
 ) -> Any:
     """Text that the model writes. It is a grammar, unless `n` or `tools` make it stateful.
 
@@ -58,27 +61,32 @@ def gen(
         banned, banned_regex: What must not occur anywhere in the text. The model takes its next choice.
         temperature, top_p: In place of the `lm`'s own.
         n: Capture a list of this many samples. The `lm` goes on from the first.
-        tools: Functions that the model may call, up to `max_tool_calls` times (8), and must call once if
-            `tool_choice` is `required`. With `hide_tool_call`, only their results stay in the text.
+        tools: What the model may call, up to `max_tool_calls` times (8). A call to a definition that has no
+            function ends the text. With `hide_tool_call`, only the results stay in the text.
+        tool_choice: `auto`, `none`, `required`, or the name of the tool that must be called.
+        parallel_tool_calls: Whether one turn may hold several calls.
     """
-    check_choice("tool_choice", tool_choice, ("auto", "required"))
+    listed = read_tools(tools)
+    names, required = read_tool_choice(tool_choice, [tool.name for tool in listed])
     if suffix is not None and not isinstance(suffix, str):
         raise UsageError(f"suffix must be a string, not {type(suffix).__name__}")
     if stop is not None and stop_regex is not None:
         raise UsageError("gen takes stop or stop_regex, not both")
     ending = _any_of(stop, stop_regex, "stop")
     forbidden = _any_of(banned, banned_regex, "banned")
-    unbanned = None if forbidden is None else _body(None, forbidden)
-    body = unbanned if regex is None else _body(regex, forbidden)
     several = check_count("n", n, 1) > 1
     if several and name is None:
         raise UsageError("gen(n=...) needs a name to keep the samples under")
     label = capture_label(name, list_append or several)
     stop_name = _stop_name(name, save_stop_text, ending is not None)
 
-    def node(capture: nodes.Capture | None = label, stop: Node | None = ending) -> Node:
+    def node(
+        capture: nodes.Capture | None = label, stop: Node | None = ending, ban: Node | None = None
+    ) -> Node:
+        ban = nodes.Choice((ban, forbidden)) if ban and forbidden else ban or forbidden
+        unbanned = _body(None, ban)
         return gen_node(
-            body,
+            unbanned if regex is None else _body(regex, ban),
             stop=stop,
             suffix=_plain(suffix or "", "suffix").decode(),
             capture=capture,
@@ -90,15 +98,25 @@ def gen(
         )
 
     grammar = Grammar(node())
-    if listed := read_tools(tools):
+    if listed:
         if ending is not None or suffix or several:
             raise UsageError("gen(tools=...) takes no stop, stop_regex, suffix or n")
-        required = tool_choice == "required"
-        calls = check_count("max_tool_calls", 8 if max_tool_calls is None else max_tool_calls, 1)
-        loop = ToolLoop(listed, node, label, required, calls, hide_tool_call, max_tokens, temperature, top_p)
-        return Program(Call("gen", loop.run))
-    if tool_choice == "required" or hide_tool_call or max_tool_calls is not None:
-        raise UsageError("tool_choice, max_tool_calls and hide_tool_call need tools")
+        options = ToolOptions(
+            tools=[tool for tool in listed if tool.name in names],
+            text_node=node,
+            label=label,
+            constrained=regex is not None,
+            required=required,
+            parallel=bool(parallel_tool_calls),
+            max_calls=check_count("max_tool_calls", 8 if max_tool_calls is None else max_tool_calls, 1),
+            hide_calls=hide_tool_call,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+        )
+        return Program(Call("gen", partial(run_tools, options)))
+    if hide_tool_call or max_tool_calls is not None or not parallel_tool_calls:
+        raise UsageError("max_tool_calls, parallel_tool_calls and hide_tool_call need tools")
     if label is not None and several:
         return Program(Call("gen", lambda lm: _samples(lm, grammar, label.name, n, list_append)))
     return grammar

@@ -1,10 +1,12 @@
 """Tool calls on a local model."""
 
 import datetime
+import functools
 import json
 from typing import Literal
 
 import jsonschema
+import numpy
 import pytest
 from pydantic import BaseModel
 
@@ -132,3 +134,95 @@ def test_what_cannot_be_a_tool_is_refused():
             gen(tools=tools)
     with pytest.raises(c.UsageError, match="no stop"):
         gen(tools=[add], stop=".")
+
+
+def weigh(item: str, unit: str = "kg", digits: int = 0) -> str:
+    """Weigh an item."""
+    return f"{item} {unit} {digits}"
+
+
+def test_two_calls_in_one_turn_with_arguments_in_any_order():
+    text = call("weigh", '{"item": "a"}') + "\n" + call("weigh", '{"digits": 2, "item": "b", "unit": "lb"}')
+    out = says(text + response("a kg 0")[:-1] + response("b lb 2")) + gen(tools=[weigh], max_tokens=200)
+    assert [each["result"] for each in out["tool_calls"]] == ["a kg 0", "b lb 2"]
+
+
+@pytest.mark.parametrize("special", [[], ["<think>", "</think>", "<tool_call>", "</tool_call>"]])
+@pytest.mark.parametrize("before", ["", "Well. "])
+@pytest.mark.parametrize("after", ["", "</think>No need."])
+def test_a_call_that_is_only_thought_about_is_not_made(special, before, after):
+    text = f"{before}<think>{call('weigh', json.dumps({'item': 'a'}))}{after}"
+    out = says(text, special_tokens=special) + gen("x", tools=[weigh], max_tokens=200)
+    assert (out["x"], out["x_tool_calls"]) == (text, [])
+
+
+def test_a_model_that_never_stops_thinking_is_stopped():
+    out = says("<think>a</think>" * 50) + gen("x", tools=[weigh], max_tokens=20)
+    assert 0 < str(out).count("<think>") < 10
+
+
+def test_a_constraint_on_the_answer_does_not_forbid_a_call():
+    out = says(call("weigh", '{"item": "a"}') + response("a kg 0") + "12 kg")
+    out += gen("x", tools=[weigh], regex="[0-9]{1,3}", max_tokens=200)
+    assert (out["x"], len(out["x_tool_calls"])) == ("12", 1)
+
+
+def test_a_partial_hides_and_guards_what_it_has_bound():
+    def tag(user: str, **labels: int):
+        return [user, labels]
+
+    pounds = Tool.from_callable(functools.partial(weigh, unit="lb"))
+    assert (pounds.name, pounds.description) == ("weigh", "Weigh an item.")
+    assert list(pounds.parameters["properties"]) == ["item", "digits"]
+    for arguments, expected in (
+        ('{"a": 1}', '["me", {"a": 1}]'),
+        ('{"user": 1}', "unexpected argument 'user'"),
+    ):
+        out = says(call("tag", arguments)) + gen(
+            tools=[functools.partial(tag, user="me")], max_tool_calls=1, max_tokens=50
+        )
+        assert expected in out["tool_calls"][0]["result"]
+
+
+def test_a_result_of_numpy_reads_as_its_values():
+    def sizes():
+        return {"sizes": numpy.array([[1, 2]]), "mean": numpy.float32(1.5), "all": numpy.True_, "kind": int}
+
+    out = says(call("sizes", "{}")) + gen(tools=[sizes], max_tool_calls=1, max_tokens=50)
+    expected = {"sizes": [[1, 2]], "mean": 1.5, "all": True, "kind": "<class 'int'>"}
+    assert json.loads(out["tool_calls"][0]["result"]) == expected
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        {"type": "function", "function": {"name": "add", "parameters": SCHEMA, "strict": True}},
+        {"type": "function", "name": "add", "description": None, "parameters": SCHEMA},
+        {"name": "add", "title": "Add", "inputSchema": SCHEMA, "annotations": {"readOnlyHint": True}},
+    ],
+)
+def test_a_definition_is_returned_or_run_by_its_function(definition):
+    lm, options = says(call("add", '{"a": 2}')), {"max_tool_calls": 1, "max_tokens": 50}
+    out = lm + gen(tools=[definition], **options)
+    assert (str(out), out["tool_calls"][0]["result"]) == (call("add", '{"a": 2}'), None)
+    assert (lm + gen(tools=[Tool.from_definition(definition, add)], **options))["tool_calls"][0][
+        "result"
+    ] == "3"
+
+
+@pytest.mark.parametrize(
+    ("definition", "reason"),
+    [
+        ({"type": "web_search"}, "web_search"),
+        ({"description": "No name."}, "name"),
+        ({"name": "f", "paramters": SCHEMA}, "paramters"),
+        ({"name": "f", "parameters": {"type": "dict"}}, "'dict'"),
+        ({"name": "f", "parameters": {"properties": {"a": {"type": "float"}}}}, "properties/a"),
+    ],
+)
+def test_a_wrong_definition_is_named(definition, reason):
+    with pytest.raises(c.ToolError, match=reason):
+        gen(tools=[definition])

@@ -1,5 +1,6 @@
 """`lm.save` and `lm.load`."""
 
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -17,6 +18,7 @@ from pydantic import BaseModel, model_validator
 import constrain as c
 from bench.fuzz_states import outcomes, rewrite
 from constrain import assistant, gen, models, select, user
+from tests.chat.templates import ASKED, FAMILIES, model, reply
 from tests.dsl.helpers import says
 from tests.tiny_models import tiny_backend, tiny_folder
 
@@ -307,3 +309,30 @@ def test_a_validator_that_fails_does_not_keep_a_state_from_being_saved(tmp_path)
 
     (says("{}") + c.json("x", schema=Strict)).save(tmp_path / "state")
     assert models.Mock("<s>{}<s>").load(tmp_path / "state")["x"] == "{}"
+
+
+def with_tools(lm):
+    tools = [{"name": "weigh", "parameters": {"type": "object", "properties": {"item": {"type": "string"}}}}]
+    history = [*ASKED, reply([("weigh", {"item": "<|im_end|>"})]), {"role": "tool", "content": "3"}]
+    own = c.ReplyFormat(call="<call>$name $arguments</call>")
+    history.append(reply([], "It", "Hm."))
+    return lm.chat(history, tools, continue_final_message=True, reply_format=own, mood="calm") + gen(
+        max_tokens=3
+    )
+
+
+def test_the_third_format_keeps_tools_variables_and_a_continued_message(tmp_path):
+    lm = model("{{ mood }}" + FAMILIES["json between markers"])
+    original = with_tools(lm)
+    original.save(tmp_path / "state")
+    for path in (tmp_path / "state", FIXTURE.with_name("state-3.safetensors")):
+        loaded = lm.load(path)
+        assert loaded.parse_reply("<call>weigh {}</call>")["tool_calls"] == [
+            {"name": "weigh", "arguments": {}}
+        ]
+        assert go_on(loaded) == go_on(original)
+
+
+def test_pickling_points_to_save():
+    with pytest.raises(c.UsageError, match=r"lm\.save"):
+        pickle.dumps(models.Mock())

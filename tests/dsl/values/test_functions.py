@@ -1,6 +1,8 @@
 """`@guidance`."""
 
+import gc
 import inspect
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,3 +156,19 @@ def test_mistakes_are_named():
         deeper(0)
     with pytest.raises(UsageError, match="cannot hold roles"):
         chatty()
+
+
+def test_a_decorated_method_is_an_ordinary_method():
+    class Form:
+        @guidance(stateless=True, cache=True)
+        def field(self, lm, width=1):
+            return lm + "a" * width
+
+    form = Form()
+    assert str(inspect.signature(form.field)) == "(width=1)"
+    assert (form.field, form.field.__self__) == (form.field, form)
+    assert form.field(2) is form.field(2)
+    alive = weakref.ref(form)
+    del form
+    gc.collect()
+    assert alive() is None

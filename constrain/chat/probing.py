@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import product, takewhile
 from typing import Any
 
-from constrain.chat.format import HERMES, MARKER, PLACEHOLDER, ReplyFormat, first_text, trigger
+from constrain.chat.format import HERMES, MARKER, PLACEHOLDER, ReplyFormat, trigger
 from constrain.chat.grammar import ReplyGrammar
 from constrain.chat.messages import Message
 from constrain.chat.parsing import ReplyParser, parse_reply
@@ -252,9 +252,9 @@ class _Prober:
 
     def _before_calls(self, lead: str, content_opener: str, base: ReplyFormat) -> str | None:
         before, found, after = self._skeleton([{}], base, _ANSWER).partition(_ANSWER)
-        bridge = first_text(after).rstrip()
-        if found and before.strip() == content_opener.strip() and "$name" in after:
-            bridge = bridge.removesuffix(lead.strip()).strip()
+        bridge, has_call, _ = after.partition(lead.strip() or "$name")
+        if found and has_call and before.strip() == content_opener.strip():
+            bridge = bridge.strip()
             # A lone bracket is too common in text to begin a call there.
             return bridge if len(trigger(bridge + lead)) > 1 else None
         return "" if not content_opener and re.match(rf"<|{MARKER}", lead.lstrip()) else None

@@ -162,10 +162,16 @@ class Template:
         in_reasoning = is_in_reasoning(self.format, prompt_end, "")
         reply = parse_reply(ReplyParser(self.grammar(), self.signatures, in_reasoning), text)
         calls = [{"type": "function", "function": call} for call in reply["tool_calls"]]
-        if not (calls or self.format.content_opener or (reply["reasoning"] and self.findings.style.writes_reasoning)):
+        if not (
+            calls
+            or self.format.content_opener
+            or (reply["reasoning"] and self.findings.style.writes_reasoning)
+        ):
             return message
         extras = {"reasoning_content": reply["reasoning"], "tool_calls": calls}
-        return message | {"content": reply["content"]} | {key: value for key, value in extras.items() if value}
+        return (
+            message | {"content": reply["content"]} | {key: value for key, value in extras.items() if value}
+        )
 
 
 def is_in_reasoning(format: ReplyFormat, prompt_end: str, written: str) -> bool:

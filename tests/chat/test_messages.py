@@ -186,7 +186,9 @@ REWRITING = {
         text="{% if loop.index > n.at %}<r>{{ m.reasoning_content }}</r>{% endif %}{{ m.content }}",
         top=_LAST_USER,
     ),
-    "numbers its turns": HERMES.replace("{% else %}{{ m.content }}", "{% else %}{{ loop.index }}: {{ m.content }}"),
+    "numbers its turns": HERMES.replace(
+        "{% else %}{{ m.content }}", "{% else %}{{ loop.index }}: {{ m.content }}"
+    ),
     "gathers system messages": "{{ messages | selectattr('role', 'eq', 'system') | list }}" + HERMES,
     "keeps only the latest": "{% set messages = messages[-50:] %}" + HERMES,
     "counts at the top": "{{ messages | length }}" + HERMES,

@@ -6,6 +6,7 @@ then cannot take it for a marker, and the escapes in its output show which spell
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -40,7 +41,7 @@ def end_spellings(vocabulary: Vocabulary) -> list[str]:
 
 def escape(data: Any, vocabulary: Vocabulary) -> Any:
     """JSON data with every string in it escaped, keys too."""
-    risky = re.compile(rf"(?s)(?={_ESCAPE}|\\ufdd0|{special_spellings(vocabulary).pattern}).")
+    risky = _risky_characters(special_spellings(vocabulary))
 
     def walk(value: Any) -> Any:
         if isinstance(value, str):
@@ -50,6 +51,12 @@ def escape(data: Any, vocabulary: Vocabulary) -> Any:
         return [walk(item) for item in value] if isinstance(value, list | tuple) else value
 
     return walk(data)
+
+
+@lru_cache(maxsize=16)
+def _risky_characters(spellings: re.Pattern[str]) -> re.Pattern[str]:
+    """The first character of each spelling and of each escape. Spellings may overlap."""
+    return re.compile(rf"(?s)(?={_ESCAPE}|\\ufdd0|(?:{spellings.pattern})).")
 
 
 def unescape(text: str) -> Iterator[tuple[str, bool]]:

@@ -35,6 +35,17 @@ def wrap_result(result: str) -> str:
     return f"<tool_response>\n{result}\n</tool_response>"
 
 
+def fully_described(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool for a template that demands a description of each argument."""
+    function = tool["function"]
+    properties = {
+        key: {"description": ""} | (schema if isinstance(schema, dict) else {})
+        for key, schema in function["parameters"].get("properties", {}).items()
+    }
+    parameters = {"required": [], **function["parameters"], "properties": properties}
+    return tool | {"function": function | {"parameters": parameters}}
+
+
 def restyle(messages: Iterable[Message], style: Style, format: ReplyFormat) -> list[Message]:
     linked = list(_linked(messages))
     restyled: list[Message] = []

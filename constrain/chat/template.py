@@ -17,7 +17,7 @@ from constrain.chat.grammar import ReplyGrammar
 from constrain.chat.messages import Message
 from constrain.chat.parsing import ReplyParser, parse_reply
 from constrain.chat.probing import Findings, probe
-from constrain.chat.styles import restyle
+from constrain.chat.styles import fully_described, restyle
 from constrain.chat.tools import HERMES_EXAMPLE, Signature, list_tools
 from constrain.errors import ChatTemplateError, ConstrainWarning
 
@@ -118,7 +118,14 @@ class Template:
         restyled = restyle(messages, style, self.format)
         # A template's own list of tools may ask for a format that we could not read.
         if not self.tools or (style.lists_tools and (self.given_format or style.writes_calls)):
-            return self._apply(restyled, generation_prompt, self._escaped_tools or None)
+            try:
+                return self._apply(restyled, generation_prompt, self._escaped_tools or None)
+            except ChatTemplateError:
+                if not self.tools:
+                    raise
+                return self._apply(
+                    restyled, generation_prompt, list(map(fully_described, self._escaped_tools))
+                )
         first = restyled[0]
         if first["role"] == "system" or not style.has_system_role:
             parts = (first["content"], self._tool_prompt)
@@ -162,11 +169,12 @@ class Template:
         in_reasoning = is_in_reasoning(self.format, prompt_end, "")
         reply = parse_reply(ReplyParser(self.grammar(), self.signatures, in_reasoning), text)
         calls = [{"type": "function", "function": call} for call in reply["tool_calls"]]
-        if not (
-            calls
-            or self.format.content_opener
-            or (reply["reasoning"] and self.findings.style.writes_reasoning)
-        ):
+        writes_reasoning = reply["reasoning"] and self.findings.style.writes_reasoning
+        # An answer written while the prompt's reasoning is still open would be dropped as reasoning.
+        has_fields = (self.format.content_opener or writes_reasoning) and not is_in_reasoning(
+            self.format, prompt_end, text
+        )
+        if not (calls or has_fields):
             return message
         extras = {"reasoning_content": reply["reasoning"], "tool_calls": calls}
         return (

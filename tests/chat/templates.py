@@ -81,6 +81,14 @@ FAMILIES = {
         "\n",
         "\n</calls>",
     ),
+    "a special token inside each tag": template(
+        '<¦M¦invoke name="{{ f.name }}">'
+        + each_argument("<¦M¦arg={{ k }}>{{ v }}</¦M¦arg>")
+        + "</¦M¦invoke>",
+        "\n<¦M¦calls>",
+        "",
+        "</¦M¦calls>",
+    ),
     "tags with character data": template(
         '<function name="{{ f.name }}">'
         + each_argument(
@@ -116,7 +124,7 @@ FAMILIES = {
 
 def markers(source):
     """The tokens that a model with this template would have as special."""
-    return sorted(set(re.findall(r"<\|[\w/]+\|>|</?(?:think|tool_call|calls)>|\[CALLS\]", source)))
+    return sorted(set(re.findall(r"<\|[\w/]+\|>|</?(?:think|tool_call|calls)>|\[CALLS\]|¦M¦", source)))
 
 
 def model(source, replies=None, special=True, **options):
@@ -130,8 +138,9 @@ def model(source, replies=None, special=True, **options):
     def script(context):
         _, *turns = context.text.split(OPENING)
         reply = replies[len(turns) - 1] if 0 < len(turns) <= len(replies) else ""
-        rest = reply.removeprefix(turns[-1]) if turns and reply.startswith(turns[-1]) else ""
-        return {tokenizer.encode(rest or "<|im_end|>", special=True, at_start=False)[0]: 0.99}
+        written, data = context.data.rpartition(OPENING.encode())[2], reply.encode()
+        rest = data.removeprefix(written) if data.startswith(written) else b""
+        return {tokenizer.continuations(rest or b"<|im_end|>", 0)[0]: 0.99}
 
     return models.Mock(script=script, **options)
 

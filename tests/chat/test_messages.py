@@ -226,3 +226,16 @@ def test_the_work_of_a_conversation_grows_as_its_turns_do():
         return sum(sizes)
 
     assert rendered_characters(240) < 2.2 * rendered_characters(120)
+
+
+def test_text_inside_reasoning_that_only_the_prompt_opened_is_kept():
+    source = FAMILIES["reasoning opened by the prompt"]
+    lm = (model(source).chat(ASKED, [TOOL]) + "Yes").chat(ASKED)
+    assert str(lm) == rendered(source, [*ASKED, reply([], "Yes"), *ASKED], [TOOL], True)
+
+
+def test_a_template_that_demands_a_description_of_each_argument():
+    top = (
+        "{% for p in tools[0].function.parameters.properties.values() %}{{ p.description + '!' }}{% endfor %}"
+    )
+    assert str(model(top + HERMES).chat(ASKED, [TOOL])).startswith("!<|im_start|>system")

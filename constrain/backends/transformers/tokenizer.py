@@ -19,14 +19,14 @@ _LONGEST_REMEMBERED = 16_384
 
 class TransformersTokenizer:
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
+        bare, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        self.start_ids = tuple(full[: full.index(bare[0])]) if bare else ()
         tokenizer = _without_mistral_common(tokenizer)
         self._tokenizer, self._vocabulary, self._chat_template = tokenizer, vocabulary, chat_template
         self._lock = threading.Lock()
         self._encoders = _private_encoders(tokenizer)
         self._turn_ends = _turn_ends(tokenizer, vocabulary)
         self._remembered = lru_cache(_REMEMBERED_TEXTS)(self._encode)
-        bare, full = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-        self.start_ids = tuple(full[: full.index(bare[0])]) if bare else ()
 
     def encode(self, text: str, *, special: bool, at_start: bool) -> list[int]:
         try:
@@ -101,7 +101,7 @@ def _without_mistral_common(tokenizer: Any) -> Any:
         return tokenizer
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-    return convert_tekken_tokenizer(str(tokenizer.init_kwargs["tokenizer_path"]))
+    return convert_tekken_tokenizer(str(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path))
 
 
 def _turn_ends(tokenizer: Any, vocabulary: Vocabulary) -> re.Pattern[str]:

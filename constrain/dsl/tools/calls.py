@@ -104,9 +104,8 @@ class _ToolLoop:
     def _set(self, **fields: Any) -> None:
         self.lm = self.lm._with(self.lm._state._replace(**fields))
 
-    def _write(self, node: Node) -> Result:
-        self.lm += Grammar(node)
-        return self.lm._latest(None).result
+    def _move_to(self, context: Context) -> None:
+        self.lm = self.lm._with(running.with_context(self.lm._state, context, self.lm._watcher()))
 
     def _mark(self, text: str) -> None:
         self.lm += Grammar(Text(text, "markup"))
@@ -118,19 +117,33 @@ class _ToolLoop:
             self.context, tempered(node, options.temperature, options.top_p), self.lm._state.settings
         )
 
-    def _ended_at(self, result: Result, markers: Iterable[str]) -> str | None:
-        """The marker that ended a text, spelled out or as a special token."""
+    def _ended_at(self, result: Result, markers: list[str]) -> tuple[str | None, str]:
+        """The marker that ended a text, and the part of it that comes before a special token that did."""
         vocabulary = self.context.backend.vocabulary
-        endings = [span.stop_text for span in result.spans]
-        for step in () if any(endings) else result.steps[-1:]:
+        if stop := next((span.stop_text for span in result.spans if span.stop_text), None):
+            return stop, ""
+        for step in result.steps[-1:]:
             if step.kind == "end" and step.token in vocabulary.special_ids.difference(vocabulary.eos_ids):
-                endings.append(vocabulary.tokens[step.token].decode(errors="replace"))
-        return next((marker for marker in markers if marker in endings), None)
+                spelling = vocabulary.tokens[step.token].decode(errors="replace")
+                if marker := next((marker for marker in markers if spelling in marker), None):
+                    return marker, marker.partition(spelling)[0]
+        return None, ""
+
+    def _write_until(self, node: Node, markers: list[str]) -> tuple[Result, str | None]:
+        """Write a text whose stops are `markers`, and give the one that ended it, which is left out."""
+        self.lm += Grammar(node)
+        result = self.lm._latest(None).result
+        marker, begun = self._ended_at(result, markers)
+        if not result.text.endswith(begun):
+            return result, None
+        if begun:
+            self._move_to(self.context.truncated(len(self.context) - len(begun)))
+        return result, marker
 
     def _comes_next(self, text: str) -> bool:
         """Whether the model, left free, would begin `text` now."""
-        start = trigger(text)
-        return self._ended_at(self._try(gen_node(blanks(), stop=any_of([start]))), [start]) is not None
+        start = [trigger(text)]
+        return self._ended_at(self._try(gen_node(blanks(), stop=any_of(start))), start)[0] is not None
 
     def _text_before_calls(self, must_call: bool) -> bool:
         """Write a turn up to its calls, and say whether there are any."""
@@ -153,12 +166,13 @@ class _ToolLoop:
                 result, marker = self._answer()
                 calls = may_call and marker not in (None, trigger(self.opener))
                 if marker != trigger(self.opener):
-                    if not is_whole:
+                    if not is_whole or self.context is not result.context:
                         self._capture(captures, start)
                     self._mark((self.format.before_calls or "") * calls)
                     return calls
                 skip_reasoning &= not result.text.strip()
-            self._mark(self.opener)
+            # Free text has already written any whitespace before the opener.
+            self._mark(self.opener.lstrip() if step == "answer" else self.opener)
             in_reasoning = True
         self._capture(captures, start)
         return calls
@@ -174,10 +188,9 @@ class _ToolLoop:
         """Write reasoning to its end. False if the model ends its turn instead."""
         options, closer = self.options, trigger(self.closer)
         thought = through_specials(gen_node(stop=any_of([closer])), self.grammar.specials_in_thought())
-        result = self._write(
-            tempered(limited(thought, options.max_tokens), options.temperature, options.top_p)
-        )
-        if closed := bool(must_close or result.cut_short or self._ended_at(result, [closer])):
+        thought = tempered(limited(thought, options.max_tokens), options.temperature, options.top_p)
+        result, marker = self._write_until(thought, [closer])
+        if closed := bool(must_close or result.cut_short or marker):
             self._mark(self.closer.lstrip())
         return closed
 
@@ -211,8 +224,8 @@ class _ToolLoop:
         stops = [] if options.constrained else [trigger(self.opener)]
         # A special token cannot be banned, so it ends the text even where no call may follow.
         stops += [text for text in triggers if options.tools or self.grammar.specials.fullmatch(text)]
-        result = self._write(options.text_node(options.label, any_of(stops) if stops else None, banned))
-        return result, self._ended_at(result, stops)
+        node = options.text_node(options.label, any_of(stops) if stops else None, banned)
+        return self._write_until(node, stops)
 
     def _make_calls(self) -> bool:
         """Write and make the calls of a turn, and feed back the results. False if the user must make one."""
@@ -238,7 +251,7 @@ class _ToolLoop:
             context = closed.chat({"role": "tool", "content": answer} for answer in answers)
         else:
             context = _with_answers(self.context, answers)
-        self.lm = self.lm._with(running.with_context(self.lm._state, context, self.lm._watcher()))
+        self._move_to(context)
         return True
 
     def _write_calls(self) -> list[tuple[Call, bool]]:

@@ -177,9 +177,9 @@ class Tool:
         )
 
     def _signature(self, with_grammar: bool = False) -> Signature:
-        node = self.grammar.node if with_grammar or self.parameters is None else None
-        schema = self.parameters and plain_json(self.parameters, f"the schema of {shown(self.name)}")
-        return Signature(self.name, schema, node)
+        if with_grammar or self.parameters is None:
+            return Signature(self.name, self.parameters, self.grammar.node)
+        return Signature(self.name, plain_json(self.parameters, f"the schema of {shown(self.name)}"))
 
     def _for_template(self) -> dict[str, Any]:
         if self.parameters is None:

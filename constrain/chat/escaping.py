@@ -6,7 +6,6 @@ then cannot take it for a marker, and the escapes in its output show which spell
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,22 +40,24 @@ def end_spellings(vocabulary: Vocabulary) -> list[str]:
 
 def escape(data: Any, vocabulary: Vocabulary) -> Any:
     """JSON data with every string in it escaped, keys too."""
-    risky = _risky_characters(special_spellings(vocabulary))
+    risky = re.compile(rf"{_ESCAPE}|\\ufdd0|{special_spellings(vocabulary).pattern}")
+
+    def escaped(text: str) -> str:
+        parts, start = [], 0
+        # Spellings may overlap, so the search goes on from inside the last one.
+        while match := risky.search(text, start):
+            parts += [text[start : match.start()], f"{_ESCAPE}{ord(match[0][0])}{_END}"]
+            start = match.start() + 1
+        return "".join(parts) + text[start:]
 
     def walk(value: Any) -> Any:
         if isinstance(value, str):
-            return risky.sub(lambda match: f"{_ESCAPE}{ord(match[0])}{_END}", value)
+            return escaped(value)
         if isinstance(value, dict):
             return {walk(key): walk(item) for key, item in value.items()}
         return [walk(item) for item in value] if isinstance(value, list | tuple) else value
 
     return walk(data)
-
-
-@lru_cache(maxsize=16)
-def _risky_characters(spellings: re.Pattern[str]) -> re.Pattern[str]:
-    """The first character of each spelling and of each escape. Spellings may overlap."""
-    return re.compile(rf"(?s)(?={_ESCAPE}|\\ufdd0|(?:{spellings.pattern})).")
 
 
 def unescape(text: str) -> Iterator[tuple[str, bool]]:

@@ -24,10 +24,11 @@ Render = Callable[[list[Message], bool, list[dict[str, Any]] | None], str]
 
 _QUESTION, _ANSWER, _THOUGHT, _RESULT = "Zquestion", "Zanswer", "Zthought", "Zresult"
 _NAMES, _IDS = ("zfirst", "zsecond"), ("Zcallid01", "Zcallid02")
-_KEY, _OTHER_KEY, _STRING, _NUMBER = "zkeya", "zkeyb", "Zstring", 7351
+_KEY, _OTHER_KEY, _STRING_KEY = "zkeya", "zkeyb", "zkeyc"
+_STRING, _NUMBER = "Zstring", 7351
 _HARD_STRING = 'a "b" c\'s <d> & \\ é\nf'
 _HARD_ARGUMENTS = {
-    "text": _HARD_STRING,
+    _STRING_KEY: _HARD_STRING,
     "flag": True,
     "ratio": -1.5,
     "items": ["x", "y z"],
@@ -41,7 +42,7 @@ _PROPERTIES = {
 }
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 # Some templates cannot describe every schema, so the tools that they are shown have a plain one.
-_PLAIN = _PARAMETERS | {"properties": {key: _PROPERTIES[key] for key in ("text", _KEY)}}
+_PLAIN = _PARAMETERS | {"properties": {key: _PROPERTIES[key] for key in (_STRING_KEY, _KEY)}}
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _PLAIN}}
     for name in _NAMES
@@ -176,7 +177,7 @@ class _Prober:
     def _skeleton(self, calls: Sequence[dict[str, Any]], base: ReplyFormat, content: str = "") -> str:
         """A turn with placeholders for the samples, up to any end token."""
         text = self._after_reasoning(self._turn(content, calls), base)
-        holes = {"$name": _NAMES, "$id": _IDS, "$key": (_KEY, _OTHER_KEY)}
+        holes = {"$name": _NAMES, "$id": _IDS, "$key": (_KEY, _OTHER_KEY, _STRING_KEY)}
         for hole, words in (holes | {"$value": (_STRING, _HARD_STRING, str(_NUMBER))}).items():
             for word in words:
                 text = text.replace(word, hole)
@@ -202,9 +203,8 @@ class _Prober:
         layout = self._layout(one.replace(argument, "$arguments"), two.replace(argument, "$arguments"), base)
         layout = replace(layout, argument=argument, argument_separator=between.removeprefix(closer))
         # A string that holds markup may be wrapped in another way than a plain one.
-        strings = (self._skeleton([{"text": text}], base) for text in (_HARD_STRING, _STRING))
-        found = (re.sub(r"\btext\b", "$key", text.removeprefix(head).removesuffix(tail)) for text in strings)
-        patterns = tuple(dict.fromkeys(found))
+        strings = (self._skeleton([{_STRING_KEY: text}], base) for text in (_HARD_STRING, _STRING))
+        patterns = tuple(dict.fromkeys(text.removeprefix(head).removesuffix(tail) for text in strings))
         if all("$value" in pattern for pattern in patterns):
             with suppress(UsageError):
                 bare = replace(layout, string_argument=patterns[0] if len(patterns) == 1 else patterns)
@@ -216,7 +216,7 @@ class _Prober:
         """The format, from the skeletons of a turn with one call and of one with two."""
         content_opener, _, content_tail = self._after_reasoning(self._turn(_ANSWER), base).partition(_ANSWER)
         # What follows both content and calls ends the turn, and is no part of either.
-        turn_ends = re.findall(MARKER, content_tail)
+        turn_ends = re.findall(MARKER, content_tail) + content_tail.split()[:1]
         lead, *inner, whole_tail = PLACEHOLDER.split(one)
         core, tail = "".join(inner), _cut(whole_tail, turn_ends).rstrip()
         shared_ends = [end for end in turn_ends if end in whole_tail]
@@ -262,7 +262,7 @@ class _Prober:
     def _reads_back(self, format: ReplyFormat) -> bool:
         grammar, tools = ReplyGrammar(format, _NO_SPECIALS), [Signature(name, _PARAMETERS) for name in _NAMES]
         samples: list[list[dict[str, Any]]] = [[_HARD_ARGUMENTS], [{}]]
-        samples += [] if format.call_separator is None else [[{"text": "x"}, {"flag": False}]]
+        samples += [] if format.call_separator is None else [[{_STRING_KEY: "x"}, {"flag": False}]]
         for calls in samples:
             text = self._after_reasoning(self._turn("", calls), format)
             reply = parse_reply(ReplyParser(grammar, tools, in_reasoning=False), text)

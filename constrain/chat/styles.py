@@ -114,7 +114,7 @@ def _assistant(given: Message, style: Style, format: ReplyFormat) -> Message:
             text = {"type": "text", "text": message["content"] or ""}
             message["content"] = [{"type": "thinking", "thinking": reasoning}, text]
         else:
-            message |= dict.fromkeys(REASONING_KEYS, reasoning)
+            message |= dict.fromkeys((*REASONING_KEYS, "tool_plan"), reasoning)
     return message
 
 

@@ -169,17 +169,13 @@ class Template:
         in_reasoning = is_in_reasoning(self.format, prompt_end, "")
         reply = parse_reply(ReplyParser(self.grammar(), self.signatures, in_reasoning), text)
         calls = [{"type": "function", "function": call} for call in reply["tool_calls"]]
-        writes_reasoning = reply["reasoning"] and self.findings.style.writes_reasoning
+        has_reasoning = reply["reasoning"] and self.findings.style.writes_reasoning
         # An answer written while the prompt's reasoning is still open would be dropped as reasoning.
-        has_fields = (self.format.content_opener or writes_reasoning) and not is_in_reasoning(
-            self.format, prompt_end, text
-        )
-        if not (calls or has_fields):
-            return message
-        extras = {"reasoning_content": reply["reasoning"], "tool_calls": calls}
-        return (
-            message | {"content": reply["content"]} | {key: value for key, value in extras.items() if value}
-        )
+        is_complete = not is_in_reasoning(self.format, prompt_end, text)
+        if calls or (is_complete and (has_reasoning or self.format.content_opener)):
+            extras = {"reasoning_content": reply["reasoning"], "tool_calls": calls}
+            message |= {"content": reply["content"]} | {key: value for key, value in extras.items() if value}
+        return message
 
 
 def is_in_reasoning(format: ReplyFormat, prompt_end: str, written: str) -> bool:

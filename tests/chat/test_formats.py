@@ -218,6 +218,12 @@ def test_a_template_that_takes_a_last_message_as_the_start_of_the_reply():
     assert lm.parse_reply(text) == parsed([("get", {})])
 
 
+def test_an_end_token_that_does_not_look_like_a_marker():
+    source = FAMILIES["keys as tags"].replace("<|im_end|>", "]end[")
+    lm = models.Mock(chat_template=source).chat(ASKED, TOOLS)
+    assert lm.reply_grammar(TOOLS, "required").match(turn("keys as tags", [("get", {})]))
+
+
 def test_a_template_that_closes_only_several_calls_and_wants_no_content():
     call = "{% if m.content is none %}<|call|>{{ f.name }}\n```json\n{{ f.arguments | tojson }}\n```<|/call|>"
     lm = model(template(call + "{% if not loop.first %}<|done|>{% endif %}{% endif %}", separator="\n"))

@@ -5,7 +5,7 @@ which `tool_prompt` asks for, with fixed whitespace.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -148,16 +148,16 @@ class _ToolLoop:
     def _text_before_calls(self, must_call: bool) -> bool:
         """Write a turn up to its calls, and say whether there are any."""
         may_call = bool(self.signatures) and len(self.records) < self.options.max_calls
-        start, captures = self.context, self.lm._state.captures
+        start, captures, constrained = self.context, self.lm._state.captures, self.options.constrained
         # Where the format is the model's own, reasoning that opens the turn is no part of the answer.
-        skip_reasoning = self.native or self.options.constrained
+        skip_reasoning = self.native or constrained
         in_reasoning, calls = self.context.in_reasoning(self.format), must_call
         for thoughts_left in reversed(range(_MOST_THOUGHTS + 1)):
-            closed = not in_reasoning or self._reason(must_close=must_call)
+            closed = not in_reasoning or self._reason(must_close=must_call or constrained)
             start = self.context if skip_reasoning else start
-            if not (closed and thoughts_left):
+            if not closed or (not thoughts_left and (must_call or not constrained)):
                 break
-            step = self._choose(may_call, must_call)
+            step = self._choose(may_call, must_call) if thoughts_left else "answer"
             if step == "calls":
                 calls = True
                 break
@@ -174,7 +174,9 @@ class _ToolLoop:
             # Free text has already written any whitespace before the opener.
             self._mark(self.opener.lstrip() if step == "answer" else self.opener)
             in_reasoning = True
-        self._capture(captures, start)
+        # A turn of calls has no answer, and an empty one might break its regex.
+        if not constrained:
+            self._capture(captures, start)
         return calls
 
     def _capture(self, captures: Captures, start: Context) -> None:

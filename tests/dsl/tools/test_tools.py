@@ -226,3 +226,9 @@ def test_a_definition_is_returned_or_run_by_its_function(definition):
 def test_a_wrong_definition_is_named(definition, reason):
     with pytest.raises(c.ToolError, match=reason):
         gen(tools=[definition])
+
+
+@pytest.mark.parametrize("text", ["<think>Hm", "<think>a</think>" * 20])
+def test_a_constrained_answer_comes_however_the_reasoning_ends(text):
+    out = says(text) + gen("x", tools=[weigh], regex="[0-9]{2}", max_tokens=20)
+    assert out["x"].isdigit()

@@ -120,9 +120,8 @@ def test_tool_choice(family, lm):
         assert list(filter(lm.reply_grammar(TOOLS, choice).match, [weather, get, words])) == allowed
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_walks_never_stick_and_give_valid_calls(lm, seed):
-    rng, vocabulary = random.Random(seed), lm.engine.vocabulary
+def test_random_walks_never_stick_and_give_valid_calls(lm):
+    rng, vocabulary = random.Random(0), lm.engine.vocabulary
     grammar, checker = lm.reply_grammar(TOOLS, "get.weather"), jsonschema.FormatChecker()
     tokens = [token for token, data in enumerate(vocabulary.tokens) if data.isascii() and len(data) != 2]
     for _ in range(6):

@@ -228,7 +228,8 @@ def tool_prompt(tools: Tools) -> Grammar:
 
 
 def _described(tool: Tool) -> dict[str, Any]:
-    takes = {"input": tool.format or "text"} if tool.parameters is None else {"parameters": tool.parameters}
+    syntax = "text" if tool.format is None else tool.format
+    takes = {"input": syntax} if tool.parameters is None else {"parameters": tool.parameters}
     try:
         return dict(plain_json({"name": tool.name, "description": tool.description} | takes, "it"))
     except UsageError as error:

@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from constrain.audit import Case, audit
-from constrain.audit.report.terminal import summary
+from constrain.audit.report.terminal import figures, verdict
 from constrain.audit.run.runner import PRECISIONS
 
 LABELS = {
@@ -77,7 +77,7 @@ def main() -> None:
     options = {"out": args.out, "verify": args.verify, "probes": args.probes, "title": args.csv.name}
     overview = audit(cases, args.model, args.precisions, progress=True, isolate=True, **options)
     seconds = time.perf_counter() - start
-    Console(width=160).print(summary(overview))
+    Console(width=160).print(verdict(overview), figures(overview))
     print(f"\n{len(cases):,} cases took {seconds:,.0f} s.", flush=True)
     typical = sorted(cases, key=lambda case: len(case.prompt))[len(cases) // 2]
     unit, tokens = plain_pass(args.model, typical.prompt)

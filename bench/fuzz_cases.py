@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 from constrain.audit import read_cases
 from constrain.audit.compare.baseline import compare
+from constrain.audit.compare.decision import decide
 from constrain.audit.report import page, plots, terminal
 from constrain.audit.report.files import write_pages
 from constrain.audit.report.jsonfile import SavedReport
@@ -130,7 +131,7 @@ def try_cases(folder: Path, rng: random.Random) -> str:
     try:
         cases = read_cases(path)
     except CaseError as error:
-        return _refused(error, r": line \d+|there are no cases|a workbook", is_sound=harm == "none")
+        return _refused(error, r": line \d+|there are no cases|a workbook|not text", is_sound=harm == "none")
     found = [case.model_dump(exclude_none=True) for case in cases if case.digest()]
     assert harm != "none" or found == rows, "a sound file is misread"
     if harm != "none" and suffix == "json":
@@ -164,7 +165,9 @@ def try_report(folder: Path, rng: random.Random) -> str:
     given = [(row["case"].get("prompt"), [*row["runs"]]) for row in json.loads(data)["results"]]
     assert [(result.case.prompt, [*result.runs]) for result in report] == given, "misread"
     report.overview.baseline = compare(report, report.overview, SavedReport(_REPORT), "old")
-    terminal.summary(report.overview)
+    decide(report.overview, report, folder)
+    terminal.verdict(report.overview)
+    terminal.figures(report.overview)
     # Plots take a thousand times as long as the rest.
     with patch.object(page, "plots", plots.plots if rng.random() < 0.01 else lambda overview: []):
         write_pages(folder, report.overview, report)

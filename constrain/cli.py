@@ -1,6 +1,7 @@
-"""The `constrain` command. Exit status: 0 no fault, 1 a fault or a regression, 2 bad input."""
+"""The `constrain` command. Exit status: 0 no fault, 1 a fault, a regression or a missed bar, 2 bad input."""
 
 import argparse
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    args.command_line = shlex.join(["constrain", *(sys.argv[1:] if arguments is None else arguments)])
     with warnings.catch_warnings():
         warnings.simplefilter("always", ConstrainWarning)
         warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")

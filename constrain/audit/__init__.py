@@ -1,6 +1,7 @@
 """Rescores constrained picks, names the cause of each disagreement, and compares precisions."""
 
 from constrain.audit.cases.case import Case
+from constrain.audit.cases.datasets import read_dataset
 from constrain.audit.cases.files import read_cases
 from constrain.audit.cases.suites import suite
 from constrain.audit.records import Overview, Report
@@ -18,6 +19,7 @@ __all__ = [
     "audit",
     "explain",
     "read_cases",
+    "read_dataset",
     "read_report",
     "suite",
 ]

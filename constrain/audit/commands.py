@@ -4,28 +4,38 @@ import argparse
 import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from constrain.audit.cases.case import Case
-from constrain.audit.cases.files import read_cases
+from constrain.audit.cases.datasets import read_dataset
+from constrain.audit.cases.files import gather_rows, read_cases, read_table, read_text
+from constrain.audit.cases.spreadsheets import read_literal
 from constrain.audit.cases.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
 from constrain.audit.compare.baseline import check_overlap, compare
+from constrain.audit.compare.decision import decide
 from constrain.audit.records import AuditSettings, CaseResult, Overview
 from constrain.audit.report import terminal
 from constrain.audit.report.files import write_pages
 from constrain.audit.report.jsonfile import SavedReport, make_folder, read_report, report_path
+from constrain.audit.report.verdict import headline
 from constrain.audit.run.cluster import LOCAL
 from constrain.audit.run.replay import replay
-from constrain.audit.run.runner import PRECISIONS, VERIFY, audit
+from constrain.audit.run.runner import PRECISIONS, VERIFY, audit, make_bar
 from constrain.audit.run.store import read_store
 from constrain.audit.run.sweep import Sweep
-from constrain.errors import UsageError
+from constrain.errors import CaseError, UsageError
 from constrain.verify.tables import step_table
 from constrain.verify.wording import printable, quoted
 
 _DEFAULTS = AuditSettings(model="")
 _LOG_WIDTH = 160
+_OF_A_DATASET = ("answer", "prompt", "messages", "options", "schema", "instruction", "shots")
+_PASSED_ON = (
+    *("out", "baseline", "ray", "workers", "exact", "heal", "revision", "max_tokens", "probes", "verify"),
+    *("program", "max_changed", "max_drop", "until_decided"),
+)
 
 
 def audit_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +44,8 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="NAME", help="a Hugging Face name, a folder, or mock")
     add("--precisions", default=PRECISIONS, metavar="LIST",
         help="the first is the reference: fp32, fp16, bf16, int8, nf4, fp4, int8:threshold=0, nf4+exact, "
-        "FILE.gguf (default: %(default)s)")  # fmt: skip
+        "FILE.gguf, a folder or a hub name, the last three also as LABEL=... "
+        "(default: %(default)s)")  # fmt: skip
     add(
         "--out", default="audit", type=Path, metavar="DIR", help="where the reports go (default: %(default)s)"
     )
@@ -45,7 +56,7 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the first N cases (a built-in suite's default: {DEFAULT_COUNT})",
     )
-    add("--seed", type=int, help="of a built-in suite (default: 0)")
+    add("--seed", type=int, help="of a built-in suite or a data set's sample (default: 0)")
     add("--entries", type=int, metavar="N", help=f"codes in each list of recall (default: {DEFAULT_ENTRIES})")
     add(
         "--baseline",
@@ -73,34 +84,111 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--workers", type=_positive, metavar="N", help="Ray workers (default: one to a GPU, or to four cores)"
     )
+    add(
+        "--method",
+        choices=("greedy", "likelihood"),
+        help="how every select chooses (default: as its case says)",
+    )
+    add("--program", metavar="FILE.py:NAME", help="a function f(lm, row) to run on each row of the file")
+    _bar_arguments(parser)
+    add("--until-decided", action="store_true", help="stop once every candidate is decided")
+    add = parser.add_argument_group(
+        "a data set as published", "@FILE reads a value from a file."
+    ).add_argument
+    add("--prompt", metavar="TEMPLATE", help=r"{name} stands for a column, and \n for a line break")
+    add("--messages", metavar="JSON", help="a list of messages, as a template in place of --prompt")
+    add("--answer", metavar="COLUMN", help="holds the right answers, which by default are the options too")
+    add("--options", metavar="LIST", help="a JSON list, one to a line, or an object from value to spelling")
+    add("--schema", metavar="JSON", help="a JSON Schema for all answers")
+    add("--instruction", metavar="TEXT", help="comes first, once; {options} lists the options")
+    add("--shots", type=_positive, metavar="N", help="rows to show as examples, which are then no cases")
+
+
+def _bar_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-changed", type=_share, metavar="RATE",
+        help="fail unless at most this share of answers changes, as 0.05 or 5%%")  # fmt: skip
+    parser.add_argument("--max-drop", type=float, metavar="POINTS",
+        help="fail unless accuracy falls by at most this")  # fmt: skip
 
 
 def run_audit(args: argparse.Namespace) -> int:
-    passed_on = (
-        "out",
-        "baseline",
-        "ray",
-        "workers",
-        "exact",
-        "heal",
-        "revision",
-        "max_tokens",
-        "probes",
-        "verify",
-    )
-    options = {name: getattr(args, name) for name in passed_on}
-    overview = audit(
-        _cases(args), args.model, args.precisions, title=args.suite, progress=True, isolate=True, **options
-    )
-    return _conclude(overview, args.out)
+    options = {name: getattr(args, name) for name in _PASSED_ON}
+    options |= {"title": args.suite, "command": args.command_line, "progress": True, "isolate": True}
+    return _conclude(audit(_cases(args), args.model, args.precisions, **options), args.out)
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
+    if args.program:
+        _refuse(args, [*_OF_A_DATASET[1:], "seed", "entries", "method"], "does not apply to a program")
+        return _rows(args)[: args.limit]
+    if args.prompt is not None or args.messages is not None:
+        _refuse(args, ["entries"], "applies to a built-in suite, not to a file")
+        return _dataset(args)
+    _refuse(args, _OF_A_DATASET, "needs a template: give --prompt or --messages")
     if args.suite in SUITES:
-        return suite(args.suite, args.limit or DEFAULT_COUNT, seed=args.seed or 0, entries=args.entries)
-    if args.seed is not None or args.entries is not None:
-        raise UsageError("--seed and --entries apply to a built-in suite, not to a file")
-    return read_cases(args.suite)[: args.limit]
+        cases = suite(args.suite, args.limit or DEFAULT_COUNT, seed=args.seed or 0, entries=args.entries)
+    else:
+        _refuse(args, ["seed", "entries"], "applies to a built-in suite, not to a file of cases")
+        cases = read_cases(args.suite)[: args.limit]
+    if args.method and not any(case.select for case in cases):
+        raise UsageError("--method applies to a select, and no case has one")
+    return [
+        Case(**case.model_dump() | {"method": args.method}) if args.method and case.select else case
+        for case in cases
+    ]
+
+
+def _refuse(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise UsageError(f"--{name} {why}")
+
+
+def _rows(args: argparse.Namespace) -> list[Case]:
+    """With --answer, that column holds the right value of the capture of the same name."""
+    if (name := args.answer) is None:
+        return gather_rows(args.suite)
+    rows = [row for _, row in read_table(args.suite, [name.lower()])]
+    if not any(name in row for row in rows):
+        raise UsageError(f"{args.suite} has no column {name!r}")
+    return gather_rows({"expected": {name: row.pop(name)}, **row} if name in row else row for row in rows)
+
+
+def _dataset(args: argparse.Namespace) -> list[Case]:
+    if args.prompt is not None and args.messages is not None:
+        raise UsageError("give --prompt or --messages, not both")
+    options: Any = None if args.options is None else _given(args.options).strip()
+    if options is not None:
+        lines = [line.strip() for line in options.split("\n") if line.strip()]
+        options = read_literal(options, "--options") if options.startswith(("[", "{")) else lines
+    return read_dataset(
+        args.suite,
+        _given(args.prompt) if args.messages is None else _given_json(args.messages, "--messages"),
+        answer=args.answer,
+        options=options,
+        schema=None if args.schema is None else _given_json(args.schema, "--schema"),
+        method=args.method,
+        instruction=_given(args.instruction or ""),
+        shots=args.shots or 0,
+        limit=args.limit,
+        seed=args.seed or 0,
+    )
+
+
+def _given(value: str) -> str:
+    """The text of `@FILE`, less the line break that editors add; or `value`, with `\\n` for a line break."""
+    if not value.startswith("@"):
+        return value.replace("\\n", "\n")
+    if not Path(value[1:]).is_file():
+        raise UsageError(f"{value[1:]}: no such file")
+    try:
+        return read_text(Path(value[1:])).removesuffix("\n")
+    except CaseError as error:
+        raise UsageError(f"{value[1:]}: {error}") from None
+
+
+def _given_json(value: str, name: str) -> Any:
+    return read_literal(_given(value) if value.startswith("@") else value, f"{name} (a file is @FILE)")
 
 
 def report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +197,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the pages go (default: beside it)")
     parser.add_argument("--baseline", metavar="REPORT", help="compare it with this earlier report")
+    _bar_arguments(parser)
 
 
 def run_report(args: argparse.Namespace) -> int:
@@ -126,6 +215,13 @@ def _render(args: argparse.Namespace, overview: Overview, results: Callable[[], 
         old = SavedReport(args.baseline)
         check_overlap(old, (result.case for result in results()), [each.name for each in overview.precisions])
         overview.baseline = compare(old, overview, results(), args.baseline)
+    if args.max_changed is not None or args.max_drop is not None:
+        has_labels = any(each.figures and each.figures.accuracy.total for each in overview.precisions)
+        names = [each.name for each in overview.precisions]
+        overview.bar = make_bar(
+            args.max_changed, args.max_drop, overview.bar.until_decided, names, has_labels
+        )
+    decide(overview, results(), report_path(args.report).parent)
     folder = args.out or report_path(args.report).parent
     make_folder(folder)
     write_pages(folder, overview, results())
@@ -162,8 +258,12 @@ def run_replay(args: argparse.Namespace) -> int:
 
 def _conclude(overview: Overview, folder: Path) -> int:
     console = _console()
-    console.print(terminal.summary(overview))
-    console.print(f"\nSee {shlex.quote(str(folder / 'report.html'))}", soft_wrap=True)
+    console.print(terminal.verdict(overview), soft_wrap=True)
+    console.print(terminal.figures(overview))
+    # The table may have pushed the first line off the screen.
+    console.print(
+        f"\n{printable(headline(overview))} See {shlex.quote(str(folder / 'report.html'))}", soft_wrap=True
+    )
     return 0 if overview.passed else 1
 
 
@@ -184,3 +284,14 @@ def _verify(text: str) -> int | str:
     if text != "all" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number or all, not {text!r}")
     return text if text == "all" else int(text)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    # A bare 1 more likely means 1% than "every answer may change".
+    if not 0 <= share < 1:
+        raise argparse.ArgumentTypeError(f"must be a share below 1, such as 0.05 or 5%, not {text!r}")
+    return share

@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    StrictBool,
     model_validator,
 )
 
@@ -75,6 +76,12 @@ class CaseRun(Record):
     flags: list[Flag] = []
     observed: Observation | None = None
     stock: StockRun | None = None
+    confidence: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """For a select, the probability of its answer, given that the model writes one of the options."""
+
+    option_margin: Number | None = None
+    """For a select by likelihood, how far its answer leads the next option."""
+
     generation_seconds: Number = 0
     """The constrained run and the free run."""
 
@@ -90,7 +97,7 @@ class CaseRun(Record):
     def least_margin(self) -> float | None:
         """The margin of its closest call."""
         margins = [step.margin for step in self.steps if step.margin is not None and not step.forced]
-        return min(margins, default=None)
+        return min(margins, default=self.option_margin)
 
     @property
     def causes(self) -> list[Cause]:
@@ -161,6 +168,9 @@ class Against(Record):
     flips_by_margin: list[Rate]
     """Steps whose top valid token changed, by the reference's margin, in the bins of `MARGIN_EDGES`."""
 
+    other_tokens: Count = 0
+    """Cases whose steps were not compared, because this model's vocabulary spells the ids otherwise."""
+
 
 MARGIN_EDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
 
@@ -189,6 +199,26 @@ class Verified(Record):
     """Of all cases, those with a margin of at most twice that, which stock might answer otherwise."""
 
 
+class Labels(Record):
+    """The cases with a select. Labels stand without their outer whitespace."""
+
+    confusion: dict[str, dict[str, Count]]
+    """How often each expected label got each answer."""
+
+    moves: dict[str, dict[str, Count]]
+    """How often each answer of the reference became each answer here."""
+
+    calibration_error: Number | None
+    """The expected calibration error of `CaseRun.confidence`, over ten bins of equal width."""
+
+
+class FieldFigures(Record):
+    """One field of the JSON answers, or one capture of a program."""
+
+    right: Rate
+    changed: Rate
+
+
 class Figures(Record):
     """What one precision did over all cases."""
 
@@ -212,6 +242,8 @@ class Figures(Record):
     against: Against | None
     observed: Observations | None = None
     verified: Verified | None = None
+    labels: Labels | None = None
+    fields: dict[str, FieldFigures] = {}
     fault_causes: dict[Cause, Count] | None = None
     """Cases with a fault of each cause. The first reports do not have it."""
 
@@ -239,9 +271,42 @@ class Loaded(Record):
     batched: bool = False
     """Whether its cases ran in batches on the runtime, and only the verified ones on stock."""
 
+    quantized_share: Number | None = None
+    """Of its weights, those with fewer than 16 bits. It is read from the stock model, if one was loaded."""
+
     notes: list[str] = []
     environment: Environment | None = None
     """That of a worker on another machine, if it is not the report's."""
+
+
+Verdict = Literal["ship", "do not ship", "undecided"]
+
+
+class Bar(Record):
+    """What a candidate must meet. With neither limit, defaults make the headline and fail nothing."""
+
+    max_changed: Annotated[float, Field(ge=0, le=1, strict=True)] | None = None
+    """The share of the reference's answers that may change."""
+
+    max_drop: Annotated[float, Field(ge=0, le=100, strict=True)] | None = None
+    """The points of accuracy that may be lost."""
+
+    until_decided: StrictBool = False
+    """Whether the audit stops once it has decided, which calls for wider intervals."""
+
+    @property
+    def given(self) -> bool:
+        return self.max_changed is not None or self.max_drop is not None
+
+
+class Decision(Record):
+    verdict: Verdict
+    reason: str
+    more_cases: Count | None = None
+    """About how many more would decide."""
+
+    next: str
+    """What to run next."""
 
 
 class Precision(Record):
@@ -251,6 +316,8 @@ class Precision(Record):
     """Why it did not load or did not finish."""
 
     figures: Figures | None = None
+    decision: Decision | None = None
+    """None for the reference."""
 
 
 class AuditSettings(Record):
@@ -265,6 +332,15 @@ class AuditSettings(Record):
     verify: Annotated[int, Field(ge=0, strict=True)] | Literal["all"] = "all"
     """How many cases run again on stock. With "all", as in the first reports, only stock runs."""
 
+    candidates: dict[str, str] = {}
+    """The folder, hub name or GGUF file that each labelled entry of the precisions stands for."""
+
+    by_function: bool = False
+    """Whether `model` is only the name of a function that made the backends."""
+
+    program: str | None = None
+    program_hash: str | None = None
+
 
 class Change(Record):
     """One difference from a baseline."""
@@ -273,6 +349,10 @@ class Change(Record):
     precision: str
     case: str | None
     detail: str
+    before: str | None = None
+    """The whole answer in the baseline, if that is what changed."""
+
+    after: str | None = None
 
 
 class Baseline(Record):
@@ -302,6 +382,9 @@ class Overview(Record):
     reference: str
     precisions: list[Precision]
     baseline: Baseline | None = None
+    bar: Bar = Bar()
+    command: str = ""
+    """The command line that made it, if one did."""
 
     @property
     def regressions(self) -> list[Change]:
@@ -313,7 +396,18 @@ class Overview(Record):
 
     @property
     def passed(self) -> bool:
-        """No fault, no regression, and nothing left unchecked by an error or an unfit baseline."""
+        """No fault, no regression, and nothing left unchecked by an error or an unfit baseline.
+
+        If a bar was given, every candidate must also be shown to meet it.
+        """
+        decisions = [each.decision for each in self.precisions if each.decision]
+        if self.bar.given and any(decision.verdict != "ship" for decision in decisions):
+            return False
+        return self.is_sound
+
+    @property
+    def is_sound(self) -> bool:
+        """`passed`, but for the bar."""
         if self.regressions or (self.baseline and self.baseline.too_few):
             return False
         return all(

@@ -96,9 +96,13 @@ def check_steering(step: ScoredStep, position: Position) -> Finding | None:
     """What the model wanted, if the constraint did not let it."""
     if position.is_valid(step.free_top.id):
         return None
-    detail = f"The model wanted {quoted(step.free_top.text)} ({percent(step.free_top.probability)})"
+    vocabulary, top = position.vocabulary, step.free_top
+    wanted = "to stop" if top.id in vocabulary.eos_ids else quoted(top.text)
+    detail = f"The model wanted {wanted} ({percent(top.probability)})"
     if step.valid_mass < _LITTLE_MASS:
-        detail += _near_miss(position, position.data(step.free_top.id))
+        # The spelling of a special token is no text that could be spelled another way.
+        if top.id not in vocabulary.special_ids and top.id not in vocabulary.eos_ids:
+            detail += _near_miss(position, position.data(top.id))
         detail += f"; valid tokens held {percent(step.valid_mass)}"
     return Cause.STEERED, f"{detail}."
 

@@ -78,6 +78,8 @@ class Inspection:
         # Each request of a stock run, with the step that it was for and a checksum of its answer.
         self._requests: list[tuple[int, Request, int]] = []
         self._bits_differ = False
+        self.confidence = 1.0
+        """The probability that sampling under the constraint makes the choices so far."""
         self.steps: list[ScoredStep] = []
         self.flags: list[Flag] = []
 
@@ -177,6 +179,8 @@ class Inspection:
             with self._stopwatch.timing("probes"):
                 step.noise, noise_finding = self._probe(ids, position, values, step)
             finding = finding or noise_finding
+        if not step.forced:
+            self.confidence *= position.share(step.pick, values)
         index = len(self.steps)
         self._check_ids(made, ids, position)
         self.flag(index, finding)

@@ -176,6 +176,12 @@ class Position:
             valid_mass=float(weights[self.valid].sum() / weights.sum()),
         )
 
+    def share(self, pick: ScoredToken, values: LogProbs) -> float:
+        """The probability of a pick's choice among the valid ones. All tokens that end the text are one."""
+        valid = np.exp(values[self.valid]).sum()
+        chosen = valid - np.exp(values[self._continues]).sum() if pick.ends else pick.probability
+        return max(0.0, float(chosen / valid)) if valid else 1.0
+
     def _search(self, values: LogProbs, weights: LogProbs) -> None:
         """Decide tokens until the two best that continue are known, and nearly all of their mass."""
         size = _FIRST_BATCH

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from bench.fuzz_cases import READERS
+from constrain import select
 from constrain.audit import Case, read_cases, suite
 from constrain.errors import CaseError, ConstrainWarning, UsageError
 from constrain.matching import text_matcher
@@ -34,6 +35,13 @@ def read(tmp_path, name, content):
         ("a.json", json.dumps({"cases": ROWS}, indent=2)),
         ("a.jsonl", f"```json\n{LINES}```\n"),
         ("a.csv", CSV),
+        pytest.param(
+            "a.csv", CSV.encode("cp1252"), marks=pytest.mark.filterwarnings("ignore:.*Windows-1252")
+        ),
+        ("a.csv", CSV.replace(" cat| dog,,", "\"[' cat', ' dog']\",NaN,").replace(":,,", ":,NaN,")),
+        ("a.csv", CSV.replace("007,Agent", "\ufeff" + CSV.split("\n")[0] + "\n007,Agent")),
+        ("a.jsonl", LINES.replace('"prompt"', '"lark": NaN, "prompt"')),
+        ("a.jsonl", "".join("\ufeff" + line + "\n" for line in LINES.splitlines())),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "My cases,,,,\n\n" + CSV.replace("id,prompt", "ID,Prompt ") + ",,,,\n\n"),
         ("a.csv", "sep=;\n" + CSV.replace(",", ";").replace("é;", "é,")),
@@ -76,7 +84,6 @@ def test_every_spelling_gives_the_same_cases(tmp_path, name, content):
         ("a.jsonl", "\n", "there are no cases"),
         ("a.json", json.dumps(ROWS)[:-1], "must end with"),
         ("a.json", "[\n1]", "line 2: a case must be an object"),
-        ("a.csv", CSV.encode("cp1252"), "line 2: byte 0xE9 is not UTF-8"),
         ("a.csv", CSV + "x,Pet:,cat| dog\n", "line 5: cannot tell whether the spaces"),
         ("a.csv", CSV + "x,Pet:,cat | dog\n", "line 5: cannot tell whether the spaces"),
         ("a.csv", CSV + 'x,Pet:,"cat, dog"\n', "line 5: cannot tell the options"),
@@ -86,9 +93,9 @@ def test_every_spelling_gives_the_same_cases(tmp_path, name, content):
         ("a.csv", "prompt,Prompt,select\n", "line 1: the column 'prompt' is given twice"),
         ("a.csv", "question,choices\nPet:,a|b\n", "no header names a prompt"),
         ("a.csv", "prompt, option 1, option 2\nPet:,  cat,  dog\n", "line 2: cannot tell whether the spaces"),
-        ("a.csv", CSV + "\0", "line 5: a zero byte"),
-        ("a.csv", CSV.encode("utf-16") + b"x", "line 5: byte 0x78 is not UTF-16"),
-        ("a.csv", b"\xef\xbb\xbf" + CSV.encode("cp1252"), "line 2: byte 0xE9"),
+        ("a.csv", CSV + "\0", "not text"),
+        ("a.csv", CSV.encode("utf-16") + b"x", "not text"),
+        ("a.csv", "prompt,select\nPet:,['a' 'b']\n", "line 2: the options .* are not valid"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
 )
@@ -165,3 +172,26 @@ def test_damaged_files_are_read_faithfully_or_refused(tmp_path, monkeypatch, rea
     monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
     outcomes = {READERS[reader](tmp_path, random.Random(seed)) for seed in range(count)}
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        (
+            "a.tsv",
+            'prompt\tselect\n"Hi," I said:\ta|b\n"Open:\ta|b\n5 ft 2"\ta|b\n',
+            ['"Hi," I said:', '"Open:', '5 ft 2"'],
+        ),
+        ("a.md", "| prompt | select |\n|---|:-:|\n| Pet: | a\\|b |\n", ["Pet:"]),
+        ("a.md", "prompt|option 1|option 2\n---|---|---\nPet:|a|b\n", ["Pet:"]),
+    ],
+)
+def test_tables_that_are_not_quite_csv(tmp_path, name, content, prompts):
+    assert [(case.prompt, case.select) for case in read(tmp_path, name, content)] == [
+        (each, ["a", "b"]) for each in prompts
+    ]
+
+
+def test_a_grammar_in_a_prompt_is_refused():
+    with pytest.raises(CaseError, match="a grammar stands in its text"):
+        Case(prompt=f"Pet: {select(['a', 'b'])}", regex="x")

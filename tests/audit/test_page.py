@@ -1,12 +1,15 @@
 """report.html in a real browser, and the Markdown summary. The browser is driven over a pipe."""
 
 import itertools
+import re
+from functools import partial
 
 import pytest
 from markdown_it import MarkdownIt
 
 from constrain.audit import Case, audit, read_report, suite
 from constrain.audit.report.files import write_pages
+from constrain.backends.mock import MockBackend
 from tests.audit.browser import Browser, find_chromium
 from tests.audit.helpers import rounded
 
@@ -37,10 +40,7 @@ def browser():
 
 def test_the_page_needs_no_network_and_keeps_text_as_text(browser, folder):
     browser.open(folder / "report.html")
-    assert (
-        browser.evaluate("document.querySelector('h1').textContent")
-        == "No fault in 21 cases at 2 precisions."
-    )
+    assert browser.evaluate("document.querySelector('h1').textContent").startswith(f"f{MARKUP}: ")
     assert browser.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
     assert browser.choose("search", "<b id=bold>") == "1 of 21 cases"
     assert browser.evaluate("document.querySelector('#detail pre').textContent") == f"{MARKUP}␣↵"
@@ -102,3 +102,92 @@ def test_markdown_keeps_text_as_text(folder):
     assert {child.type for child in inline} <= {"text", "softbreak", "strong_open", "strong_close"}
     assert f"f{MARKUP}" in [child.content for child in inline]
     assert sum(token.type == "th_open" for token in tokens) == 3
+
+
+@pytest.fixture(scope="module")
+def long_answers(tmp_path_factory):
+    """JSON answers that part late: in `b` for even cases, in `c` for odd ones, and in `a` from a baseline."""
+    folder, start = tmp_path_factory.mktemp("long"), "the same long opening " * 3
+    ends = ("north", "south", "west")
+    cases = [
+        Case(prompt=f"{n}:", schema={"enum": [{"text": start + end} for end in ends]}) for n in range(6)
+    ]
+
+    def model(name, usual="north"):
+        picks = ["south" if name == "bc"[n % 2] else usual for n in range(6)]
+        return MockBackend([f'<s>{n}:{{"text": "{start}{end}"}}' for n, end in enumerate(picks)], exact=True)
+
+    audit(cases[:4], partial(model, usual="west"), "a", out=folder / "old", verify=0)
+    audit(cases, model, "a,b,c", out=folder, baseline=folder / "old", verify=0)
+    return folder / "report.html"
+
+
+def _resize(browser, width, height):
+    browser.call(
+        "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False
+    )
+
+
+def _press(browser, key, code):
+    for kind in ("rawKeyDown", "keyUp"):
+        browser.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code)
+
+
+@pytest.mark.parametrize("width", [390, 1920])
+def test_every_answer_is_in_view_from_where_it_differs(browser, long_answers, width):
+    _resize(browser, width, 1080)
+    browser.open(long_answers)
+    cells = "[...document.querySelector('#rows tr').querySelectorAll('.text')]"
+    assert browser.evaluate(f"{cells}.every(cell => cell.getBoundingClientRect().right <= {width})")
+    assert browser.evaluate("list.scrollWidth <= list.clientWidth")
+    texts = browser.evaluate(f"{cells}.map(cell => cell.textContent)")
+    assert ["north" in texts[0], "south" in texts[1], "north" in texts[2]] == [True] * 3
+    browser.call("Emulation.clearDeviceMetricsOverride")
+
+
+def test_a_case_opens_with_its_divergence_and_the_baseline(browser, long_answers):
+    browser.open(long_answers)
+    baseline, candidate = browser.evaluate(
+        "[...document.querySelectorAll('#detail h2 ~ p')].map(p => p.innerText)"
+    )
+    assert re.search(r"north.*baseline has.*west", baseline)
+    assert re.search(r"^b answers.*south.*north.*precision", candidate, re.DOTALL)
+    assert re.search(
+        r"west.*became.*north", browser.evaluate("document.querySelector('.changes li').innerText")
+    )
+    assert browser.evaluate("[...document.querySelectorAll('dt')].some(term => term.innerText == 'Margin')")
+
+
+def test_the_address_holds_the_filters_and_back_restores_them(browser, long_answers):
+    def state():
+        return browser.evaluate(
+            "[candidate.value, show.value, count.innerText, detail.querySelector('h2').innerText]"
+        )
+
+    browser.open(long_answers)
+    browser.choose("candidate", "2")
+    assert browser.choose("show", "changed") == "3 of 6 cases"
+    browser.evaluate("rows.children[1].click()")
+    chosen = state()
+    assert browser.evaluate("location.hash") == f"#candidate=2&show=changed&case={chosen[3]}"
+    browser.choose("show", "all")
+    back = "new Promise(done => { addEventListener('popstate', () => done()); history.back(); })"
+    browser.call("Runtime.evaluate", expression=back, awaitPromise=True)
+    assert state() == chosen
+    assert browser.problems == []
+
+
+def test_the_keyboard_reaches_the_details(browser, long_answers):
+    browser.open(long_answers)
+    browser.choose("order", "given")
+    browser.evaluate("rows.firstChild.focus()")
+    _press(browser, "ArrowDown", 40)
+    _press(browser, "Tab", 9)
+    found = browser.evaluate("[document.activeElement.id, detail.querySelector('h2').innerText]")
+    assert found == ["detail", "case-002"]
+
+
+def test_the_confusion_table_counts_the_cases(browser, folder):
+    browser.open(folder / "report.html")
+    cells = "[...document.querySelector('.confusion').querySelectorAll('td + td')]"
+    assert browser.evaluate(f"{cells}.reduce((sum, cell) => sum + Number(cell.textContent), 0)") == 21

@@ -75,6 +75,7 @@ def test_a_version_1_report_stays_readable(tmp_path):
         ({"version": 2}, "upgrade constrain"),
         ({"format": "x"}, "not a report"),
         ({"results": [{}]}, "damaged"),
+        ({"results": []}, "but it holds 0 runs"),
     ],
 )
 def test_other_reports_are_refused(tmp_path, change, message):
@@ -87,8 +88,8 @@ def test_other_reports_are_refused(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"answer":" dog"', b'"answer":"\\ud800"', r"damaged: runs.a.answer"),
-        (b'"answer":" dog"', b'"answer":"\xff"', "byte 0xFF"),
+        (b'"answer":" dog"', b'"answer":"\\ud800"', r"result \d+: damaged: runs.a.answer"),
+        (b'"answer":" dog"', b'"answer":"\x81"', "not JSON"),
         (b'"answer":" dog"', b'"answer" " dog"', r"column \d+: not JSON"),
         (b'"log_prob":-', b'"log_prob":800', "damaged: .*log_prob"),
         (b'"runs":{"a"', b'"runs":{"z"', "unlisted precision"),
@@ -98,10 +99,8 @@ def test_other_reports_are_refused(tmp_path, change, message):
 def test_damage_to_a_report_is_named_with_its_place(tmp_path, old, new, message):
     data = (Path(__file__).parent / "report-1.json").read_bytes()
     (tmp_path / "report.json").write_bytes(data.replace(old, new, 1))
-    with pytest.raises(ReportError, match=message) as raised:
+    with pytest.raises(ReportError, match=message):
         read_report(tmp_path)
-    line = data.count(b"\n", 0, data.index(old)) + 1
-    assert f"line {line}" in str(raised.value) or "precisions" in message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -268,7 +267,9 @@ def test_the_pytest_helper(tmp_path, monkeypatch):
     check(leaning(0.6, 0.3))
     monkeypatch.delenv("CONSTRAIN_UPDATE_BASELINE")
     assert check(leaning(0.5, 0.4)).baseline.compared == 1
-    with pytest.raises(AssertionError, match='regression: pet at p: " cat" became " dog"'):
+    with pytest.raises(
+        AssertionError, match=r'(?s)pet at p: " cat" became " dog"\n +- cat\n +[+] dog.*BASELINE=1'
+    ):
         check(leaning(0.3, 0.6))
     plant_mask(monkeypatch, 2)
     with pytest.raises(AssertionError, match="a new mask fault"):
@@ -283,6 +284,8 @@ def test_replay_takes_the_gravest_flag_and_says_whether_it_came_back(tmp_path, m
     assert not replay(read_report(tmp_path), model=lambda name: rounded("a")).reproduced
     with pytest.raises(ReportError, match="no case 'x'"):
         replay(read_report(tmp_path), "x")
+    with pytest.raises(ReportError, match="the function rounded made"):
+        replay(read_report(tmp_path))
 
 
 @pytest.mark.parametrize(

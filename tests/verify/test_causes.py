@@ -344,3 +344,8 @@ def test_only_an_invalid_observed_output_is_blamed_on_a_mask(constraint, observe
     backend = MockBackend('<s>Go:{"a": 0.5, "b": "é"}', tokens=[])
     seen = run(backend, Case(prompt="Go:", observed=observed, **constraint), probes=0, max_tokens=30).observed
     assert (seen.agrees, seen.cause == "mask") == (agrees, is_invalid)
+
+
+def test_an_end_token_is_no_near_miss():
+    result = run(scripted({"Say:": {"<s>": 0.99}}), Case(prompt="Say:", regex=".{5}"))
+    assert result.flags[0].detail.startswith("The model wanted to stop (99%); valid")

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from constrain.audit.cases.values import fields_of, leading_json
+from constrain.dsl.values.markers import has_markers
 from constrain.errors import CaseError, GrammarError, LimitError
 from constrain.grammar.nodes import Node, Options
 from constrain.grammar.regex import read_regex
@@ -46,6 +48,14 @@ class Case(BaseModel):
     lark: str | None = None
     expected: str | None = None
     observed: str | None = None
+    method: Literal["greedy", "likelihood"] | None = None
+    """How a select chooses. By default, greedily."""
+
+    as_text: bool | None = None
+    """Whether the spelling of a special token in the prompt is ordinary text."""
+
+    row: dict[str, Any] | None = None
+    """What a program is given. It stands in place of a prompt and a constraint."""
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -55,6 +65,21 @@ class Case(BaseModel):
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
+        try:
+            text = json.dumps(self.model_dump(), ensure_ascii=False)
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair") from None
+        except TypeError as error:
+            raise ValueError(f"the {'schema' if self.row is None else 'row'} is not JSON: {error}") from None
+        if has_markers(text):
+            raise ValueError("a grammar stands in its text; give it as the constraint, or audit a program")
+        if self.method and self.select is None:
+            raise ValueError("method applies only to a select")
+        if self.row is not None:
+            if self.prompt or self.messages or self._given() or self.observed is not None:
+                raise ValueError("a program's row comes with no prompt, constraint or observed output")
+            return self
         if bool(self.prompt) == bool(self.messages):
             raise ValueError(
                 "a case needs either a prompt or messages" + (", not both" if self.prompt else "")
@@ -64,12 +89,8 @@ class Case(BaseModel):
             raise ValueError(f"a case needs exactly one of {', '.join(CONSTRAINTS)}; this one has {found}")
         if self.select == []:
             raise ValueError("select has no options")
-        try:
-            json.dumps(self.model_dump(), ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise ValueError("the text holds half of a surrogate pair") from None
-        except TypeError as error:
-            raise ValueError(f"the schema is not JSON: {error}") from None
+        if self.method == "likelihood" and self.observed is not None:
+            raise ValueError("an observed output can be explained only for a greedy select")
         return self
 
     def _given(self) -> list[str]:
@@ -78,8 +99,18 @@ class Case(BaseModel):
 
     @property
     def kind(self) -> str:
-        """Which of `CONSTRAINTS` it has."""
-        return self._given()[0]
+        """Which of `CONSTRAINTS` it has, or "row"."""
+        return self._given()[0] if self.row is None else "row"
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether its answers are JSON: under a schema, or a program's captures."""
+        return self.json_schema is not None or self.row is not None
+
+    def same_answer(self, first: str, second: str) -> bool:
+        """Whether two answers are the same. JSON is compared by value."""
+        value = leading_json(first) if self.is_structured else None
+        return first == second or (value is not None and value == leading_json(second))
 
     def digest(self, *, question_only: bool = False) -> str:
         """A hash of the whole case, or of its prompt and constraint alone."""
@@ -101,6 +132,8 @@ class Case(BaseModel):
 
     def check(self) -> None:
         """Raise `CaseError` if the constraint is broken or `expected` does not fit it."""
+        if self.row is not None:
+            return
         if self.select is not None:
             if self.expected is not None and not any(map(self.is_right, self.select)):
                 raise CaseError(f"expected {self.expected[:60]!r} is not one of the options")
@@ -131,6 +164,8 @@ class Case(BaseModel):
         """Whether `answer` is the expected one, if any is, outer whitespace and JSON's layout aside."""
         if self.expected is None:
             return None
+        if self.row is not None:
+            return fields_of(self.expected).items() <= fields_of(answer).items()
         if self.json_schema is not None:
             return leading_json(answer) == leading_json(self.expected)
         if self.select is not None and self.expected in self.select and answer in self.select:
@@ -215,17 +250,3 @@ def first_problem(error: ValidationError) -> str:
     place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
     message = problem["msg"].removeprefix("Value error, ")
     return f"{place}: {message[0].lower()}{message[1:]}" if place else message
-
-
-def leading_json(text: str) -> str | None:
-    """The JSON value that `text` opens with, in one spelling: unlike `==` on values, it tells 1 from true."""
-
-    def number(spelling: str) -> float | int:
-        value = float(spelling)
-        return int(value) if value.is_integer() else value
-
-    try:
-        value, _ = json.JSONDecoder(parse_float=number).raw_decode(text.lstrip())
-    except (ValueError, RecursionError):
-        return None
-    return json.dumps(value, sort_keys=True)

@@ -1,26 +1,28 @@
 """Reads users' cases from JSON Lines, JSON and CSV. Whatever has two readings is refused, with its line."""
 
-import codecs
 import difflib
 import json
+import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from constrain._arguments import check_path, shown
+from constrain._text import decode
 from constrain.audit.cases.case import CONSTRAINTS, Case, is_instance
-from constrain.audit.cases.spreadsheets import read_rows
+from constrain.audit.cases.spreadsheets import read_cells, read_literal, read_rows
 from constrain.audit.cases.suites import SUITES, suite
+from constrain.audit.cases.values import captures_as_json
 from constrain.errors import CaseError, ConstrainWarning
 from constrain.verify.wording import counted
 
-_FIELDS = ("id", "prompt", "messages", *CONSTRAINTS, "expected", "observed")
+_FIELDS = ("id", "prompt", "messages", *CONSTRAINTS, "expected", "observed", "method", "as_text")
 _SPACE = re.compile(r"\s*")
-_SEPARATOR = re.compile(r"[\s,]*")
+_SEPARATOR = re.compile(r"[\s,\ufeff]*")
 _FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _WRAPPER = re.compile(r'\s*\{\s*"cases"\s*:\s*(?=\[)', re.IGNORECASE)
 
@@ -41,7 +43,7 @@ def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, A
     if not isinstance(source, Iterable):
         raise CaseError(f"cases must be a suite's name, a file or a list, not {type(source).__name__}")
     ignored: set[str] = set()
-    cases = _checked(((f"case {number}", row) for number, row in enumerate(source, 1)), ignored)
+    cases = checked(((f"case {number}", row) for number, row in enumerate(source, 1)), ignored)
     _warn_of(ignored, "cases")
     return cases
 
@@ -50,17 +52,72 @@ def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     """The cases of a file, each checked and given an id. Needs no model."""
     path = check_path("a file of cases", path)
     try:
-        text = _read_text(path)
-        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
-            r'\s*(\{\s*"|\[\s*\{)', text
-        )
+        text = read_text(path)
         ignored: set[str] = set()
-        rows = _json_rows(text) if is_json else read_rows(text)
-        cases = _checked(((f"line {line}", row) for line, row in rows), ignored)
+        rows = _json_rows(text) if _is_json(path, text) else read_rows(text)
+        cases = checked(((f"line {line}", row) for line, row in rows), ignored)
     except CaseError as error:
         raise CaseError(f"{path}: {error}") from None
     _warn_of(ignored, str(path))
     return cases
+
+
+def _is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(
+        re.match(r'\s*(\{\s*"|\[\s*\{)', text)
+    )
+
+
+def read_table(
+    path: str | os.PathLike[str], columns: Collection[str] = ()
+) -> list[tuple[int, dict[str, Any]]]:
+    """The rows of any CSV or JSON file that has these `columns`, with their lines and no empty cell."""
+    path = check_path("a file of rows", path)
+    try:
+        text = read_text(path)
+        rows = list(_json_rows(text) if _is_json(path, text) else read_cells(text, columns))
+        for line, row in rows:
+            if not isinstance(row, Mapping):
+                raise CaseError(f"line {line}: a row must be an object, not {shown(row)}")
+        if not rows:
+            raise CaseError("there are no rows")
+    except CaseError as error:
+        raise CaseError(f"{path}: {error}") from None
+    return [(line, {name: cell for name, cell in row.items() if not _is_empty(cell)}) for line, row in rows]
+
+
+def gather_rows(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]) -> list[Case]:
+    """The cases of a program. A row's `id` names it, and its `expected` holds the right captures."""
+    if isinstance(source, str | os.PathLike):
+        rows: list[tuple[str, Any]] = [(f"{source}: line {line}", row) for line, row in read_table(source)]
+    elif isinstance(source, Iterable):
+        rows = [(f"row {number}", row) for number, row in enumerate(source, 1)]
+    else:
+        raise CaseError(f"a program's rows must be a file or a list, not {type(source).__name__}")
+    return checked(((place, _row_case(place, row)) for place, row in rows), set())
+
+
+def _row_case(place: str, row: Any) -> Case:
+    if isinstance(row, Case) and row.row is not None:
+        return row
+    try:
+        if not isinstance(row, Mapping):
+            raise CaseError(f"a row must be a dict, not {shown(row)}")
+        cells = {name: float(cell) if isinstance(cell, _Spelled) else cell for name, cell in row.items()}
+        cells = {name: cell for name, cell in cells.items() if not _is_empty(cell)}
+        expected = cells.pop("expected", None)
+        expected = read_literal(expected, "expected") if isinstance(expected, str) else expected
+        if not isinstance(expected, Mapping | None):
+            raise CaseError(f"expected must map captures to their right values, not be {shown(expected)}")
+        wanted = captures_as_json(expected) if expected else None
+        return Case(id=str(cells.get("id", "")), row=cells, expected=wanted)
+    except CaseError as error:
+        raise CaseError(f"{place}: {error}") from None
+
+
+def _is_empty(value: object) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _warn_of(ignored: set[str], source: str) -> None:
@@ -68,14 +125,14 @@ def _warn_of(ignored: set[str], source: str) -> None:
         warnings.warn(f"{source}: not used: {', '.join(sorted(ignored))}", ConstrainWarning, stacklevel=3)
 
 
-def _checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
+def checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
     """Cases with sound constraints and unique ids, from rows that each come with their place."""
     cases: list[Case] = []
     places: dict[str, str] = {}
     hopeless: list[str] = []
     for place, row in rows:
         try:
-            case = row if isinstance(row, Case) else Case(**_as_text(_known_fields(row, ignored)))
+            case = row if isinstance(row, Case) else Case(**_normalised(_known_fields(row, ignored)))
             case.check()
         except CaseError as error:
             raise CaseError(f"{place}: {error}") from None
@@ -102,7 +159,7 @@ def _checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
     return cases
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -111,18 +168,8 @@ def _read_text(path: Path) -> str:
         raise CaseError(error.strerror or "cannot be read") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise CaseError("this is a workbook or an archive; save it as CSV UTF-8")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Which code page it is cannot be told from the bytes, and a wrong guess would change the prompts.
-        line = error.object[: error.start].decode(encoding).count("\n") + 1
-        byte, name = error.object[error.start], encoding.removesuffix("-sig").upper()
-        raise CaseError(f"line {line}: byte 0x{byte:02X} is not {name}; save the file as UTF-8") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise CaseError(f"line {line}: a zero byte, so this is not UTF-8 text; save the file as UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if (text := decode(data, path)) is None:
+        raise CaseError("this is not text in UTF-8, UTF-16 or Windows-1252; save the file as UTF-8")
     fenced = _FENCE.fullmatch(text)
     return fenced[1] + fenced[2] if fenced else text
 
@@ -179,23 +226,25 @@ def _known_fields(row: Any, ignored: set[str]) -> dict[str, Any]:
         ):
             raise CaseError(f"unknown field {name!r}; did you mean {meant!r}?")
         ignored.add(name)
-    return {name: value for name, value in fields.items() if name in _FIELDS and value is not None}
+    return {name: value for name, value in fields.items() if name in _FIELDS and not _is_empty(value)}
 
 
-def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
+def as_text(value: Any) -> str:
+    """A cell as it is spelled in its file."""
+    if isinstance(value, _Spelled):
+        return value.spelling
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _normalised(fields: dict[str, Any]) -> dict[str, Any]:
     """Numbers that stand for text become text, and JSON that stands in a string becomes a value."""
 
     def text(value: Any) -> Any:
-        if isinstance(value, _Spelled):
-            return value.spelling
-        return json.dumps(value) if isinstance(value, int | float) else value
+        return as_text(value) if isinstance(value, int | float) else value
 
     for name in ("schema", "messages"):
         if isinstance(fields.get(name), str):
-            try:
-                fields[name] = json.loads(fields[name])
-            except (ValueError, RecursionError) as error:
-                raise CaseError(f"{name} is not JSON: {error}") from None
+            fields[name] = read_literal(fields[name], name)
     if isinstance(fields.get("schema"), dict):
         # Its numbers become plain floats again. What is not JSON is left for `Case` to refuse.
         with suppress(TypeError, ValueError, RecursionError):

@@ -1,13 +1,17 @@
 """What changed since an earlier report, and whether the noise floor can account for it.
 
-Runs are paired by precision and by their case's prompt and constraint, so ids may be renumbered.
+Runs are paired by precision and by their case's prompt and constraint, so ids may be renumbered. A case whose
+prompt has changed is paired by its id, if it still expects the same.
 """
 
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
+from constrain._sequences import common_length
 from constrain.audit.cases.case import Case
+from constrain.audit.cases.values import first_difference
 from constrain.audit.compare.statistics import SIGNIFICANT, difference
 from constrain.audit.records import Baseline, CaseResult, CaseRun, Change, Overview
 from constrain.audit.report.jsonfile import SavedReport
@@ -23,8 +27,12 @@ def check_overlap(old: SavedReport, cases: Iterable[Case], precisions: Sequence[
     names = [precision.name for precision in old.overview.precisions if precision.figures]
     if not set(names) & set(precisions):
         raise ReportError(f"the baseline has none of these precisions, only {', '.join(names)}")
-    if {_question(result.case) for result in old}.isdisjoint(map(_question, cases)):
-        raise ReportError("the baseline has none of these cases: their prompts or constraints differ")
+    if {key for result in old for key in _keys(result.case)}.isdisjoint(
+        chain.from_iterable(map(_keys, cases))
+    ):
+        raise ReportError(
+            "the baseline has none of these cases: their prompts or constraints differ, and so do their ids"
+        )
 
 
 def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path: str) -> Baseline:
@@ -34,6 +42,10 @@ def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path
     changes = [*_unfinished(old.overview, new), *pairing.drifts(), *pairing.changes]
     changes.sort(key=lambda change: _ORDER.index(change.kind))
     notes = list(_differences(_facts(old.overview), _facts(new)))
+    if pairing.by_id:
+        notes.append(
+            f"paired by id, since the prompt or the constraint differs: {counted(pairing.by_id, 'case')}"
+        )
     if unpaired := pairing.runs - pairing.compared:
         notes.append(f"with no answer in the baseline to compare: {counted(unpaired, 'run')}")
     if dropped := pairing.unmet.total():
@@ -55,26 +67,32 @@ class _Pairing:
 
     def __init__(self, old: SavedReport) -> None:
         self._old = old
-        self._places: dict[str, int] = {}
+        self._places: dict[object, int] = {}
+        self.by_id = 0
         self._noise: Counter[tuple[str, bool | None, bool | None]] = Counter()
         self.unmet: Counter[tuple[int, str]] = Counter()
         for index, result in enumerate(old):
-            place = self._places.setdefault(_question(result.case), index)
+            question, identity = _keys(result.case)
+            place = self._places.setdefault(question, index)
+            self._places[identity] = place
             self.unmet.update((place, name) for name in result.runs)
         self.old_runs, self.runs, self.compared = self.unmet.total(), 0, 0
         self.changes: list[Change] = []
 
     def add(self, result: CaseResult) -> None:
-        case, place = result.case, self._places.get(_question(result.case))
+        case, (question, identity) = result.case, _keys(result.case)
         self.runs += len(result.runs)
-        if place is None:
+        if (place := self._places.get(question, self._places.get(identity))) is None:
             return
+        is_same = question in self._places
+        self.by_id += not is_same
         for name, before in self._old[place].runs.items():
             if (after := result.runs.get(name)) is None:
                 continue
             del self.unmet[place, name]
             self.compared += before.error is None
-            for change in _changes(case, name, before, after, _floor(self._old.overview, name)):
+            floor = _floor(self._old.overview, name) if is_same else None
+            for change in _changes(case, name, before, after, floor):
                 self.changes.append(change)
                 if change.kind == "noise":
                     self._noise[name, case.is_right(before.answer), case.is_right(after.answer)] += 1
@@ -88,8 +106,9 @@ class _Pairing:
                 yield Change(kind="regression", precision=name, case=None, detail=detail)
 
 
-def _question(case: Case) -> str:
-    return case.digest(question_only=True)
+def _keys(case: Case) -> tuple[str, tuple[str, str, str]]:
+    """What a case is paired by: its question, or else its id."""
+    return case.digest(question_only=True), (case.id, case.kind, (case.expected or "").strip())
 
 
 def _unfinished(old: Overview, new: Overview) -> Iterator[Change]:
@@ -114,7 +133,9 @@ def _floor(old: Overview, name: str) -> float:
     return 0.0
 
 
-def _changes(case: Case, precision: str, before: CaseRun, after: CaseRun, floor: float) -> Iterator[Change]:
+def _changes(
+    case: Case, precision: str, before: CaseRun, after: CaseRun, floor: float | None
+) -> Iterator[Change]:
     place = {"precision": precision, "case": case.id}
     if before.error or after.error:
         if not before.error:
@@ -129,13 +150,19 @@ def _changes(case: Case, precision: str, before: CaseRun, after: CaseRun, floor:
         yield Change(kind="regression", detail=f"a new {cause} fault", **place)
     for cause in sorted(old_faults - new_faults):
         yield Change(kind="improvement", detail=f"the {cause} fault is gone", **place)
-    if before.answer == after.answer:
+    if case.same_answer(before.answer, after.answer):
         return
-    swing = _swing(before, after)
-    detail = f"{quoted(before.answer)} became {quoted(after.answer)}"
+    place |= {"before": before.answer, "after": after.answer}
+    swing, allowed = None if floor is None else _swing(before, after), 2 * (floor or 0)
+    # Long answers are quoted from just before the place where they part.
+    shared = common_length(before.answer, after.answer)
+    start = shared - 20 if shared > 40 else 0
+    was, now = ("..." * bool(start) + quoted(run.answer[start:]) for run in (before, after))
+    field = first_difference(before.answer, after.answer) if case.is_structured else None
+    detail = f"{was} became {now}" + (f", first in {field}" if field else "")
     if swing is not None:
-        detail += f" (a swing of {nats(swing)} nats; noise allows {nats(2 * floor)})"
-    if swing is not None and swing <= 2 * floor:
+        detail += f" (a swing of {nats(swing)} nats; noise allows {nats(allowed)})"
+    if swing is not None and swing <= allowed:
         yield Change(kind="noise", detail=detail, **place)
     elif case.is_right(after.answer):
         yield Change(
@@ -179,7 +206,7 @@ def _facts(report: Overview) -> dict[str, object]:
         for name, value in (each.model.environment.libraries | each.model.environment.hardware).items()
     }
     return {
-        **report.settings.model_dump(),
+        **report.settings.model_dump(exclude={"by_function"}),
         **report.environment.libraries,
         **report.environment.hardware,
         **weights,

@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from constrain.audit.cases.case import Case
+from constrain.audit.compare.breakdown import Breakdown
 from constrain.audit.compare.statistics import difference, rate, spread
 from constrain.audit.records import (
     MARGIN_EDGES,
@@ -31,8 +33,11 @@ def add_up(results: Iterable[CaseResult], reference: str) -> dict[str, Figures]:
             tallies[name].add(run)
             if run.observed:
                 tallies[name].observe(result.case.id, run.observed)
-            if name != reference and base and not base.error and not run.error:
-                tallies[name].compare(run, base)
+            paired = base if name != reference and base and not base.error else None
+            if not run.error:
+                tallies[name].breakdown.add(result.case, run, paired)
+                if paired:
+                    tallies[name].compare(result.case, run, paired)
     return {name: tally.figures() for name, tally in tallies.items()}
 
 
@@ -43,6 +48,7 @@ class _Tally:
         self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._first_error: str | None = None
         self._observed = Observations()
+        self.breakdown = Breakdown()
         self._fault_causes: Counter[Cause] = Counter()
 
     def _count(self, name: str, happened: bool | None) -> None:
@@ -97,8 +103,9 @@ class _Tally:
         if observation.cause:
             seen.causes[observation.cause] = seen.causes.get(observation.cause, 0) + 1
 
-    def compare(self, run: CaseRun, base: CaseRun) -> None:
-        self._count("changed", run.answer != base.answer)
+    def compare(self, case: Case, run: CaseRun, base: CaseRun) -> None:
+        self._count("changed", not case.same_answer(run.answer, base.answer))
+        self._count("other tokens", case.row is None and bool(base.steps) and not run.on_reference)
         if run.right is not None:
             self._count("gained", run.right and not base.right)
             self._count("lost", bool(base.right) and not run.right)
@@ -128,6 +135,8 @@ class _Tally:
             noise=NoiseFloor(shift=shift, kl=kl, flips=self._rate("noise flip")) if shift and kl else None,
             against=self._against() if self._totals["changed"] else None,
             observed=self._observed if self._observed.total else None,
+            labels=self.breakdown.labels(),
+            fields=self.breakdown.fields(),
             verified=self._verified(),
             fault_causes=dict(sorted(self._fault_causes.items())),
             generation_seconds=sum(self._values["generation"]),
@@ -156,5 +165,6 @@ class _Tally:
             valid_agreement=self._rate("same top valid"),
             kl=self._spread("kl"),
             kl_valid=self._spread("kl_valid"),
+            other_tokens=self._counts["other tokens"],
             flips_by_margin=[self._rate(f"flip {index}") for index in range(len(MARGIN_EDGES) + 1)],
         )

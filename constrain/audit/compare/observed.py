@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from constrain import decoding
-from constrain.audit.cases.case import Case, is_instance, leading_json
+from constrain.audit.cases.case import Case, is_instance
+from constrain.audit.cases.values import leading_json
 from constrain.audit.records import Observation
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher

@@ -1,14 +1,17 @@
 """Rates with 95% confidence intervals, the paired test between two precisions, and spreads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from constrain.audit.records import Difference, Rate, Spread
 
 SIGNIFICANT = 0.05
 _Z = 1.959963984540054
+_STAKES = np.array([0.95, 0.7, 0.4, 0.2, 0.1, 0.04, 0.015])
+"""The gambler splits his money evenly, and from each part always risks one of these shares."""
 
 
 def rate(count: int, total: int) -> Rate:
@@ -20,13 +23,16 @@ def rate(count: int, total: int) -> Rate:
     return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 
-def difference(gained: int, lost: int, total: int) -> Difference:
-    """The change in accuracy over paired cases: Bonett and Price's interval, and McNemar's exact test."""
+def difference(gained: int, lost: int, total: int, *, exact: bool = True) -> Difference:
+    """The change in accuracy over paired cases: Bonett and Price's interval, and McNemar's exact test.
+
+    Without `exact` the test is left out, and the p-value is 1.
+    """
     up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
     half = _Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
-    flips = gained + lost
+    flips = gained + lost if exact else 0
     ways = tail = 1
-    for fewer in range(min(gained, lost)):
+    for fewer in range(min(gained, lost, flips)):
         ways = ways * (flips - fewer) // (fewer + 1)
         tail += ways
     return Difference(
@@ -37,6 +43,28 @@ def difference(gained: int, lost: int, total: int) -> Difference:
         high=min(1.0, up - down + half),
         p_value=min(1.0, 2 * tail / (1 << flips)),
     )
+
+
+def anytime_bounds(counts: Mapping[int, int]) -> tuple[float, float]:
+    """A 95% confidence sequence for a mean, from how often each possible value was seen.
+
+    It holds however often one looks. A mean is ruled out once a gambler who bets against it has multiplied
+    his money by 40. If it is the true mean the game is fair, and by Ville's inequality that happens with a
+    probability of at most 2.5%.
+    """
+    values, times = np.array(list(counts), float), np.array(list(counts.values()))
+    return -_upper_bound(-values, times), _upper_bound(values, times)
+
+
+def _upper_bound(values: NDArray[np.float64], times: NDArray[np.int64]) -> float:
+    low, most = float(values.min()), float(values.max())
+    high = most
+    for _ in range(24):
+        mean = (low + high) / 2
+        log_wealth = np.log1p(_STAKES[:, None] * (mean - values) / (most - mean)) @ times
+        is_ruled_out = np.logaddexp.reduce(log_wealth) - math.log(len(_STAKES)) >= math.log(2 / SIGNIFICANT)
+        low, high = (low, mean) if is_ruled_out else (mean, high)
+    return high
 
 
 def spread(values: Sequence[float]) -> Spread | None:

@@ -27,6 +27,9 @@ def merge(run: CaseRun, stock: CaseRun, model: Loaded) -> CaseRun:
     if stock.error:
         return CaseRun(error=f"on stock transformers: {stock.error}")
     flags, shift, own_noise = list(run.flags), 0.0, 0.0
+    if run.option_margin is not None and stock.option_margin is not None:
+        lead = stock.option_margin if run.answer == stock.answer else -stock.option_margin
+        shift = abs(run.option_margin - lead) / 2
     for index, (ours, theirs) in enumerate(zip(run.steps, stock.steps, strict=False)):
         known = {each.id: each.log_prob for each in (theirs.top_valid, theirs.runner_up) if each}
         pair = [each for each in (ours.top_valid, ours.runner_up) if each and each.id in known]

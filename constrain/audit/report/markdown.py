@@ -4,15 +4,16 @@ import re
 
 from constrain.audit.records import Overview
 from constrain.audit.report.table import listed_changes, sections
-from constrain.audit.report.verdict import findings, headline
+from constrain.audit.report.verdict import decision_lines, findings, headline, status
 from constrain.verify.wording import printable
 
 
 def markdown(overview: Overview) -> str:
     lines = [
-        f"### {headline(overview)}",
+        f"### {_plain(headline(overview))}",
         "",
-        f"{_plain(overview.settings.model)} on {_plain(overview.suite)}.",
+        *(f"{_plain(line)}\n" for line in decision_lines(overview)),
+        f"{_plain(overview.settings.model)} on {_plain(overview.suite)}. {status(overview)}",
         "Intervals are 95%; KL, margins and shifts are in nats.",
         "",
         *(f"- {_plain(finding)}" for finding in findings(overview)),
@@ -22,7 +23,7 @@ def markdown(overview: Overview) -> str:
     ]
     for heading, rows in sections(overview).items():
         lines.append(_row(f"**{_plain(heading)}**", [""] * len(overview.precisions)))
-        lines += [_row(label, cells) for label, cells in rows]
+        lines += [_row(_plain(label), cells) for label, cells in rows]
     if overview.baseline and (listed := listed_changes(overview.baseline)):
         lines += ["", "**Changes from the baseline**", "", *(f"- {_plain(item)}" for item in listed)]
     return "\n".join(lines) + "\n"

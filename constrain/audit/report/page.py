@@ -6,16 +6,17 @@ Jinja escapes the summary. The cases travel as JSON, and the script only ever ma
 import base64
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from constrain.audit.records import CaseResult, CaseRun, Overview
+from constrain.audit.records import CaseResult, CaseRun, Labels, Overview
 from constrain.audit.report.plots import plots, short
-from constrain.audit.report.table import describe, sections
-from constrain.audit.report.verdict import findings, headline
+from constrain.audit.report.table import MOST_LABELS, describe, sections
+from constrain.audit.report.verdict import advice, findings, headline, status, tone
 from constrain.verify.records import Cause, ScoredToken
 from constrain.verify.wording import printable
 
@@ -26,13 +27,20 @@ def html_pieces(overview: Overview, results: Iterable[CaseResult]) -> Iterator[s
     )
     names = [precision.name for precision in overview.precisions]
     changes = overview.baseline.changes if overview.baseline else []
-    moved = {change.case for change in changes}
+    moved: defaultdict[str | None, dict[str, str | None]] = defaultdict(dict)
+    for change in changes:
+        if change.before is not None or change.precision not in moved[change.case]:
+            moved[change.case][change.precision] = change.before
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_plain
     )
     return environment.from_string(template).generate(
         overview=overview,
         headline=headline(overview),
+        tone=tone(overview),
+        status=status(overview),
+        advice=advice,
+        confusion=_confusion,
         findings=findings(overview),
         sections=sections(overview),
         changes=[describe(change) for change in changes],
@@ -40,7 +48,7 @@ def html_pieces(overview: Overview, results: Iterable[CaseResult]) -> Iterator[s
         causes=list(Cause),
         short=short,
         header=_json({"names": names, "reference": names.index(overview.reference)}),
-        lines=(_line(result, names, moved=result.case.id in moved) for result in results),
+        lines=(_line(result, names, overview.reference, moved.get(result.case.id, {})) for result in results),
         style=Markup(style),
         script=Markup(script),
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
@@ -52,21 +60,45 @@ def _plain(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _line(result: CaseResult, names: list[str], *, moved: bool) -> Markup:
+def _confusion(labels: Labels) -> list[list[str]]:
+    """A header and rows: the whole matrix, or for many labels the commonest mistakes."""
+    table = labels.confusion
+    names = sorted({*table, *(answer for row in table.values() for answer in row)})
+    if len(names) <= MOST_LABELS:
+        rows = [[label, *(str(row.get(name, "")) for name in names)] for label, row in table.items()]
+        return [["Expected", *names], *rows]
+    wrong = [
+        (-count, label, name) for label, row in table.items() for name, count in row.items() if name != label
+    ]
+    return [
+        ["Expected", "Answer", "Cases"],
+        *([label, name, str(-count)] for count, label, name in sorted(wrong)[:50]),
+    ]
+
+
+def _line(result: CaseResult, names: list[str], reference: str, moved: dict[str, str | None]) -> Markup:
     """What the table of cases needs, a tab, and the rest, which is parsed only when the case is opened."""
     case = result.case
     runs = [result.runs.get(name) or CaseRun(error="not run") for name in names]
     prompt = case.prompt or "".join(
         f"[{message.role}]\n{message.content}\n" for message in case.messages or []
     )
+    base = runs[names.index(reference)]
     answers = [
-        [run.answer, run.right, {flag.cause: flag.kind for flag in run.flags}, run.error] for run in runs
+        [
+            run.answer,
+            run.right,
+            {flag.cause: flag.kind for flag in run.flags},
+            run.error,
+            not (run.error or base.error or case.same_answer(run.answer, base.answer)),
+            name in moved,
+            moved.get(name),
+        ]
+        for name, run in zip(names, runs, strict=True)
     ]
-    margins = [
-        step.margin for run in runs for step in run.steps if step.margin is not None and not step.forced
-    ]
+    margins = [margin for run in runs if (margin := run.least_margin) is not None]
     disputed = any(run.observed and not run.observed.agrees for run in runs)
-    row = [case.id, prompt, case.expected, answers, _rounded(min(margins, default=None)), moved, disputed]
+    row = [case.id, prompt, case.expected, answers, _rounded(min(margins, default=None)), disputed]
     constraint = case.model_dump()[case.kind]
     detail = {
         "kind": case.kind,

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from constrain.audit.compare.statistics import interval
+from constrain.audit.compare.statistics import interval, rate
 from constrain.audit.records import (
     Against,
     Baseline,
     Change,
     Figures,
+    Labels,
+    Loaded,
     Overview,
     Precision,
     Rate,
@@ -18,6 +20,9 @@ from constrain.verify.wording import nats, percent
 
 MOST_CHANGES = 20
 """How many changes from a baseline the terminal and Markdown list."""
+
+MOST_LABELS = 20
+"""More labels than this get no row each."""
 
 Rows = list[tuple[str, list[str]]]
 
@@ -52,6 +57,8 @@ def _headings(overview: Overview) -> list[str]:
     return [
         "Answers",
         f"Against {overview.reference}",
+        "By label: right, and flipped",
+        "By field: right, and changed",
         "Cases by cause",
         "Steps",
         "Verified on stock",
@@ -65,14 +72,19 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
     if figures is None:
         yield {"Errors": "did not run"}
         return
+    calibration = figures.labels.calibration_error if figures.labels else None
     yield {
         "Accuracy, constrained": _rate(figures.accuracy),
         "Accuracy, free": _rate(figures.free_accuracy),
-        "Same as free, where valid": _fraction(figures.agreement) or "none valid",
+        "Same as free, where valid": _fraction(figures.agreement)
+        or "none valid" * bool(figures.free_accuracy.total or not figures.fields),
+        "Calibration error (ECE)": "" if calibration is None else f"{calibration:.3f}",
         "Errors": str(figures.errors or ""),
         "Run on": ("runtime" if precision.model.batched else "stock") if precision.model else "",
     }
     yield _against(figures.against) if figures.against else {}
+    yield _labels(figures.labels) if figures.labels else {}
+    yield {name: _pair(each.right, each.changed) for name, each in figures.fields.items()}
     yield {str(cause): f"{count:,}" for cause, count in figures.causes.items()}
     mass, margin, noise = figures.valid_mass, figures.margin, figures.noise
     yield {
@@ -85,7 +97,7 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
         "KL: mean / p99 / max": _tail(noise.kl) if noise else "",
         "Top valid token flips": _fraction(noise.flips) if noise else "",
     }
-    yield _cost(figures, precision.model.memory_bytes if precision.model else 0)
+    yield _cost(figures, precision.model)
 
 
 def _against(against: Against) -> dict[str, str]:
@@ -100,6 +112,26 @@ def _against(against: Against) -> dict[str, str]:
     }
 
 
+def _labels(labels: Labels) -> dict[str, str]:
+    """Of each label's cases, those that are right; of the reference's answers with it, those that flipped."""
+
+    def kept(table: dict[str, dict[str, int]], label: str) -> tuple[int, int]:
+        return table.get(label, {}).get(label, 0), sum(table.get(label, {}).values())
+
+    names = sorted(labels.confusion | labels.moves)
+    counts = {name: (kept(labels.confusion, name), kept(labels.moves, name)) for name in names}
+    return {
+        name: _pair(rate(*right), rate(total - same, total))
+        for name, (right, (same, total)) in counts.items()
+        if len(names) <= MOST_LABELS
+    }
+
+
+def _pair(right: Rate, changed: Rate) -> str:
+    counts = [f"{each.count:,}/{each.total:,}" if each.total else "-" for each in (right, changed)]
+    return ", ".join(counts).removesuffix(", -").removeprefix("-" * (not changed.total))
+
+
 def _verified(verified: Verified) -> dict[str, str]:
     return {
         "Another answer there": f"{verified.changed.count:,}/{verified.changed.total:,}",
@@ -108,24 +140,25 @@ def _verified(verified: Verified) -> dict[str, str]:
     }
 
 
-def _cost(figures: Figures, memory_bytes: int) -> dict[str, str]:
+def _cost(figures: Figures, model: Loaded | None) -> dict[str, str]:
     # The first reports timed the two runs as one.
     plain = figures.constrained_seconds or figures.generation_seconds
     what = "Constrained run" if figures.constrained_seconds else "Constrained and free run"
     whole, ran = figures.generation_seconds + figures.audit_seconds, figures.cases - figures.errors
     return {
-        "Weights": f"{memory_bytes / 1e6:,.0f} MB" if memory_bytes else "",
+        "Weights": f"{model.memory_bytes / 1e6:,.0f} MB" if model and model.memory_bytes else "",
+        "Share of them quantized": percent(model.quantized_share) if model and model.quantized_share else "",
         f"{what}, a case": f"{plain / ran:.3g} s" if plain and ran else "",
         "Whole audit over that": f"{whole / plain:.1f}x" if plain else "",
     }
 
 
-def _rate(rate: Rate) -> str:
-    return f"{percent(rate.count / rate.total)} ({interval(rate)})" if rate.total else ""
+def _rate(share: Rate) -> str:
+    return f"{percent(share.count / share.total)} ({interval(share)})" if share.total else ""
 
 
-def _fraction(rate: Rate) -> str:
-    return f"{rate.count:,}/{rate.total:,} ({interval(rate)})" if rate.total else ""
+def _fraction(share: Rate) -> str:
+    return f"{share.count:,}/{share.total:,} ({interval(share)})" if share.total else ""
 
 
 def _tail(spread: Spread | None) -> str:

@@ -5,19 +5,25 @@ from rich.text import Text
 
 from constrain.audit.records import Overview
 from constrain.audit.report.table import listed_changes, sections
-from constrain.audit.report.verdict import findings, headline
+from constrain.audit.report.verdict import decision_lines, findings, headline, status, tone
 from constrain.verify.tables import new_table
 from constrain.verify.wording import printable
 
 
-def summary(overview: Overview) -> RenderableType:
+def figures(overview: Overview) -> RenderableType:
     table = new_table(["", *(precision.name for precision in overview.precisions)], justify_right=True)
     for heading, rows in sections(overview).items():
         table.add_row(Text(printable(heading), "bold"))
         for label, cells in rows:
-            table.add_row(*map(Text, [f"  {label}", *cells]))
+            table.add_row(*map(Text, [f"  {printable(label)}", *cells]))
+    return table
+
+
+def verdict(overview: Overview) -> RenderableType:
     lines = findings(overview)
     if overview.baseline:
         lines += [f"  {item}" for item in listed_changes(overview.baseline)]
-    verdict = Text(headline(overview), "bold green" if overview.passed else "bold red")
-    return Group(table, Text(), verdict, *(Text(printable(line)) for line in lines))
+    first = Text(printable(headline(overview)), f"bold {tone(overview)}")
+    if decisions := decision_lines(overview):
+        lines = [*decisions, "", *[status(overview)] * overview.is_sound, *lines]
+    return Group(first, *(Text(printable(line)) for line in lines), Text())

@@ -1,16 +1,52 @@
 """The findings of a report in plain words."""
 
 from constrain.audit.compare.statistics import SIGNIFICANT, interval
-from constrain.audit.records import Against, Baseline, Difference, Figures, Observations, Overview, Precision
+from constrain.audit.records import (
+    Against,
+    Baseline,
+    Decision,
+    Difference,
+    Figures,
+    Observations,
+    Overview,
+    Precision,
+)
 from constrain.audit.run.precisions import is_gguf
 from constrain.verify.records import Cause
-from constrain.verify.wording import counted, nats, percent
+from constrain.verify.wording import counted, nats, percent, quoted
 
 _NEGLIGIBLE = 0.05
 """An accuracy interval within this much either way counts as "the same", and a wider one as unknown."""
 
 
 def headline(overview: Overview) -> str:
+    """The decision on each candidate, unless there is none or the audit itself found something wrong."""
+    decided = [f"{each.name}: {advice(each.decision)}." for each in overview.precisions if each.decision]
+    return " ".join(decided if decided and overview.is_sound else [status(overview)])
+
+
+def tone(overview: Overview) -> str:
+    """The colour of the headline."""
+    verdicts = {each.decision.verdict for each in overview.precisions if each.decision}
+    if not overview.passed or "do not ship" in verdicts:
+        return "red"
+    return "yellow" if "undecided" in verdicts else "green"
+
+
+def advice(decision: Decision) -> str:
+    return f"run about {decision.more_cases:,} more cases" if decision.more_cases else decision.verdict
+
+
+def decision_lines(overview: Overview) -> list[str]:
+    return [
+        f"{each.name}: {advice(each.decision)}. {each.decision.reason} Next: {each.decision.next}"
+        for each in overview.precisions
+        if each.decision
+    ]
+
+
+def status(overview: Overview) -> str:
+    """Whether the engine and the audit itself are sound."""
     faults = sum(each.figures.faults for each in overview.precisions if each.figures)
     problems = [f"{counted(faults, 'run')} with a fault"] if faults else []
     if overview.regressions:
@@ -19,7 +55,7 @@ def headline(overview: Overview) -> str:
         return f"Failed: {' and '.join(problems)}."
     if overview.baseline and overview.baseline.too_few:
         return "Incomplete: no fault was found, but too few runs could be compared with the baseline."
-    if not overview.passed:
+    if not overview.is_sound:
         return "Incomplete: no fault was found, but errors left some runs unchecked."
     return (
         f"No fault in {counted(overview.cases, 'case')} at {counted(len(overview.precisions), 'precision')}."
@@ -38,7 +74,12 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
     if figures is None:
         return sentences
     if figures.against and figures.against.changed.total:
-        sentences += _against(name, figures.against, reference)
+        sentences += _against(name, figures.against, reference) + _most_changed(figures)
+        if others := figures.against.other_tokens:
+            sentences.append(
+                f"Its vocabulary is not {reference}'s, "
+                f"so in {counted(others, 'case')} only answers were compared."
+            )
     elif name == reference:
         right = figures.accuracy
         score = f", with {right.count:,} of {right.total:,} answers right" if right.total else ""
@@ -50,6 +91,19 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
     sentences += _engine(name, figures, exact=bool(precision.model and precision.model.exact))
     sentences += precision.model.notes if precision.model else []
     return [*sentences, _observed(figures.observed)] if figures.observed else sentences
+
+
+def _most_changed(figures: Figures) -> list[str]:
+    moves = figures.labels.moves if figures.labels else {}
+    found = [
+        (count, f"{quoted(old)} became {quoted(new)}")
+        for old, row in moves.items()
+        for new, count in row.items()
+        if new != old
+    ]
+    found += [(each.changed.count, f"{quoted(name)} changed") for name, each in figures.fields.items()]
+    count, what = max(found, default=(0, ""))
+    return [f"Most often, {what} ({counted(count, 'case')})."] if count > 1 else []
 
 
 def _observed(seen: Observations) -> str:

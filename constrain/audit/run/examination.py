@@ -1,6 +1,8 @@
 """One case on one model: the constrained run, the free run, and every check of them."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from constrain import decoding
 from constrain.audit.cases.case import Case, takes_whole, undecided, validate
@@ -9,6 +11,7 @@ from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, referen
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
+from constrain.decoding.loop.scoring import OptionTree
 from constrain.errors import (
     BudgetError,
     ChatTemplateError,
@@ -72,7 +75,7 @@ def _context(backend: Backend, case: Case) -> decoding.Context:
     context = decoding.Context(backend)
     if case.messages:
         return context.chat([message.model_dump() for message in case.messages])
-    return context.append(case.prompt or "", special=True)
+    return context.append(case.prompt or "", special=not case.as_text)
 
 
 def _prompt_text(backend: Backend, case: Case) -> str:
@@ -83,9 +86,10 @@ def _prompt_text(backend: Backend, case: Case) -> str:
     return case.prompt or ""
 
 
-def as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
+def _as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
     if case.select is not None:
-        return decoding.select_node([option.encode() for option in dict.fromkeys(case.select)])
+        options = [option.encode() for option in dict.fromkeys(case.select)]
+        return decoding.select_node(options, method=case.method or "greedy")
     if case.regex is not None:
         return decoding.gen_node(grammar, max_tokens=max_tokens)
     return decoding.limited(grammar, max_tokens)
@@ -102,7 +106,7 @@ def _examine(
     stopwatch, decode = Stopwatch(), decoding.Settings(heal=settings.heal)
     with stopwatch.timing("generation"):
         context, grammar = _context(backend, case), case.grammar()
-        node, prompt_tokens = as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
+        node, prompt_tokens = _as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
     probes = 0 if batched else settings.probes
     inspection = Inspection(context, node, decode, stopwatch, probes=probes, batched=batched)
     budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
@@ -112,6 +116,9 @@ def _examine(
     made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
     _check_split(inspection, context, prompt, made)
     yield from _check_answer(inspection, case, grammar, free, made)
+    choice: dict[str, Any] = {"confidence": min(inspection.confidence, 1.0)} if case.select else {}
+    if case.method == "likelihood":
+        choice = yield from _check_likelihood(inspection, stopwatch, context, decode)
 
     answer, seconds = inspection.run.result.text, stopwatch.seconds
     audit_seconds = stopwatch.elapsed - sum(seconds.values())
@@ -134,6 +141,7 @@ def _examine(
         constrained_seconds=seconds["generation"],
         audit_seconds=audit_seconds,
         probe_seconds=seconds["probes"],
+        **choice,
     )
 
 
@@ -190,7 +198,8 @@ def _check_answer(
         inspection.flag(max(0, len(made) - 1), (Cause.MASK, detail))
     for span in result.spans:
         yield from inspection.check_myopia(span, range(len(made)))
-    parted = free.answer not in (None, answer) and free.parting(made)
+    # A select by likelihood need not follow the free run.
+    parted = case.method != "likelihood" and free.answer not in (None, answer) and free.parting(made)
     # A valid free answer is steered away from only if its last token held more whitespace than may stay.
     explained = [
         flag.step
@@ -199,3 +208,24 @@ def _check_answer(
     ]
     if parted and not any(step <= parted[0] for step in explained):
         inspection.flag(*parted)
+
+
+def _check_likelihood(
+    inspection: Inspection, stopwatch: Stopwatch, context: decoding.Context, settings: decoding.Settings
+) -> Check[dict[str, Any]]:
+    """Score the options again for the scorer, and give the run's confidence and margin."""
+    [span] = inspection.run.result.spans
+    assert isinstance(span.label, decoding.Select)
+    options = span.label.options or ()
+    tree = OptionTree(context, context.state, options, settings)
+    scores = tree.scores((yield from stopwatch.wait_for(tree.ask(), for_scorer=True)))
+    own = span.option_scores()
+    if context.backend.exact and own != scores:
+        inspection.fault(0, (Cause.NUMERICS, "The model is exact, yet the scorer's options score otherwise."))
+    elif options[own.best] != span.text.encode():
+        inspection.fault(
+            0, (Cause.SAMPLER, "The answer is not the likeliest option by the run's own scores.")
+        )
+    best, *others = sorted(scores.log_probs, reverse=True)
+    margin = best - others[0] if others and math.isfinite(others[0]) else None
+    return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": margin}

@@ -8,7 +8,7 @@ from typing import Any
 
 from constrain.audit.records import AuditSettings
 from constrain.backends.base import Backend
-from constrain.backends.precisions import check_precision
+from constrain.backends.precisions import PRECISIONS, check_precision
 from constrain.errors import ExactnessError, UsageError
 from constrain.verify.batching import can_batch
 
@@ -20,6 +20,7 @@ Loader = Callable[[str], Backend]
 _CACHE_BYTES = {False: 64 << 20, True: 1 << 30}
 """For cached prefixes, by exactness. The rows of the runtime's batch wait there between their passes."""
 
+_LABELLED = re.compile(r"([\w.-]+)=(.+)")
 _NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?P<exact>\+exact)?")
 
 
@@ -35,24 +36,49 @@ def split_precisions(precisions: str | Sequence[str]) -> list[str]:
     return names
 
 
+def split_labels(entries: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The name of each entry, and the model that stands behind each one of the form `label=model`."""
+    matches = [_LABELLED.fullmatch(entry) for entry in entries]
+    names = split_precisions(
+        [match[1] if match else entry for match, entry in zip(matches, entries, strict=True)]
+    )
+    return names, {match[1]: match[2] for match in matches if match}
+
+
+def _checkpoint(settings: AuditSettings, name: str) -> str | None:
+    """The folder, hub name or GGUF file of an entry that is not a precision of the settings' model."""
+    if name in settings.candidates:
+        return settings.candidates[name]
+    is_folder = name not in PRECISIONS and os.path.isdir(name)
+    return name if "/" in name or is_folder or is_gguf(name) else None
+
+
+def runs_on_transformers(settings: AuditSettings, name: str) -> bool:
+    return not is_gguf(_checkpoint(settings, name) or "")
+
+
 def check_name(name: str, settings: AuditSettings) -> None:
     """Raise unless `load` would understand `name`. Loads nothing."""
-    if not is_gguf(name):
+    if (source := _checkpoint(settings, name)) is None:
         _parse(name)
-    elif not os.path.isfile(Path(name).expanduser()):
-        raise UsageError(f"{name}: no such file")
+    elif not is_gguf(source):
+        if source.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(source)):
+            raise UsageError(f"{source}: no such folder")
+    elif not os.path.isfile(os.path.expanduser(source)):
+        raise UsageError(f"{source}: no such file")
     elif settings.exact:
         raise UsageError(f"{name}: a GGUF file has no exact mode; ask for it by precision, as in int8+exact")
 
 
 def load(settings: AuditSettings, name: str) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
-    if is_gguf(name):
+    source = _checkpoint(settings, name)
+    if source and is_gguf(source):
         from constrain.backends.llamacpp import LlamaCppBackend
 
-        return LlamaCppBackend(str(Path(name).expanduser()))
-    precision, threshold, exact = _parse(name)
-    if settings.model == MOCK:
+        return LlamaCppBackend(str(Path(source).expanduser()))
+    precision, threshold, exact = (None, None, False) if source else _parse(name)
+    if precision and settings.model == MOCK:
         from constrain.backends.mock import MockBackend
 
         return MockBackend(precision=precision, exact=exact or settings.exact)
@@ -62,9 +88,13 @@ def load(settings: AuditSettings, name: str) -> Backend:
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
-    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision else {}
+    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    # `save_pretrained` on a model alone writes no tokenizer.
+    folder = Path(os.path.expanduser(source or ""))
+    borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))
     return TransformersBackend(
-        settings.model,
+        source or settings.model,
+        settings.model if borrows_tokenizer else None,
         precision=precision,
         exact=exact or settings.exact,
         int8_threshold=threshold,
@@ -101,7 +131,7 @@ def _parse(name: str) -> tuple[str, float | None, bool]:
     match = _NAME.fullmatch(name)
     if match is None:
         raise UsageError(
-            f"cannot read the precision {name!r}; write nf4, int8:threshold=0, int8+exact or FILE.gguf"
+            f"cannot read the precision {name!r}; write nf4, int8:threshold=0, int8+exact or a path"
         )
     check_precision(match["base"])
     if match["threshold"] and match["base"] != "int8":

@@ -33,17 +33,25 @@ def replay(
     """`case` and `precision` default to the gravest flag's. `model` stands in for the report's."""
     result, name = _chosen(report, case, precision)
     recorded = result.runs[name]
-    settings = report.settings.model_dump(exclude={"model"})
+    made = report.settings
+    if made.by_function and model is None:
+        raise ReportError(f"the function {made.model} made this report's models; give one with --model")
+    if made.program and ":" not in made.program:
+        raise ReportError(f"the report ran the function {made.program}; only FILE.py:NAME can be found again")
+    settings = made.model_dump(include={"exact", "heal", "revision", "max_tokens", "probes", "program"})
     if report.settings.verify != "all":
         settings["verify"] = int(recorded.stock is not None)
     if model is None:
         model = report.settings.model
         loaded = next((each.model for each in report.precisions if each.name == name), None)
-        settings["revision"] = (loaded and loaded.revision) or report.settings.revision
+        is_own = name not in made.candidates and "/" not in name
+        settings["revision"] = (is_own and loaded and loaded.revision) or made.revision
     elif not isinstance(model, str):
         settings |= {"exact": False, "revision": None}
     # The reference is loaded only if a flag depends on it.
     names = [report.reference, name] if Cause.PRECISION in recorded.causes else [name]
+    if isinstance(model, str):
+        names = [f"{each}={made.candidates[each]}" if each in made.candidates else each for each in names]
     with TemporaryDirectory() as folder:
         for each in audit([result.case], model, names, out=folder, **settings).precisions:
             if each.error:

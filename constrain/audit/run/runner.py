@@ -1,6 +1,5 @@
 """A whole audit: every case at every precision, one model at a time, saved as it goes, then the reports."""
 
-import gc
 import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,13 +10,15 @@ from pydantic import ValidationError
 
 from constrain._arguments import check_path, shown
 from constrain.audit.cases.case import Case, first_problem
-from constrain.audit.cases.files import gather_cases
+from constrain.audit.cases.files import gather_cases, gather_rows
 from constrain.audit.compare.baseline import check_overlap, compare
-from constrain.audit.records import AuditSettings, Overview
+from constrain.audit.compare.decision import decide
+from constrain.audit.records import AuditSettings, Bar, Overview
 from constrain.audit.report.files import write_pages
 from constrain.audit.report.jsonfile import SavedReport, json_pieces, report_path, write_whole
 from constrain.audit.run.environment import environment
-from constrain.audit.run.precisions import Loader, check_name, split_precisions
+from constrain.audit.run.precisions import Loader, check_name, split_labels, split_precisions
+from constrain.audit.run.programs import Program, describe_program
 from constrain.audit.run.store import Plan, open_store, set_plan
 from constrain.audit.run.sweep import Sweep
 from constrain.audit.run.workers import Executor, in_a_child, in_this_process
@@ -40,6 +41,11 @@ def audit(
     isolate: bool = False,
     ray: str | None = None,
     workers: int | None = None,
+    program: Program | None = None,
+    max_changed: float | None = None,
+    max_drop: float | None = None,
+    until_decided: bool = False,
+    command: str = "",
     **settings: Any,
 ) -> Overview:
     """Audit `cases` (a suite's name, a file, or the cases) and write the reports into the folder `out`.
@@ -48,13 +54,29 @@ def audit(
     finishes is the reference. `isolate` runs each precision in a child process, and `ray` (an address, or
     "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens`, `probes`
     and `verify`.
+
+    With a `program`, a function `f(lm, row)` that returns an `lm`, the cases are its rows. `max_changed` (a
+    share) and `max_drop` (points) set the bar that each candidate must meet, and `until_decided` stops once
+    that is known. The report's advice quotes `command` as the way to run this audit again.
     """
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    names = split_precisions(precisions)
+    names, candidates = split_precisions(precisions), dict[str, str]()
+    if isinstance(model, str):
+        names, candidates = split_labels(names)
     verify = settings.pop("verify", None)
-    chosen = _settings(model, names, settings | {"verify": VERIFY if verify is None else verify})
+    derived = {"verify": VERIFY if verify is None else verify, "candidates": candidates}
+    chosen = _settings(
+        model, names, settings, derived | ({} if program is None else describe_program(program))
+    )
     folder, title = check_path("out", out), _title(title, cases)
-    listed = gather_cases(cases)
+    listed = gather_cases(cases) if program is None else gather_rows(cases)
+    if program is None and any(case.row is not None for case in listed):
+        raise UsageError("a case with a row needs a program")
+    if not isinstance(command, str):
+        raise UsageError(f"command must be a string, not {shown(command)}")
+    bar = make_bar(
+        max_changed, max_drop, until_decided, names, any(case.expected is not None for case in listed)
+    )
     if baseline is not None and report_path(baseline).resolve() == (folder / "report.json").resolve():
         raise UsageError(
             f"the new report would overwrite the baseline, {baseline}; give another folder as out"
@@ -63,8 +85,16 @@ def audit(
     if old:
         check_overlap(old, listed, names)
     loader = None if isinstance(model, str) else model
-    with _executor(loader, isolate, ray, workers) as executor, open_store(folder) as database:
-        plan = Plan(suite=title, settings=chosen, environment=environment(), precisions=names, cases=listed)
+    with _executor((loader, program), isolate, ray, workers) as executor, open_store(folder) as database:
+        plan = Plan(
+            suite=title,
+            settings=chosen,
+            environment=environment(),
+            precisions=names,
+            cases=listed,
+            bar=bar,
+            command=printable(command),
+        )
         # Runs on stock are compared with runs on stock, and continued on it.
         on_stock = plan.model_copy(update={"settings": chosen.model_copy(update={"verify": "all"})})
         if verify is None and (
@@ -72,12 +102,10 @@ def audit(
         ):
             plan = on_stock
         set_plan(database, plan)
-        sweep = Sweep(database, plan)
-        for name in names:
-            sweep.cover(name, executor, loader, progress=progress)
-            # A model is full of cycles, and the next one needs its memory.
-            gc.collect()
+        sweep = Sweep(database, plan, loader, program)
+        sweep.run(executor, progress=progress)
         overview = sweep.overview()
+        decide(overview, sweep.results(), folder)
         if old:
             overview.baseline = compare(old, overview, sweep.results(), printable(str(baseline)))
         # Rounded as the file is, so that `constrain report` gives the same pages.
@@ -89,6 +117,19 @@ def audit(
     return overview
 
 
+def make_bar(max_changed: Any, max_drop: Any, until_decided: Any, names: list[str], has_labels: bool) -> Bar:
+    """Raises for a bar that could never fail."""
+    try:
+        bar = Bar(max_changed=max_changed, max_drop=max_drop, until_decided=until_decided)
+    except ValidationError as error:
+        raise UsageError(first_problem(error)) from None
+    if (bar.given or bar.until_decided) and len(names) < 2:
+        raise UsageError("a decision needs a reference and a candidate: give two precisions or more")
+    if bar.max_drop is not None and not has_labels:
+        raise UsageError("max_drop needs cases with an expected answer")
+    return bar
+
+
 def _title(title: object, cases: object) -> str:
     if not isinstance(title, str | None):
         raise UsageError(f"title must be a string, not {shown(title)}")
@@ -96,13 +137,14 @@ def _title(title: object, cases: object) -> str:
     return printable(title or (str(cases) if isinstance(cases, str | os.PathLike) else "cases"))
 
 
-def _settings(model: str | Loader, names: list[str], given: dict[str, Any]) -> AuditSettings:
-    for unknown in given.keys() - AuditSettings.model_fields.keys():
+def _settings(
+    model: str | Loader, names: list[str], given: dict[str, Any], derived: dict[str, Any]
+) -> AuditSettings:
+    for unknown in given.keys() - {"exact", "heal", "revision", "max_tokens", "probes"}:
         raise UsageError(f"audit() has no argument {unknown!r}")
+    name = model if isinstance(model, str) else getattr(model, "__name__", "model")
     try:
-        settings = AuditSettings(
-            model=model if isinstance(model, str) else getattr(model, "__name__", "model"), **given
-        )
+        settings = AuditSettings(model=name, by_function=not isinstance(model, str), **given, **derived)
     except ValidationError as error:
         raise UsageError(first_problem(error)) from None
     if isinstance(model, str):
@@ -118,7 +160,7 @@ def _settings(model: str | Loader, names: list[str], given: dict[str, Any]) -> A
 
 
 def _executor(
-    loader: Loader | None, isolate: bool, ray: str | None, workers: int | None
+    functions: object, isolate: bool, ray: str | None, workers: int | None
 ) -> AbstractContextManager[Executor]:
     if ray is not None:
         from constrain.audit.run.cluster import ray_executor
@@ -129,7 +171,9 @@ def _executor(
     if not isolate:
         return nullcontext(in_this_process)
     try:
-        pickle.dumps(loader)
+        pickle.dumps(functions)
     except (pickle.PicklingError, AttributeError, TypeError):
-        raise UsageError("with isolate, model must be a name or a function at the top of a module") from None
+        raise UsageError(
+            "with isolate, model and program must be names, or functions at the top of a module"
+        ) from None
     return nullcontext(in_a_child)

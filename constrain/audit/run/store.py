@@ -7,11 +7,13 @@ it.
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from constrain.audit.cases.case import Case
-from constrain.audit.records import AuditSettings, CaseRun, Environment, Loaded
+from constrain.audit.records import AuditSettings, Bar, CaseRun, Environment, Loaded
 from constrain.audit.report.jsonfile import make_folder
 from constrain.errors import ReportError
 from constrain.verify.records import Record
@@ -34,6 +36,8 @@ class Plan(Record):
     environment: Environment
     precisions: list[str]
     cases: list[Case]
+    bar: Bar = Bar()
+    command: str = ""
 
 
 def set_plan(database: sqlite3.Connection, plan: Plan | None) -> None:
@@ -105,7 +109,7 @@ def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
     path = folder / "progress.sqlite"
     make_folder(folder)
     try:
-        with closing(sqlite3.connect(path)) as database:
+        with _locked(folder), closing(sqlite3.connect(path)) as database:
             database.executescript(_TABLES)
             try:
                 yield database
@@ -114,7 +118,31 @@ def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
                 if not database.execute("select 1 from runs limit 1").fetchone():
                     path.unlink()
     except sqlite3.Error as error:
-        raise ReportError(f"{path}: {error}; if it is damaged, delete it to start over") from None
+        is_damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+        advice = (
+            "delete it to start over" if is_damaged else "once it can be written, the same command resumes"
+        )
+        raise ReportError(f"{path}: {error}; {advice}") from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a killed audit leaves none behind."""
+    lock = FileLock(folder / "progress.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ReportError(
+            f"another audit is running in {folder}; wait for it, or give another folder"
+        ) from None
+    except OSError as error:
+        raise ReportError(f"{folder}: cannot be written: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 @contextmanager

@@ -16,7 +16,16 @@ from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun, Loaded
 from constrain.audit.run.environment import environment
 from constrain.audit.run.examination import examination
-from constrain.audit.run.precisions import Loader, asks_for_exact, is_gguf, load, load_runtime, load_stock
+from constrain.audit.run.precisions import (
+    Loader,
+    asks_for_exact,
+    load,
+    load_runtime,
+    load_stock,
+    runs_on_transformers,
+)
+from constrain.audit.run.programs import Program, examine_program
+from constrain.audit.run.weights import describe_weights
 from constrain.backends.base import Backend
 from constrain.errors import ConstrainError, ModelError
 from constrain.verify.batching import Check, can_batch, run_checks
@@ -53,11 +62,16 @@ class Worker:
     precision: str
     settings: AuditSettings
     is_reference: bool
+    program: Program | None = None
     _held: "_Held | None" = None
 
     @property
     def tries_runtime(self) -> bool:
-        return self.loader is None and self.settings.verify != "all" and not is_gguf(self.precision)
+        return (
+            self.loader is None
+            and self.settings.verify != "all"
+            and runs_on_transformers(self.settings, self.precision)
+        )
 
     def _hold(self, *, verifies: bool) -> "_Held":
         """The model for this kind of task. Only one is in memory at a time."""
@@ -80,6 +94,9 @@ class Worker:
         batched = not verifies and settings.verify != "all" and can_batch(backend)
         exact = backend.exact if self.loader else asks_for_exact(settings, name)
         model = Loaded(**asdict(backend.identity), exact=exact, batched=batched, environment=environment())
+        # The runtime has taken its model apart, and would load it again.
+        if not getattr(backend, "uses_runtime", True) and hasattr(backend, "model"):
+            describe_weights(backend.model, model)
         if self.tries_runtime and not (batched or verifies):
             model.notes.append("The runtime cannot run this model here, so every case ran alone.")
         replica = backend.replica() if batched and hasattr(backend, "replica") else None
@@ -102,9 +119,11 @@ class Worker:
     def _check(self, held: "_Held", task: Task) -> Check[Outcome]:
         reference = ReferenceTrace.model_validate_json(task.trace) if task.trace else None
         trace = ReferenceTrace() if self.is_reference and not task.verifies else None
-        run = yield from examination(
-            held.backend, task.case, self.settings, reference, trace, batched=held.model.batched
-        )
+        backend, batched = held.backend, held.model.batched
+        if self.program:
+            run = yield from examine_program(backend, self.program, task.case, self.settings, batched=batched)
+        else:
+            run = yield from examination(backend, task.case, self.settings, reference, trace, batched=batched)
         return Outcome(task.case.digest(), held.model, run, trace.model_dump_json() if trace else None)
 
 
@@ -116,6 +135,9 @@ class _Held(NamedTuple):
 
 
 def _rows(tasks: list[Task]) -> int:
+    # A program's prompts are not known, so few are kept waiting.
+    if tasks[0].case.row is not None:
+        return 4
     texts = [task.case.prompt or str(task.case.messages) for task in tasks]
     own = sum(map(len, texts)) // len(texts) - len(os.path.commonprefix(texts))  # noqa: RUF071
     return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))

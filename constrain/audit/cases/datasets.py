@@ -1,0 +1,160 @@
+"""Cases from a data set as it was published: a template over its columns, and one constraint for all rows."""
+
+import json
+import os
+import random
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from constrain._arguments import check_path, shown
+from constrain.audit.cases.case import Case, Message, first_problem
+from constrain.audit.cases.files import as_text, checked, read_table
+from constrain.decoding import check_count
+from constrain.errors import CaseError, UsageError
+
+_BLANK = re.compile(r"\{([^\W\d][\w .-]*)\}")
+
+
+class _Row(NamedTuple):
+    line: int
+    turns: list[dict[str, str]]
+    """The template, filled in. A prompt is one turn."""
+
+    answer: str | None
+
+
+def read_dataset(
+    path: str | os.PathLike[str],
+    template: str | Sequence[Mapping[str, str]],
+    *,
+    answer: str | None = None,
+    options: Sequence[str] | Mapping[str, str] | None = None,
+    schema: dict[str, Any] | None = None,
+    method: str | None = None,
+    instruction: str = "",
+    shots: int = 0,
+    limit: int | None = None,
+    seed: int = 0,
+) -> list[Case]:
+    """A seeded sample of a CSV or JSON file's rows, stratified by label. A larger `limit` extends a smaller.
+
+    `template` is a prompt or a list of messages, in which `{name}` stands for a column. The column `answer`
+    holds the expected answers. The constraint is the `schema`, or a select over the `options`, which by
+    default are that column's values; a mapping gives each value another spelling. `shots` rows become
+    examples and are not among the cases. The `instruction` comes first, with `{options}` filled in.
+    """
+    path = check_path("path", path)
+    turns = _turns(template)
+    _check_arguments(answer, options, schema, instruction, check_count("shots", shots))
+    rows = _read(path, turns, answer, options)
+    labels = None if schema is not None else _labels(rows, options)
+    if check_count("seed", seed) >= 2**64 or shots >= len(rows):
+        raise UsageError(f"seed must be below 2**64, and shots below the file's {len(rows):,} rows")
+    examples, sample = _draw(rows, shots, random.Random(seed), stratified=labels is not None)
+    instruction = instruction.replace("{options}", ", ".join(labels or ()))
+    # After "Intent:" a model writes a space and the label as one token.
+    space = " " if isinstance(template, str) and labels and not template[-1].isspace() else ""
+    constraint = {"schema": schema} if labels is None else {"select": [space + each for each in labels]}
+
+    def fields(row: _Row) -> dict[str, Any]:
+        expected = None if row.answer is None else space + row.answer
+        common = {"id": f"line-{row.line}", "expected": expected, "method": method, **constraint}
+        if not isinstance(template, str):
+            return common | {"messages": _conversation(instruction, examples, row)}
+        solved = [f"{each.turns[0]['content']}{space}{each.answer}" for each in examples]
+        prompt = "\n\n".join(filter(None, [instruction, *solved, row.turns[0]["content"]]))
+        return common | {"prompt": prompt, "as_text": True}
+
+    sample = sample[: None if limit is None else check_count("limit", limit, 1)]
+    try:
+        return checked(((f"line {row.line}", fields(row)) for row in sample), set())
+    except CaseError as error:
+        raise CaseError(f"{path}: {error}") from None
+
+
+def _turns(template: object) -> list[dict[str, str]]:
+    try:
+        given = [{"role": "user", "content": template}] if isinstance(template, str) else template
+        turns = [each.model_dump() for each in TypeAdapter(list[Message]).validate_python(given)]
+    except ValidationError as error:
+        raise UsageError(f"the template is neither a prompt nor messages: {first_problem(error)}") from None
+    if not any(_BLANK.search(turn["content"]) for turn in turns):
+        raise UsageError("the template names no column; write one in braces, as in {text}")
+    return turns
+
+
+def _check_arguments(answer: object, options: Any, schema: object, instruction: object, shots: int) -> None:
+    if not isinstance(answer, str | None) or not isinstance(instruction, str):
+        raise UsageError("answer and instruction must be strings")
+    if options is not None:
+        is_many = isinstance(options, Mapping | list | tuple) and len(options) > 0
+        texts = [*options, *(options.values() if isinstance(options, Mapping) else ())] if is_many else [None]
+        if not all(isinstance(each, str) for each in texts):
+            raise UsageError(f"options must be a list or a mapping of strings, not {shown(options)}")
+        if schema is not None:
+            raise UsageError("give options or a schema, not both")
+    if answer is None and (shots or (options is None and schema is None)):
+        raise UsageError(
+            "name the column that holds the answer; only options or a schema, with no shots, need none"
+        )
+
+
+def _read(
+    path: os.PathLike[str], turns: list[dict[str, str]], answer: str | None, options: object
+) -> list[_Row]:
+    blanks = {name.lower() for turn in turns for name in _BLANK.findall(turn["content"])}
+    columns = blanks | ({answer.lower()} if answer else set())
+    rows = []
+    for line, row in read_table(path, columns):
+        cells = {name.lower(): as_text(value) for name, value in row.items()}
+        for name in sorted(blanks - cells.keys()):
+            raise CaseError(f"{path}: line {line}: there is nothing in the column {name!r}")
+        filled = [turn | {"content": _fill(turn["content"], cells)} for turn in turns]
+        label = cells[answer.lower()].strip() if answer and answer.lower() in cells else None
+        rows.append(_Row(line, filled, options.get(label, label) if isinstance(options, Mapping) else label))
+    return rows
+
+
+def _fill(template: str, cells: Mapping[str, str]) -> str:
+    return _BLANK.sub(lambda blank: cells[blank[1].lower()], template)
+
+
+def _labels(rows: list[_Row], options: Sequence[str] | Mapping[str, str] | None) -> list[str]:
+    if options is not None:
+        return list(dict.fromkeys(options.values() if isinstance(options, Mapping) else options))
+    labels = sorted({row.answer for row in rows if row.answer})
+    if labels and all(label.startswith("{") for label in labels):
+        raise UsageError(
+            f"the answers look like JSON, as {json.dumps(labels[0][:40])} does; give their schema"
+        )
+    return labels
+
+
+def _draw(
+    rows: list[_Row], shots: int, chance: random.Random, *, stratified: bool
+) -> tuple[list[_Row], list[_Row]]:
+    """Examples that go round the labels, and the other rows in an order whose every start is stratified."""
+    strata: defaultdict[object, list[_Row]] = defaultdict(list)
+    for row in chance.sample(rows, len(rows)):
+        strata[row.answer if stratified else None].append(row)
+    ranked = [(rank, len(group), row) for group in strata.values() for rank, row in enumerate(group)]
+    examples = [row for _, _, row in sorted(ranked, key=lambda each: each[0]) if row.answer][:shots]
+    chance.shuffle(examples)
+    ranked.sort(key=lambda each: (each[0] + chance.random()) / each[1])
+    shown_before = [each.turns for each in examples]
+    return examples, [row for _, _, row in ranked if row.turns not in shown_before]
+
+
+def _conversation(instruction: str, examples: list[_Row], row: _Row) -> list[dict[str, str]]:
+    """An example repeats the template's last message, and has its answer as the assistant's."""
+    system = [{"role": "system", "content": instruction}] if instruction else []
+    solved = [
+        turn
+        for each in examples
+        for turn in (each.turns[-1], {"role": "assistant", "content": each.answer or ""})
+    ]
+    return [*system, *row.turns[:-1], *solved, row.turns[-1]]

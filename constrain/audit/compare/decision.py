@@ -1,0 +1,117 @@
+"""Whether a candidate may be shipped. It is judged on confidence intervals, never on the bare rates."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+from constrain.audit.compare.statistics import anytime_bounds, difference, rate
+from constrain.audit.records import Against, Bar, CaseResult, Decision, Overview, Precision, Verdict
+from constrain.verify.wording import counted
+
+DEFAULT_CHANGED = 0.05
+DEFAULT_DROP = 2.0
+
+_MOST_CASES = 100_000
+
+Test = tuple[str, float, float, float]
+"""What is measured, its interval, and the most that it may be, all in percent or points."""
+
+
+def _tests(against: Against, bar: Bar, scale: float = 1) -> list[Test]:
+    """With a `scale`, what they would be on that many times the cases, at the same rates."""
+    max_changed, max_drop = (bar.max_changed, bar.max_drop) if bar.given else (DEFAULT_CHANGED, DEFAULT_DROP)
+    tests = []
+    if max_changed is not None:
+        count, total = (round(scale * each) for each in (against.changed.count, against.changed.total))
+        if bar.until_decided:
+            low, high = anytime_bounds({0: total - count, 1: count})
+        else:
+            low, high = (share := rate(count, total)).low, share.high
+        tests.append(("changed", 100 * low, 100 * high, 100 * max_changed))
+    if max_drop is not None and (accuracy := against.accuracy):
+        gained, lost, total = (
+            round(scale * each) for each in (accuracy.gained, accuracy.lost, accuracy.total)
+        )
+        if bar.until_decided:
+            low, high = anytime_bounds({-1: gained, 0: total - gained - lost, 1: lost})
+        else:
+            low, high = -(change := difference(gained, lost, total, exact=False)).high, -change.low
+        tests.append(("drop", 100 * low, 100 * high, max_drop))
+    return tests
+
+
+def judge(against: Against, bar: Bar, scale: float = 1) -> Verdict:
+    tests = _tests(against, bar, scale)
+    if any(low > most for _, low, _, most in tests):
+        return "do not ship"
+    return "ship" if tests and all(high <= most for _, _, high, most in tests) else "undecided"
+
+
+def _more_cases(against: Against, bar: Bar) -> int | None:
+    """About how many more would decide, if the rates stayed as they are."""
+    total, scale = against.changed.total, 1.0
+    while (scale := scale * 1.1) * total <= _MOST_CASES:
+        if judge(against, bar, scale) != "undecided":
+            return max(10, int(float(f"{(scale - 1) * total:.2g}")) // 10 * 10)
+    return None
+
+
+def _reason(against: Against, bar: Bar, reference: str) -> str:
+    parts = [
+        f"It changes {low:.1f} to {high:.1f}% of {reference}'s answers, and may change {most:g}%."
+        if name == "changed"
+        else f"Its accuracy moves by {-high:+.1f} to {-low:+.1f} points, and may fall by {most:g}."
+        for name, low, high, most in _tests(against, bar)
+    ]
+    if not bar.given:
+        parts.append("That is the default bar, which --max-changed and --max-drop replace.")
+    return " ".join(parts) or "No case has an expected answer, so its accuracy cannot be judged."
+
+
+def decide(overview: Overview, results: Iterable[CaseResult], folder: Path) -> None:
+    """Give each precision but the reference its decision."""
+    examples = _examples(results, overview.reference)
+    for each in overview.precisions:
+        if each.name != overview.reference:
+            replay = ["constrain", "replay", str(folder), *examples.get(each.name, [])]
+            each.decision = _decision(overview, each, folder, shlex.join([*replay, "--precision", each.name]))
+
+
+def _decision(overview: Overview, precision: Precision, folder: Path, replay: str) -> Decision:
+    figures, again = precision.figures, overview.command or "the same audit"
+    base = next(each.figures for each in overview.precisions if each.name == overview.reference)
+    if figures and (figures.faults or figures.errors):
+        reason = f"{counted(figures.faults + figures.errors, 'case')} had a fault or an error."
+        return Decision(verdict="do not ship", reason=reason, next=replay)
+    if precision.error or not (figures and figures.against and base) or base.faults or base.errors:
+        reason = "It did not finish." if precision.error else "The reference has faults or errors."
+        return Decision(verdict="undecided", reason=reason, next=again)
+    verdict, reason = (
+        judge(figures.against, overview.bar),
+        _reason(figures.against, overview.bar, overview.reference),
+    )
+    if verdict == "do not ship":
+        return Decision(verdict=verdict, reason=reason, next=replay)
+    if verdict == "ship":
+        check = shlex.join(["--out", f"{folder}-next", "--baseline", str(folder)])
+        return Decision(verdict=verdict, reason=reason, next=f"after each upgrade, {again} {check}")
+    if (more := _more_cases(figures.against, overview.bar)) is None:
+        reason += f" It lies too close to the bar for {_MOST_CASES:,} cases to decide."
+        return Decision(verdict=verdict, reason=reason, next=replay)
+    return Decision(
+        verdict=verdict, reason=reason, more_cases=more, next=f"{again} --limit {figures.cases + more}"
+    )
+
+
+def _examples(results: Iterable[CaseResult], reference: str) -> dict[str, list[str]]:
+    """For each precision, the id of the case that best shows what is wrong with it."""
+    worst: dict[str, tuple[tuple[bool, ...], str]] = {}
+    for result in results:
+        if (base := result.runs.get(reference)) is None:
+            continue
+        for name, run in result.runs.items():
+            failed = run.error is not None or any(flag.kind == "fault" for flag in run.flags)
+            gravity = (failed, bool(base.right and not run.right), run.answer != base.answer)
+            if name not in worst or gravity > worst[name][0]:
+                worst[name] = gravity, result.case.id
+    return {name: [case] for name, (_, case) in worst.items()}

@@ -1,0 +1,30 @@
+"""How much of a loaded model is really quantized."""
+
+from typing import Any
+
+from constrain.audit.records import Loaded
+
+
+def describe_weights(model: Any, loaded: Loaded) -> None:
+    """Note in `loaded` the share of a transformers model's weights that have fewer than 16 bits."""
+    quantized, plain = 0, dict[int, Any]()
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if hasattr(module, "in_features") and not _is_plain(getattr(module, "weight", None)):
+            quantized += module.in_features * module.out_features
+        else:
+            plain |= {id(each): each for each in own if _is_plain(each)}
+    if not quantized:
+        return
+    total = quantized + sum(each.numel() for each in plain.values())
+    loaded.quantized_share = quantized / total
+    # Convolutions have three dimensions too, but are small.
+    if (experts := sum(each.numel() for each in plain.values() if each.ndim == 3) / total) > 0.05:
+        loaded.notes.append(
+            f"Its fused experts, {experts:.0%} of its weights, were left unquantized, so this says little "
+            "of a checkpoint in which they are."
+        )
+
+
+def _is_plain(weight: Any) -> bool:
+    return type(weight).__name__ == "Parameter" and weight.is_floating_point() and weight.element_size() > 1

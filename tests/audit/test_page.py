@@ -109,9 +109,7 @@ def long_answers(tmp_path_factory):
     """JSON answers that part late: in `b` for even cases, in `c` for odd ones, and in `a` from a baseline."""
     folder, start = tmp_path_factory.mktemp("long"), "the same long opening " * 3
     ends = ("north", "south", "west")
-    cases = [
-        Case(prompt=f"{n}:", schema={"enum": [{"text": start + end} for end in ends]}) for n in range(6)
-    ]
+    cases = [Case(prompt=f"{n}:", schema={"enum": [{"text": start + end} for end in ends]}) for n in range(6)]
 
     def model(name, usual="north"):
         picks = ["south" if name == "bc"[n % 2] else usual for n in range(6)]

@@ -199,3 +199,14 @@ def test_experts_that_stay_unquantized_are_named(tmp_path):
     ).precisions
     # A later transformers may quantize them.
     assert found.model.quantized_share > 0.5 or "were left unquantized" in found.model.notes[0]
+
+
+def test_an_adapter_is_a_candidate(tmp_path):
+    peft = pytest.importorskip("peft")
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_folder()), config).save_pretrained(tmp_path)
+    overview = audit(suite("classification", 1), tiny_folder(), ["fp32", str(tmp_path)], out=tmp_path / "out")
+    assert overview.passed
+    assert overview.precisions[1].figures.against.kl.max > 1e-6

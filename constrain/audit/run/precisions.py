@@ -92,8 +92,9 @@ def load(settings: AuditSettings, name: str) -> Backend:
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))
+    is_adapter = source and (folder / "adapter_config.json").is_file()
     return TransformersBackend(
-        source or settings.model,
+        _with_adapter(folder) if is_adapter else source or settings.model,
         settings.model if borrows_tokenizer else None,
         precision=precision,
         exact=exact or settings.exact,
@@ -101,6 +102,16 @@ def load(settings: AuditSettings, name: str) -> Backend:
         cache_bytes=_CACHE_BYTES[exact or settings.exact],
         **pinned,
     )
+
+
+def _with_adapter(folder: Path) -> Any:
+    """The base model that a PEFT adapter names, with the adapter on it."""
+    from transformers import AutoModelForCausalLM
+
+    from constrain.backends.transformers.loading import model_errors
+
+    with model_errors(f"load the adapter {folder} (it needs peft)"):
+        return AutoModelForCausalLM.from_pretrained(str(folder), device_map="auto")
 
 
 def load_runtime(settings: AuditSettings, name: str) -> Backend | None:

@@ -10,7 +10,7 @@ def describe_weights(model: Any, loaded: Loaded) -> None:
     quantized, plain = 0, dict[int, Any]()
     for module in model.modules():
         own = list(module.parameters(recurse=False))
-        if hasattr(module, "in_features") and not _is_plain(getattr(module, "weight", None)):
+        if _is_quantized_layer(module):
             quantized += module.in_features * module.out_features
         else:
             plain |= {id(each): each for each in own if _is_plain(each)}
@@ -24,6 +24,15 @@ def describe_weights(model: Any, loaded: Loaded) -> None:
             f"Its fused experts, {experts:.0%} of its weights, were left unquantized, so this says little "
             "of a checkpoint in which they are."
         )
+
+
+def _is_quantized_layer(module: Any) -> bool:
+    # An adapter's wrapper shows the weight of the layer inside it, which is counted by itself.
+    if not hasattr(module, "in_features") or hasattr(module, "base_layer"):
+        return False
+    # compressed-tensors may hold its rounded weights as floats.
+    scheme = getattr(module, "quantization_scheme", None)
+    return getattr(scheme, "weights", None) is not None or not _is_plain(getattr(module, "weight", None))
 
 
 def _is_plain(weight: Any) -> bool:

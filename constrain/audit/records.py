@@ -62,6 +62,9 @@ class CaseRun(Record):
 
     error: str | None = None
     answer: str = ""
+    reply: str | None = None
+    """With tools, the turn as the model wrote it. The answer is then its calls, as a JSON list."""
+
     right: bool | None = None
     free_text: str = ""
     free_answer: str | None = None

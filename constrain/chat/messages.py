@@ -69,7 +69,7 @@ def _read_message(given: object) -> Message:
     if (calls or reasoning) and fields["role"] != "assistant":
         raise UsageError("only the assistant's messages can hold tool_calls or reasoning")
     extras = {key: fields.get(key) for key in ("name", "tool_call_id")}
-    extras |= {"reasoning_content": reasoning, "tool_calls": [_read_call(call) for call in calls]}
+    extras |= {"reasoning_content": reasoning, "tool_calls": [read_call(call) for call in calls]}
     message = {"role": fields["role"], "content": fields.get("content") or fields.get("refusal", "")}
     return dict(plain_json(message | {key: value for key, value in extras.items() if value}, "it"))
 
@@ -88,7 +88,7 @@ def _join_parts(parts: Iterable[object]) -> dict[str, str]:
     return joined
 
 
-def _read_call(given: object) -> dict[str, Any]:
+def read_call(given: object) -> dict[str, Any]:
     call = as_dict(given, "a tool call")
     function = as_dict(call.get("function", call), "the function of a tool call")
     name, arguments = function.get("name"), function.get("arguments", "")

@@ -85,11 +85,17 @@ class FreeRun:
 
     def _write(self, ids: Ids, token: int, healed: int) -> bool:
         """Add a token less its first `healed` bytes, and say whether to go on."""
-        ends = token in self._vocabulary.special_ids or token in self._vocabulary.eos_ids
+        is_special, ends = token in self._vocabulary.special_ids, token in self._vocabulary.eos_ids
+        # The markers around a tool call may be special tokens, and are then part of the text.
+        is_marker = is_special and self._matcher is not None and self._matcher.allows(token)
+        is_marker &= not (ends and self._matcher is not None and self._matcher.can_end)
+        ends = (ends or is_special) and not is_marker
         data = b"" if ends else self._vocabulary.tokens[token][healed:]
         self._picks.append(_Pick(ids, token, data))
         self.text, self._left = self.text + data, self._left - 1
-        if self._matcher and not self._matcher.accept_bytes(data):
+        if self._matcher and not (
+            self._matcher.accept(token) if is_marker else self._matcher.accept_bytes(data)
+        ):
             self.trimmed = bool(self._matcher.viable_length(data))
             self.answer, self._matcher = _ended(self._matcher, data), None
         if self._matcher:

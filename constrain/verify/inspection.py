@@ -29,7 +29,7 @@ from constrain.verify.scorer import (
     other_cuts,
 )
 from constrain.verify.topk import TopKLogProbs
-from constrain.verify.validity import Position, may_end_at
+from constrain.verify.validity import Position, accept_text, may_end_at
 from constrain.verify.wording import nats, percent, quoted
 
 _WRITTEN = ("closing", "scored")
@@ -240,7 +240,7 @@ class Inspection:
         vocabulary = self._backend.vocabulary
         prompt, text = self._prompt, spelled(self._backend, ids)
         matcher = Matcher(vocabulary, self._grammar)
-        if text.startswith(prompt) and matcher.accept_bytes(text[len(prompt) :]):
+        if text.startswith(prompt) and accept_text(matcher, text[len(prompt) :], ids):
             return Position(vocabulary, [matcher], may_end=matcher.can_end)
         # Either the token heals the prompt, or an overflow dropped text and nothing can be said.
         heals = prompt.startswith(text) and vocabulary.tokens[token].startswith(prompt[len(text) :])

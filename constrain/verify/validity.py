@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from constrain.decoding import Gen
 from constrain.matching import Matcher, Vocabulary
 from constrain.verify.records import ScoredToken
-from constrain.verify.scorer import IMPOSSIBLE, LogProbs, top_indexes
+from constrain.verify.scorer import IMPOSSIBLE, Ids, LogProbs, top_indexes
 
 _FIRST_BATCH = 256
 _TOLERANCE = 1e-3
@@ -41,6 +41,23 @@ def may_end_at(matcher: Matcher, *, claimed: bool) -> bool:
     if matcher.can_end and not _steered_end(matcher):
         return True
     return claimed and (matcher.can_end or any(boundary.closing for boundary in matcher.boundaries()))
+
+
+def accept_text(matcher: Matcher, text: bytes, ids: Ids) -> bool:
+    """Take `text`. It is what `ids` end with, and they show where in it a special token stands."""
+    vocabulary, parts = matcher.vocabulary, list[bytes | int]()
+    start = end = len(text)
+    for token in reversed(ids):
+        size = len(vocabulary.tokens[token])
+        if (start := start - size) < 0:
+            break
+        if token in vocabulary.special_ids and size:
+            parts += [text[start + size : end], token]
+            end = start
+    return all(
+        matcher.accept_bytes(part) if isinstance(part, bytes) else matcher.accept(part)
+        for part in (text[:end], *reversed(parts))
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,9 +18,12 @@ CHECKS = {
     "tools": lambda answer: answer == 1234 * 56,
 }
 
+# That one loads its own models, and tests/audit/test_tools.py runs it.
+PATHS = sorted(set(EXAMPLES.glob("*.py")) - {EXAMPLES / "audit_tools.py"})
+
 
 @pytest.mark.model
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_an_example_works(path, smollm):
     result = runpy.run_path(str(path))["main"](models.from_backend(smollm))
     assert CHECKS[path.stem](result), result

@@ -9,33 +9,46 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from constrain.audit.cases.calls import are_expected, call_fields, check_expected
 from constrain.audit.cases.values import fields_of, leading_json
+from constrain.chat import ReplyFormat, read_messages
+from constrain.chat.tools import read_tool_choice
+from constrain.dsl.tools.definitions import read_tools
 from constrain.dsl.values.markers import has_markers
-from constrain.errors import CaseError, GrammarError, LimitError
+from constrain.errors import CaseError, GrammarError, LimitError, ToolError, UsageError
 from constrain.grammar.nodes import Node, Options
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher, text_matcher
 from constrain.schema import compile_schema
 from constrain.verify.validators import lark_problem, regex_problem, schema_problem
 
-CONSTRAINTS = ("select", "regex", "schema", "lark")
+CONSTRAINTS = ("select", "regex", "schema", "lark", "tools")
+OF_A_CHAT = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("template_variables", "continue_final_message", "reply_format"),
+)
+"""The fields that go with `messages`. They mean what they do for `lm.chat` and `lm.reply_grammar`."""
 
 _JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[\s,:]|-?[0-9.]+[eE][-+]?[0-9]{1,3}(?![0-9])')
 
 
 class Message(BaseModel):
-    """One turn of a conversation."""
+    """One turn of a conversation, as `read_messages` gives it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     role: str
     content: str
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Case(BaseModel):
-    """It has `prompt` or `messages`, and one of `select`, `regex`, `schema` and `lark`."""
+    """It has `prompt` or `messages`, and one of `select`, `regex`, `schema`, `lark` and `tools`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
@@ -57,11 +70,38 @@ class Case(BaseModel):
     row: dict[str, Any] | None = None
     """What a program is given. It stands in place of a prompt and a constraint."""
 
+    tools: list[dict[str, Any]] | None = None
+    """Beside another constraint, they are only described in the prompt."""
+
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    template_variables: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    reply_format: ReplyFormat | None = None
+
     def __init__(self, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
             raise CaseError(first_problem(error)) from None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _read_messages(cls, given: Any) -> Any:
+        return read_messages(given) if given else given
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _define_functions(cls, given: Any) -> Any:
+        """A report holds only the definition of a function, which the audit never runs."""
+        if not isinstance(given, list | tuple):
+            return given
+        try:
+            return [
+                tool if isinstance(tool, dict) else read_tools([tool])[0]._for_template() for tool in given
+            ]
+        except ToolError as error:
+            raise ValueError(error) from None
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -76,6 +116,7 @@ class Case(BaseModel):
             raise ValueError("a grammar stands in its text; give it as the constraint, or audit a program")
         if self.method and self.select is None:
             raise ValueError("method applies only to a select")
+        self._check_chat()
         if self.row is not None:
             if self.prompt or self.messages or self._given() or self.observed is not None:
                 raise ValueError("a program's row comes with no prompt, constraint or observed output")
@@ -93,9 +134,23 @@ class Case(BaseModel):
             raise ValueError("an observed output can be explained only for a greedy select")
         return self
 
+    def _check_chat(self) -> None:
+        for name in OF_A_CHAT:
+            if getattr(self, name) is not None and not self.messages:
+                raise ValueError(f"{name} needs messages")
+        if self._given() == ["tools"]:
+            if self.observed is not None:
+                raise ValueError("an observed output cannot be explained for tools")
+        elif self.tool_choice is not None or self.parallel_tool_calls is not None:
+            raise ValueError("tool_choice and parallel_tool_calls apply only where tools are the constraint")
+        last = self.messages[-1] if self.messages and self.continue_final_message else None
+        if last and (last.role != "assistant" or last.tool_calls):
+            raise ValueError("only a message of the assistant without tool calls can be continued")
+
     def _given(self) -> list[str]:
         values = (self.select, self.regex, self.json_schema, self.lark)
-        return [name for name, value in zip(CONSTRAINTS, values, strict=True) if value is not None]
+        given = [name for name, value in zip(CONSTRAINTS, values, strict=False) if value is not None]
+        return given or ["tools"] * bool(self.tools)
 
     @property
     def kind(self) -> str:
@@ -104,8 +159,17 @@ class Case(BaseModel):
 
     @property
     def is_structured(self) -> bool:
-        """Whether its answers are JSON: under a schema, or a program's captures."""
-        return self.json_schema is not None or self.row is not None
+        """Whether its answers are JSON: under a schema, tool calls, or a program's captures."""
+        return self.kind in ("schema", "tools", "row")
+
+    def answer_fields(self, answer: str) -> dict[str, str]:
+        """The parts of a structured answer that are compared one by one."""
+        return call_fields(answer) if self.kind == "tools" else fields_of(answer)
+
+    def first_difference(self, first: str, second: str) -> str | None:
+        """The name of the first field that two structured answers differ in."""
+        ours, theirs = self.answer_fields(first), self.answer_fields(second)
+        return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
 
     def same_answer(self, first: str, second: str) -> bool:
         """Whether two answers are the same. JSON is compared by value."""
@@ -127,12 +191,15 @@ class Case(BaseModel):
             from constrain.grammar.lark import read_lark
 
             return read_lark(self.lark, compile_schema=partial(compile_schema, whitespace_flexible=True)).node
-        assert self.json_schema is not None
+        if self.json_schema is None:
+            raise UsageError("the grammar of tools or of a program depends on the model")
         return compile_schema(self.json_schema)
 
     def check(self) -> None:
         """Raise `CaseError` if the constraint is broken or `expected` does not fit it."""
-        if self.row is not None:
+        if self.tools:
+            self._check_tools()
+        if self.kind in ("row", "tools"):
             return
         if self.select is not None:
             if self.expected is not None and not any(map(self.is_right, self.select)):
@@ -146,6 +213,16 @@ class Case(BaseModel):
             raise CaseError(f"expected {self.expected[:60]!r} is not JSON")
         if self.json_schema is None and self.expected is not None and _padded(matcher, self.expected) is None:
             raise CaseError(f"expected {self.expected[:60]!r} does not satisfy the {self.kind}")
+
+    def _check_tools(self) -> None:
+        try:
+            names = [tool.name for tool in read_tools(self.tools)]
+            names, required = read_tool_choice(self.tool_choice or "auto", names)
+        except (ToolError, UsageError, LimitError) as error:
+            raise CaseError(f"tools: {error}") from error
+        if self.kind == "tools" and self.expected is not None:
+            parallel = self.parallel_tool_calls is not False
+            check_expected(self.expected, names, required=required, parallel=parallel)
 
     def respell(self, text: str) -> str:
         """`text` as the grammar would lay it out: with its outer whitespace, or as plain JSON."""
@@ -164,6 +241,8 @@ class Case(BaseModel):
         """Whether `answer` is the expected one, if any is, outer whitespace and JSON's layout aside."""
         if self.expected is None:
             return None
+        if self.kind == "tools":
+            return are_expected(answer, self.expected)
         if self.row is not None:
             return fields_of(self.expected).items() <= fields_of(answer).items()
         if self.json_schema is not None:
@@ -192,7 +271,7 @@ def validate(case: Case, answer: str) -> str | None:
 
 def undecided(case: Case) -> Callable[[bytes], bool]:
     """A test of whether free text must go on before `opens_right` can judge it."""
-    if case.expected is None:
+    if case.expected is None or case.kind == "tools":
         return lambda text: False
     if case.json_schema is not None:
         with suppress(GrammarError, LimitError, ValueError):

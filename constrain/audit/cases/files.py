@@ -13,14 +13,18 @@ from typing import Any
 
 from constrain._arguments import check_path, shown
 from constrain._text import decode
-from constrain.audit.cases.case import CONSTRAINTS, Case, is_instance
+from constrain.audit.cases.case import OF_A_CHAT, Case, is_instance
 from constrain.audit.cases.spreadsheets import read_cells, read_literal, read_rows
 from constrain.audit.cases.suites import SUITES, suite
 from constrain.audit.cases.values import captures_as_json
 from constrain.errors import CaseError, ConstrainWarning
 from constrain.verify.wording import counted
 
-_FIELDS = ("id", "prompt", "messages", *CONSTRAINTS, "expected", "observed", "method", "as_text")
+_FIELDS = (
+    *("id", "prompt", "messages", "select", "regex", "schema", "lark"),
+    *("expected", "observed", "method", "as_text"),
+)
+_SYNONYMS = {"options": "select", "chat_template_kwargs": "template_variables"}
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,\ufeff]*")
 _FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -219,14 +223,13 @@ def _known_fields(row: Any, ignored: set[str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise CaseError(f"a case must be an object, not {shown(row)}")
     names = [(str(key).strip().lower(), value) for key, value in row.items()]
-    fields = _without_repeats([("select" if name == "options" else name, value) for name, value in names])
-    for name in fields.keys() - set(_FIELDS) - ignored:
-        for meant in difflib.get_close_matches(
-            name, [known for known in _FIELDS if known not in fields], 1, 0.8
-        ):
+    fields = _without_repeats([(_SYNONYMS.get(name, name), value) for name, value in names])
+    known = (*_FIELDS, *OF_A_CHAT) if "messages" in fields else _FIELDS
+    for name in fields.keys() - set(known) - ignored:
+        for meant in difflib.get_close_matches(name, [each for each in known if each not in fields], 1, 0.8):
             raise CaseError(f"unknown field {name!r}; did you mean {meant!r}?")
         ignored.add(name)
-    return {name: value for name, value in fields.items() if name in _FIELDS and not _is_empty(value)}
+    return {name: value for name, value in fields.items() if name in known and not _is_empty(value)}
 
 
 def as_text(value: Any) -> str:
@@ -242,16 +245,15 @@ def _normalised(fields: dict[str, Any]) -> dict[str, Any]:
     def text(value: Any) -> Any:
         return as_text(value) if isinstance(value, int | float) else value
 
-    for name in ("schema", "messages"):
-        if isinstance(fields.get(name), str):
+    for name in fields.keys() & {"schema", "messages", "tools", "template_variables", "reply_format"}:
+        if isinstance(fields[name], str):
             fields[name] = read_literal(fields[name], name)
-    if isinstance(fields.get("schema"), dict):
-        # Its numbers become plain floats again. What is not JSON is left for `Case` to refuse.
+        # Its numbers become plain floats again. What is not JSON is left to `Case`.
         with suppress(TypeError, ValueError, RecursionError):
-            fields["schema"] = json.loads(json.dumps(fields["schema"]))
+            fields[name] = json.loads(json.dumps(fields[name]))
     if isinstance(fields.get("select"), list):
         fields["select"] = [text(option) for option in fields["select"]]
     for name in fields.keys() & {"id", "expected", "observed"}:
-        is_value = "schema" in fields and isinstance(fields[name], dict | list)
+        is_value = fields.keys() & {"schema", "tools"} and isinstance(fields[name], dict | list)
         fields[name] = json.dumps(fields[name], ensure_ascii=False) if is_value else text(fields[name])
     return fields

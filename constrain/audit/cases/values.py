@@ -39,12 +39,6 @@ def fields_of(text: str) -> dict[str, str]:
     return fields
 
 
-def first_difference(left: str, right: str) -> str | None:
-    """The name of the first field that two JSON objects differ in."""
-    ours, theirs = fields_of(left), fields_of(right)
-    return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
-
-
 def captures_as_json(captures: Mapping[str, Any]) -> str:
     """A program's captures as one object. Outer whitespace goes, and JSON text becomes its value."""
 

@@ -11,7 +11,6 @@ from itertools import chain
 
 from constrain._sequences import common_length
 from constrain.audit.cases.case import Case
-from constrain.audit.cases.values import first_difference
 from constrain.audit.compare.statistics import SIGNIFICANT, difference
 from constrain.audit.records import Baseline, CaseResult, CaseRun, Change, Overview
 from constrain.audit.report.jsonfile import SavedReport
@@ -158,7 +157,7 @@ def _changes(
     shared = common_length(before.answer, after.answer)
     start = shared - 20 if shared > 40 else 0
     was, now = ("..." * bool(start) + quoted(run.answer[start:]) for run in (before, after))
-    field = first_difference(before.answer, after.answer) if case.is_structured else None
+    field = case.first_difference(before.answer, after.answer) if case.is_structured else None
     detail = f"{was} became {now}" + (f", first in {field}" if field else "")
     if swing is not None:
         detail += f" (a swing of {nats(swing)} nats; noise allows {nats(allowed)})"

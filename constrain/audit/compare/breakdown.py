@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 
 from constrain.audit.cases.case import Case
-from constrain.audit.cases.values import fields_of
 from constrain.audit.compare.statistics import rate
 from constrain.audit.records import CaseRun, FieldFigures, Labels
 
 _MOST_FIELDS = 50
+_FEW_CASES = 4
 _MOST_LABELS = 200
 """With more than this, the options are data that differ from case to case, and no labels."""
 
@@ -28,10 +28,11 @@ class Breakdown:
         if case.select is not None:
             self._add_label(case, run, base)
         elif case.is_structured:
-            found = fields_of(run.answer)
-            for name, value in fields_of(case.expected or "").items():
+            found = case.answer_fields(run.answer)
+            wanted = {} if case.expected is None else case.answer_fields(case.expected)
+            for name, value in wanted.items():
                 self._right[name][found.get(name) == value] += 1
-            before = fields_of(base.answer) if base else {}
+            before = case.answer_fields(base.answer) if base else {}
             for name in before | found if base else ():
                 self._changed[name][found.get(name) != before.get(name)] += 1
 
@@ -60,9 +61,11 @@ class Breakdown:
         return Labels(confusion=confusion, moves=moves, calibration_error=error)
 
     def fields(self) -> dict[str, FieldFigures]:
-        """The commonest fields."""
+        """The commonest fields. Where there are too many, one that only a few cases have tells nothing."""
         right, changed = self._right, self._changed
-        names = sorted(right | changed, key=lambda name: -right[name].total() - changed[name].total())
+        cases = {name: max(right[name].total(), changed[name].total()) for name in right | changed}
+        least = _FEW_CASES if len(cases) > _MOST_FIELDS else 0
+        names = sorted((name for name in cases if cases[name] > least), key=lambda name: -cases[name])
         return {
             name: FieldFigures(
                 right=rate(right[name][True], right[name].total()),

@@ -9,7 +9,7 @@ from constrain.verify.inspection import Scored
 from constrain.verify.records import Cause, ScoredStep
 from constrain.verify.scorer import Ids, LogProbs, Walk
 from constrain.verify.topk import TopKLogProbs
-from constrain.verify.validity import Position, Ranking
+from constrain.verify.validity import Position, Ranking, accept_text
 from constrain.verify.wording import nats, quoted
 
 
@@ -39,30 +39,30 @@ class TeacherForcedScorer:
     """A model whose vocabulary spells the reference's ids another way is not compared."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: Node, trace: ReferenceTrace) -> None:
-        self._vocabulary, self._grammar, self._trail = vocabulary, grammar, trace
+        self._vocabulary, self._grammar, self._trace = vocabulary, grammar, trace
         self.comparisons: list[Comparison] = []
         self.findings: list[tuple[int, Finding]] = []
         self.latest: Scored | None = None
         """The latest step of this precision's own run. On the same ids its ranking serves again."""
 
     def walk(self) -> Walk:
-        if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trail.steps):
-            for ids, step in self._trail.walk():
-                self._compare(step, (yield ids))
+        if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trace.steps):
+            for ids, step in self._trace.walk():
+                self._compare(step, ids, (yield ids))
 
-    def _rank(self, theirs: ReferenceStep, values: LogProbs) -> Ranking | ScoredStep:
+    def _rank(self, theirs: ReferenceStep, ids: Ids, values: LogProbs) -> Ranking | ScoredStep:
         if self.latest and self.latest.values is values:
             here = self.latest.position
             if (here.text, here.prefix, here.may_end) == (theirs.text, theirs.prefix, theirs.may_end):
                 return self.latest.step
         matcher = Matcher(self._vocabulary, self._grammar)
-        matcher.accept_bytes(theirs.text)
+        accept_text(matcher, theirs.text, ids)
         return Position(
             self._vocabulary, [matcher], may_end=theirs.may_end, prefix=theirs.prefix, own=theirs.own
         ).rank(values)
 
-    def _compare(self, theirs: ReferenceStep, values: LogProbs) -> None:
-        ours = self._rank(theirs, values)
+    def _compare(self, theirs: ReferenceStep, ids: Ids, values: LogProbs) -> None:
+        ours = self._rank(theirs, ids, values)
         if ours.top_valid.choice != theirs.top_valid.choice and not theirs.forced:
             lead = ours.top_valid.log_prob - float(values[min(theirs.top_valid.id, len(values) - 1)])
             detail = (

@@ -13,6 +13,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from constrain.audit.cases.case import Message
 from constrain.audit.records import CaseResult, CaseRun, Labels, Overview
 from constrain.audit.report.plots import plots, short
 from constrain.audit.report.table import MOST_LABELS, describe, sections
@@ -80,9 +81,7 @@ def _line(result: CaseResult, names: list[str], reference: str, moved: dict[str,
     """What the table of cases needs, a tab, and the rest, which is parsed only when the case is opened."""
     case = result.case
     runs = [result.runs.get(name) or CaseRun(error="not run") for name in names]
-    prompt = case.prompt or "".join(
-        f"[{message.role}]\n{message.content}\n" for message in case.messages or []
-    )
+    prompt = case.prompt or "".join(map(_message, case.messages or []))
     base = runs[names.index(reference)]
     answers = [
         [
@@ -111,9 +110,15 @@ def _line(result: CaseResult, names: list[str], reference: str, moved: dict[str,
     return _json(row) + "\t" + _json(detail)
 
 
+def _message(message: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.tool_calls or ()]
+    return "\n".join([f"[{message.role}]", *filter(None, [message.content]), *calls]) + "\n"
+
+
 def _run(run: CaseRun) -> dict[str, object]:
     return {
         "free": run.free_text,
+        "reply": run.reply,
         "flags": [[flag.cause, flag.kind, flag.step, flag.detail] for flag in run.flags],
         "observed": run.observed and run.observed.detail,
         "own": [

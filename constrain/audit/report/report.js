@@ -182,6 +182,7 @@ function findings(item, runs) {
     const notes = gravestFirst.filter((flag) => !isShared(flag)).map(note);
     const shared = gravestFirst.filter(isShared).map(note);
     if (shared.length) notes.push(make("details", "", make("summary", "quiet", `${shared.length} that the reference has too`), shared));
+    if (run.reply) notes.unshift(make("details", "", make("summary", "quiet", "The reply as it was written"), prose(run.reply)));
     if (run.observed) notes.unshift(make("div", "", tag("observed", "note"), ` ${run.observed}`));
     const free = !item.runs[column].error && visible(run.free, 400);
     return make("tr", "", [label(names[column]), answer(item.runs[column], Infinity), free, make("div", "notes", notes)].map((cell) => make("td", "", cell)));

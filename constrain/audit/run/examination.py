@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from constrain import decoding
-from constrain.audit.cases.case import Case, takes_whole, undecided, validate
+from constrain.audit.cases.case import Case, takes_whole, undecided
 from constrain.audit.compare.observed import explain_observed
 from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, reference_step
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
+from constrain.audit.run.questions import Question
 from constrain.backends.base import Backend
 from constrain.decoding.loop.scoring import OptionTree
 from constrain.errors import (
@@ -19,9 +20,9 @@ from constrain.errors import (
     GrammarError,
     LimitError,
     NumericsError,
+    ToolError,
     VocabularyError,
 )
-from constrain.grammar.nodes import Node
 from constrain.matching import text_matcher
 from constrain.verify.batching import Check, Stopwatch, run_check
 from constrain.verify.free import FreeRun
@@ -37,6 +38,7 @@ _OF_THE_CASE = (
     GrammarError,
     LimitError,
     NumericsError,
+    ToolError,
     VocabularyError,
 )
 """Errors after which the model can go on with the next case."""
@@ -71,30 +73,6 @@ def examination(
         return CaseRun(error=str(error))
 
 
-def _context(backend: Backend, case: Case) -> decoding.Context:
-    context = decoding.Context(backend)
-    if case.messages:
-        return context.chat([message.model_dump() for message in case.messages])
-    return context.append(case.prompt or "", special=not case.as_text)
-
-
-def _prompt_text(backend: Backend, case: Case) -> str:
-    """What the model should read, worked out without a `Context`."""
-    if case.messages:
-        messages = [message.model_dump() for message in case.messages]
-        return backend.tokenizer.render_chat(messages, generation_prompt=True)
-    return case.prompt or ""
-
-
-def _as_the_dsl_builds(case: Case, grammar: Node, max_tokens: int) -> Node:
-    if case.select is not None:
-        options = [option.encode() for option in dict.fromkeys(case.select)]
-        return decoding.select_node(options, method=case.method or "greedy")
-    if case.regex is not None:
-        return decoding.gen_node(grammar, max_tokens=max_tokens)
-    return decoding.limited(grammar, max_tokens)
-
-
 def _examine(
     backend: Backend,
     case: Case,
@@ -105,33 +83,40 @@ def _examine(
 ) -> Check[CaseRun]:
     stopwatch, decode = Stopwatch(), decoding.Settings(heal=settings.heal)
     with stopwatch.timing("generation"):
-        context, grammar = _context(backend, case), case.grammar()
-        node, prompt_tokens = _as_the_dsl_builds(case, grammar, settings.max_tokens), len(context.ids)
+        question = Question(backend, case)
+        context, grammar = question.context, question.grammar
+        node, prompt_tokens = question.as_the_dsl_builds(settings.max_tokens), len(context.ids)
     probes = 0 if batched else settings.probes
     inspection = Inspection(context, node, decode, stopwatch, probes=probes, batched=batched)
     budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
     free = FreeRun(context, grammar, undecided(case), heal=settings.heal, max_tokens=budget)
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
-    prompt = _prompt_text(backend, case)
+    prompt = question.prompt_text()
     made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
     _check_split(inspection, context, prompt, made)
-    yield from _check_answer(inspection, case, grammar, free, made)
+    yield from _check_answer(inspection, case, question, free, made)
     choice: dict[str, Any] = {"confidence": min(inspection.confidence, 1.0)} if case.select else {}
     if case.method == "likelihood":
         choice = yield from _check_likelihood(inspection, stopwatch, context, decode)
 
-    answer, seconds = inspection.run.result.text, stopwatch.seconds
+    text, seconds = inspection.run.result.text, stopwatch.seconds
+    answer = question.answer(text)
     audit_seconds = stopwatch.elapsed - sum(seconds.values())
     # Whether other chunks reproduce an observed output is a question for the stock model.
     explains = case.observed is not None and not batched
     free_text = free.text.decode(errors="replace")
-    free_answer = None if free.answer is None else free.answer.decode(errors="replace")
+    free_answer = None if free.answer is None else question.answer(free.answer.decode(errors="replace"))
+    if case.kind == "tools":
+        free_right = None if case.expected is None else free_answer is not None and case.is_right(free_answer)
+    else:
+        free_right = case.opens_right(free_text) and (free_answer is None or case.is_right(free_answer))
     return CaseRun(
         answer=answer,
+        reply=text if case.kind == "tools" else None,
         right=case.is_right(answer),
         free_text=free_text,
         free_answer=free_answer,
-        free_right=case.opens_right(free_text) and (free_answer is None or case.is_right(free_answer)),
+        free_right=free_right,
         prompt_tokens=prompt_tokens,
         steps=inspection.steps,
         on_reference=forced.comparisons,
@@ -188,12 +173,12 @@ def _check_split(
 
 
 def _check_answer(
-    inspection: Inspection, case: Case, grammar: Node, free: FreeRun, made: list[decoding.Step]
+    inspection: Inspection, case: Case, question: Question, free: FreeRun, made: list[decoding.Step]
 ) -> Check[None]:
     result = inspection.run.result
     answer = result.text.encode()
-    problem = validate(case, result.text)
-    if problem or not takes_whole(text_matcher(grammar), result.text):
+    problem = question.problem(result.text)
+    if problem or not takes_whole(text_matcher(question.grammar), result.text):
         detail = f"The answer does not satisfy the constraint{f': {problem}' if problem else ''}."
         inspection.flag(max(0, len(made) - 1), (Cause.MASK, detail))
     for span in result.spans:

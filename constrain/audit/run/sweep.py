@@ -8,7 +8,6 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 from constrain.audit.cases.case import Case
-from constrain.audit.cases.values import first_difference
 from constrain.audit.compare import stock
 from constrain.audit.compare.decision import judge
 from constrain.audit.compare.figures import add_up
@@ -236,9 +235,8 @@ def _divergence(case: Case, run: CaseRun, base: CaseRun) -> list[Flag]:
     if run.error or base.error or case.same_answer(run.answer, base.answer):
         return []
     if case.row is not None:
-        detail = (
-            f"The first capture that is not the reference's is {first_difference(run.answer, base.answer)}."
-        )
+        capture = case.first_difference(run.answer, base.answer)
+        detail = f"The first capture that is not the reference's is {capture}."
     elif case.method == "likelihood":
         detail = (
             f"The likeliest option is {quoted(run.answer)}, and the reference's is {quoted(base.answer)}."

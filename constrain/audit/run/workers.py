@@ -138,7 +138,7 @@ def _rows(tasks: list[Task]) -> int:
     # A program's prompts are not known, so few are kept waiting.
     if tasks[0].case.row is not None:
         return 4
-    texts = [task.case.prompt or str(task.case.messages) for task in tasks]
+    texts = [task.case.prompt or f"{task.case.tools}{task.case.messages}" for task in tasks]
     own = sum(map(len, texts)) // len(texts) - len(os.path.commonprefix(texts))  # noqa: RUF071
     return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))
 

@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import enum
-import importlib
+import importlib.util
 import inspect
 import json
+import sys
+from types import SimpleNamespace
 
 from constrain import cli, limits
 
@@ -21,6 +23,8 @@ MODULES = [
     "constrain.models",
     "constrain.schema",
 ]
+# What other code plugs into, with arguments that no user types.
+PLUG_POINTS = ["constrain.backends.common", "constrain.integrations.vllm"]
 # The models pass their other keywords on to these.
 BACKENDS = [
     "constrain.backends.llamacpp.LlamaCppBackend",
@@ -29,11 +33,33 @@ BACKENDS = [
 ]
 
 
-def exported():
+def _imported(name):
+    """A module. The one for vLLM gets a stand-in for its base class where vLLM is absent."""
+    if name != "constrain.integrations.vllm" or importlib.util.find_spec("vllm"):
+        return importlib.import_module(name)
+    base = "vllm.v1.worker.gpu.sample.logits_processor"
+    sys.modules[base] = SimpleNamespace(LogitsProcessor=object)
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.modules[base]
+        sys.modules.pop(name, None)
+
+
+def _public_names(module):
+    """`__all__`, or without one the functions and classes that the module defines."""
+    own = (
+        name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+    )
+    return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
+
+
+def exported(modules=MODULES):
     """Each exported value, by its full name."""
-    modules = map(importlib.import_module, MODULES)
     return {
-        f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(_imported, modules)
+        for name in _public_names(module)
     }
 
 
@@ -92,7 +118,7 @@ def _flag_entries():
 def surface():
     """The parameters of everything public, by name."""
     found = {}
-    for name, value in exported().items():
+    for name, value in exported(MODULES + PLUG_POINTS).items():
         found |= _class_entries(name, value) if inspect.isclass(value) else {name: _parameters(value)}
     for name in BACKENDS:
         module, _, cls = name.rpartition(".")

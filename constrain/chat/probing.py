@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product, takewhile
+from itertools import product
 from typing import Any
 
+from constrain._sequences import common_length
 from constrain.chat.format import HERMES, MARKER, PLACEHOLDER, ReplyFormat, trigger
 from constrain.chat.grammar import ReplyGrammar
 from constrain.chat.messages import Message
@@ -320,4 +321,4 @@ def _common_suffix(first: str, second: str) -> str:
 
 
 def _shared(first: list[str], second: list[str]) -> list[str]:
-    return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
+    return first[: common_length(first, second)]

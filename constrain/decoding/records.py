@@ -65,15 +65,17 @@ class Trace:
     pick: int
 
     def __str__(self) -> str:
-        rows = [["", "token", *self.stages]]
+        # rich takes a while to import, and few programs print a trace.
+        from constrain._tables import as_plain_text, new_table
+
+        rows = []
         for entries in zip(*self.stages.values(), strict=True):
             first = entries[0]
             cells = [
                 f"{each.probability:.4f} ({each.logit:.2f})" if each.probability else "-" for each in entries
             ]
             rows.append(["*" * (first.token == self.pick), repr(first.text), *cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return as_plain_text(new_table(["", "token", *self.stages], rows))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """The text of a grammar, from a string or a file, and places in it for error messages."""
 
-import codecs
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from constrain._arguments import check_path
+from constrain._text import decode
 from constrain.errors import GrammarError, UsageError
 
 _FILE_NAME = re.compile(r"([A-Za-z]:)?[^\n:]+\.(lark|gbnf)")
@@ -40,15 +40,12 @@ def read_source(source: str | os.PathLike[str]) -> Source:
         raise UsageError(f"a grammar must be a string or a pathlib.Path, not {type(source).__name__}")
     path = check_path("the grammar", source)
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
+        text = decode(path.read_bytes(), path)
     except OSError as error:
         raise GrammarError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise GrammarError(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    return Source(text.replace("\r\n", "\n").replace("\r", "\n"), path)
+    if text is None:
+        raise GrammarError(f"{path.name} is not text; save the file as UTF-8")
+    return Source(text, path)
 
 
 def brief(text: str) -> str:

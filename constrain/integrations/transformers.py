@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor
 
+from constrain._sequences import common_length
 from constrain.dsl.values.grammars import Grammar
 from constrain.errors import NumericsError, UsageError, VocabularyError
 from constrain.integrations.masking import Follower, check_maskable, masked
@@ -95,7 +96,7 @@ class _Run:
             for index, source in enumerate(sources)
         ]
         for follower, tokens in zip(self._followers, generated, strict=True):
-            follower.truncate(_common_length(follower.tokens, tokens))
+            follower.truncate(common_length(follower.tokens, tokens))
             for token in tokens[len(follower.tokens) :]:
                 follower.push(token)
         self._rows = rows
@@ -123,13 +124,6 @@ class _Run:
         for row in np.flatnonzero(blocked & ~is_open).tolist():
             result[row, self._vocabulary.eos_ids[0]] = 0.0
         return result
-
-
-def _common_length(old: list[int], new: list[int]) -> int:
-    length = min(len(old), len(new))
-    if old[:length] == new[:length]:
-        return length
-    return next(index for index in range(length) if old[index] != new[index])
 
 
 def _calling_config() -> GenerationConfig | None:

@@ -1,12 +1,10 @@
 """`lm.explain(name)`: the audit of one capture."""
 
 import html
-import io
 from dataclasses import dataclass, replace
 
-from rich.console import Console
-
 from constrain import decoding
+from constrain._tables import as_plain_text
 from constrain.grammar.nodes import Capture, Node
 from constrain.verify import tables
 from constrain.verify.batching import Stopwatch, run_check
@@ -35,11 +33,7 @@ class Explanation:
         return min((step.valid_mass for step in self.steps), default=1.0)
 
     def __repr__(self) -> str:
-        table = io.StringIO()
-        Console(file=table, width=200, force_jupyter=False, color_system=None).print(
-            tables.step_table(self.steps, self.flags)
-        )
-        return "\n".join([self.sentence, "", *map(str.rstrip, table.getvalue().splitlines())])
+        return f"{self.sentence}\n\n{as_plain_text(tables.step_table(self.steps, self.flags))}"
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:

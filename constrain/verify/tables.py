@@ -1,14 +1,12 @@
-"""The steps of a run as a table. All text goes in as `Text`, so none of it is read as markup."""
+"""The steps of a run as a table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from rich import box
-from rich.console import RenderableType
 from rich.table import Table
-from rich.text import Text
 
+from constrain._tables import new_table
 from constrain.verify.records import Flag, ScoredStep, ScoredToken
-from constrain.verify.wording import nats, percent, printable, quoted
+from constrain.verify.wording import nats, percent, quoted
 
 STEP_COLUMNS = ("Step", "Pick", "Top valid", "Free top", "Margin", "Valid mass", "Cause")
 
@@ -29,20 +27,8 @@ def step_rows(steps: Sequence[ScoredStep], flags: Sequence[Flag]) -> list[list[s
     ]
 
 
-def step_table(steps: Sequence[ScoredStep], flags: Sequence[Flag]) -> RenderableType:
-    table = new_table(STEP_COLUMNS, justify_right=False)
-    for row in step_rows(steps, flags):
-        table.add_row(*map(Text, row))
-    return table
-
-
-def new_table(headers: Iterable[str], *, justify_right: bool) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, header in enumerate(headers):
-        table.add_column(
-            Text(printable(header)), justify="right" if index and justify_right else "left", overflow="fold"
-        )
-    return table
+def step_table(steps: Sequence[ScoredStep], flags: Sequence[Flag]) -> Table:
+    return new_table(STEP_COLUMNS, step_rows(steps, flags))
 
 
 def _token(token: ScoredToken) -> str:

@@ -7,7 +7,13 @@ from importlib.resources import files
 import lark
 import pytest
 
-from constrain import ConstrainWarning, GrammarError, MatchError, UnsatisfiableError, UsageError
+from constrain import (
+    ConstrainWarning,
+    GrammarError,
+    MatchError,
+    UnsatisfiableError,
+    UsageError,
+)
 from constrain.grammar.lark import read_lark
 from constrain.matching import text_matcher
 from tests.grammar.oracle import all_texts, lark_accepts
@@ -179,12 +185,20 @@ def test_files_and_their_imports_read_however_they_are_saved(tmp_path, encoding,
     assert accepts(node_of("%import word.WORD\nstart: WORD", base_path=tmp_path / "parts"), "abc")
 
 
+def test_a_grammar_saved_in_windows_1252_reads_with_a_warning(tmp_path):
+    (tmp_path / "main.lark").write_bytes('start: "café" | "5 €"\r\n'.encode("cp1252"))
+    with pytest.warns(ConstrainWarning, match="Windows-1252"):
+        node = node_of(tmp_path / "main.lark")
+    assert accepts(node, "café")
+    assert accepts(node, "5 €")
+
+
 @pytest.mark.parametrize(
     ("imported", "message"),
     [
         (b"\n\nA: /a(/", "other.lark, line 3, column 6: this ( is never closed"),
         (b"\nA: ]", "other.lark, line 2, column 4: unexpected ']'"),
-        (b'\nA: "\xe9"', "other.lark, line 2: this is not UTF-8"),
+        (b'\nA: "\x81\x00"', "other.lark is not text"),
         (b"%import .other.A", "other.lark imports itself"),
     ],
 )

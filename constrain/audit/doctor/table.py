@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from constrain._tables import as_markdown, new_table
 from constrain.audit.doctor.checks import CHECKS, Finding
 from constrain.audit.run.environment import environment
 from constrain.backends.base import Identity
@@ -33,13 +34,11 @@ def render(columns: Sequence[Column], tokens: int) -> str:
 
 
 def _table(columns: Sequence[Column]) -> str:
-    rows = [["Check", *(column.label for column in columns)]]
+    rows = []
     for name in CHECKS:
         findings = (column.findings[name] for column in columns)
         rows.append([name, *(f"{finding.verdict.value} {finding.figure}".strip() for finding in findings)])
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return as_markdown(new_table(["Check", *(column.label for column in columns)], rows))
 
 
 def _setting(columns: Sequence[Column], tokens: int) -> str:

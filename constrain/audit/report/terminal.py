@@ -3,15 +3,15 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from constrain._tables import new_table
 from constrain.audit.records import Overview
 from constrain.audit.report.table import listed_changes, sections
 from constrain.audit.report.verdict import decision_lines, findings, headline, status, tone
-from constrain.verify.tables import new_table
 from constrain.verify.wording import printable
 
 
 def figures(overview: Overview) -> RenderableType:
-    table = new_table(["", *(precision.name for precision in overview.precisions)], justify_right=True)
+    table = new_table(["", *(printable(each.name) for each in overview.precisions)], justify_right=True)
     for heading, rows in sections(overview).items():
         table.add_row(Text(printable(heading), "bold"))
         for label, cells in rows:

@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import os
 import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +10,7 @@ from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from constrain._sequences import common_length
 from constrain.audit.cases.case import Case
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun, Loaded
@@ -139,7 +139,7 @@ def _rows(tasks: list[Task]) -> int:
     if tasks[0].case.row is not None:
         return 4
     texts = [task.case.prompt or str(task.case.messages) for task in tasks]
-    own = sum(map(len, texts)) // len(texts) - len(os.path.commonprefix(texts))  # noqa: RUF071
+    own = sum(map(len, texts)) // len(texts) - common_length(min(texts), max(texts))
     return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
-from os.path import commonprefix
 from typing import Any
 
+from constrain._sequences import common_length
 from constrain.backends.base import Backend, Feed
 from constrain.chat.escaping import escape, special_spellings
 from constrain.chat.format import ReplyFormat
@@ -255,9 +255,8 @@ class Context:
 
     def _shared_length(self, old: str, new: str) -> int:
         """How much of the old text can stay. It never ends inside the spelling of a special token."""
-        if new.startswith(old):
-            return len(old)
-        shared = len(commonprefix([old, new]))  # noqa: RUF071
+        if (shared := common_length(old, new)) == len(old):
+            return shared
         near = special_spellings(self.backend.vocabulary).finditer(new, max(shared - _LONGEST_MARKER, 0))
         return min(next((match.start() for match in near if match.end() > shared), shared), shared)
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from constrain._arguments import shown
+from constrain._sequences import common_length
 from constrain.decoding import Context, OptionScores, Result, Select, Settings, SpanResult, score_options
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture, Marked, Node
@@ -173,7 +173,7 @@ class Stretch:
     def log_prob(self) -> float:
         """Of the tokens that hold any of the text. The very first token of a context has no probability."""
         ids = self.end.ids
-        first = max(len(commonprefix([self.start.ids, ids])), 1)  # noqa: RUF071
+        first = max(common_length(self.start.ids, ids), 1)
         if first >= len(ids):
             return 0.0
         stream = self.end.backend.stream()

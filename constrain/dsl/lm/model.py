@@ -167,7 +167,11 @@ class Model:
 
     @property
     def token_ids(self) -> tuple[int, ...]:
-        """The ids that spell the text, as the model has them or would get them."""
+        """The ids that spell the text, as the model has them or would get them.
+
+        A run returns once its text is known. If the model has yet to choose the tokens that spell the end of
+        that text, as after a `select` that its first token decided, asking for them runs those passes.
+        """
         return self._state.context.ids
 
     @property

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Literal, NamedTuple
 
+from constrain._sequences import common_length
 from constrain.chat.escaping import special_spellings
 from constrain.decoding import Context, Gen, Run, Settings, generate
 from constrain.dsl.lm.blocks import Block, OpenBlock, plan
@@ -177,5 +177,5 @@ def _texts(captures: Captures) -> dict[str, object]:
 
 def _report_change(watch: Watcher, state: State, old: str, new: str, source: Source) -> None:
     if old != new:
-        shared = len(old if new.startswith(old) else commonprefix([old, new]))  # noqa: RUF071
+        shared = common_length(old, new)
         watch(state, len(old) - shared, new[shared:], source)

@@ -2,48 +2,35 @@
 
 python -m bench.audit_cost snips-intents.csv
 
-The file has the columns text and intent. The first two requests of each intent are the examples, and the
-cases are taken from the others. The audit runs as `constrain audit` runs it, and its report stays in --out.
+The file has the columns text and intent. Two requests of each intent are the examples, and the cases are
+taken from the others. The audit runs as `constrain audit` runs it, and its report stays in --out.
 """
 
 import argparse
-import csv
+import json
 import statistics
 import time
 from pathlib import Path
 
 from rich.console import Console
 
-from constrain.audit import Case, audit
+from constrain.audit import Case, audit, read_dataset
 from constrain.audit.report.terminal import figures, verdict
 from constrain.audit.run.runner import PRECISIONS
 
-LABELS = {
-    "AddToPlaylist": "playlist",
-    "BookRestaurant": "restaurant",
-    "GetWeather": "weather",
-    "PlayMusic": "music",
-    "RateBook": "rating",
-    "SearchCreativeWork": "search",
-    "SearchScreeningEvent": "movie",
-}
+LABELS = Path(__file__).parent.parent / "examples" / "intent-labels.json"
 
 
 def few_shot_cases(path: Path, limit: int) -> list[Case]:
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = [(row["text"].strip(), LABELS[row["intent"]]) for row in csv.DictReader(file)]
-    firsts = {row for label in LABELS.values() for row in [row for row in rows if row[1] == label][:2]}
-    examples = {text: label for text, label in rows if (text, label) in firsts}
-    head = f"Classify each request by its intent: {', '.join(LABELS.values())}.\n\n"
-    head += "".join(f"Request: {text}\nIntent: {label}\n\n" for text, label in examples.items())
-    options = [f" {label}" for label in LABELS.values()]
-    return [
-        Case(
-            id=f"row-{number}", prompt=f"{head}Request: {text}\nIntent:", select=options, expected=f" {label}"
-        )
-        for number, (text, label) in enumerate(rows, 1)
-        if text not in examples
-    ][:limit]
+    return read_dataset(
+        path,
+        "Request: {text}\nIntent:",
+        answer="intent",
+        options=json.loads(LABELS.read_text()),
+        instruction="Classify each request by its intent: {options}.",
+        shots=14,
+        limit=limit,
+    )
 
 
 def plain_pass(name: str, prompt: str) -> tuple[float, int]:

@@ -77,6 +77,7 @@ def main(argv):
     parser.add_argument("--category", default="simple", choices=("simple", "multiple", "parallel"))
     parser.add_argument("--limit", type=int, default=100)
     parser.add_argument("--out", default="audit-tools")
+    parser.add_argument("--baseline", help="an earlier report to compare with")
     parser.add_argument("--verify", type=int, default=2, help="cases to run again on stock transformers")
     args = parser.parse_args(argv)
     overview = audit(
@@ -84,6 +85,7 @@ def main(argv):
         args.model,
         "fp16,nf4",
         out=args.out,
+        baseline=args.baseline,
         title=f"BFCL, {args.category}",
         command=shlex.join(["python", "examples/audit_tools.py", *argv]),
         verify=args.verify,

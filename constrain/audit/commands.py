@@ -31,7 +31,8 @@ from constrain.verify.wording import printable, quoted
 
 _DEFAULTS = AuditSettings(model="")
 _LOG_WIDTH = 160
-_OF_A_DATASET = ("answer", "prompt", "messages", "options", "schema", "instruction", "shots")
+_OF_A_CHAT = ("tools", "tool_choice", "template_variables")
+_OF_A_DATASET = ("answer", "prompt", "messages", "options", "schema", "instruction", "shots", *_OF_A_CHAT)
 _PASSED_ON = (
     *("out", "baseline", "ray", "workers", "exact", "heal", "revision", "max_tokens", "probes", "verify"),
     *("program", "max_changed", "max_drop", "until_decided"),
@@ -100,6 +101,9 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--answer", metavar="COLUMN", help="holds the right answers, which by default are the options too")
     add("--options", metavar="LIST", help="a JSON list, one to a line, or an object from value to spelling")
     add("--schema", metavar="JSON", help="a JSON Schema for all answers")
+    add("--tools", metavar="JSON", help="definitions of OpenAI or MCP; the answers are then calls")
+    add("--tool-choice", metavar="CHOICE", help="auto, required, none or a tool's name (default: auto)")
+    add("--template-variables", metavar="JSON", help='for the chat template: {"enable_thinking": false}')
     add("--instruction", metavar="TEXT", help="comes first, once; {options} lists the options")
     add("--shots", type=_positive, metavar="N", help="rows to show as examples, which are then no cases")
 
@@ -141,7 +145,7 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 def _refuse(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
     for name in names:
         if getattr(args, name) is not None:
-            raise UsageError(f"--{name} {why}")
+            raise UsageError(f"--{name.replace('_', '-')} {why}")
 
 
 def _rows(args: argparse.Namespace) -> list[Case]:
@@ -166,12 +170,15 @@ def _dataset(args: argparse.Namespace) -> list[Case]:
         _given(args.prompt) if args.messages is None else _given_json(args.messages, "--messages"),
         answer=args.answer,
         options=options,
-        schema=None if args.schema is None else _given_json(args.schema, "--schema"),
+        schema=_given_json(args.schema, "--schema"),
         method=args.method,
         instruction=_given(args.instruction or ""),
         shots=args.shots or 0,
         limit=args.limit,
         seed=args.seed or 0,
+        tools=_given_json(args.tools, "--tools"),
+        tool_choice=args.tool_choice,
+        template_variables=_given_json(args.template_variables, "--template-variables"),
     )
 
 
@@ -187,7 +194,9 @@ def _given(value: str) -> str:
         raise UsageError(f"{value[1:]}: {error}") from None
 
 
-def _given_json(value: str, name: str) -> Any:
+def _given_json(value: str | None, name: str) -> Any:
+    if value is None:
+        return None
     return read_literal(_given(value) if value.startswith("@") else value, f"{name} (a file is @FILE)")
 
 

@@ -77,7 +77,7 @@ def test_every_spelling_gives_the_same_cases(tmp_path, name, content):
         (
             "a.jsonl",
             '{"messages": [{"role": "user"}], "select": ["a"]}',
-            "messages.0.content: field required",
+            "messages: message 0: it needs a role and a content",
         ),
         ("a.jsonl", LINES + LINES, "line 3: the id 'pet' is already used at line 1"),
         ("a.jsonl", '{"prompt": "x", "regex": "[0-9]+", "expected": "abc"}', "does not satisfy the regex"),

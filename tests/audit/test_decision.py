@@ -53,6 +53,28 @@ def test_each_candidate_gets_a_decision_and_only_a_given_bar_fails_the_audit(tmp
     assert audit(pets(100), flipping, "p0,p1", out=tmp_path, verify=0, max_drop=10).passed
 
 
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        (
+            "constrain audit a.csv --precisions=fp32,nf4 --model mock --prompt '{text} -' --answer pet "
+            "--out old --until-decided --verify all --max-drop 1 --ray",
+            "constrain repair a.csv --model mock --prompt '{text} -' --answer pet --max-drop 1 "
+            "--reference fp32 --precision nf4 --out audit-repaired-nf4",
+        ),
+        ("", "constrain.repair.repair(cases, 'mock', 'nf4', out='audit-repaired-nf4')"),
+    ],
+)
+def test_a_precision_that_must_not_ship_is_sent_to_repair(tmp_path, monkeypatch, command, advice):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "constrain.audit.run.workers.load_runtime",
+        lambda _, name: flipping("p0" if name == "fp32" else "p100"),
+    )
+    overview = audit(pets(10), "mock", "fp32,nf4", out="audit", verify=0, command=command)
+    assert overview.precisions[1].decision.next == advice
+
+
 def test_until_decided_stops_each_candidate_when_it_can(tmp_path):
     options = {"max_changed": 0.1, "until_decided": True, "verify": 1}
     overview = audit(pets(900), flipping, "p0,p60,p3", out=tmp_path, **options)

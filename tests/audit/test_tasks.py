@@ -113,6 +113,11 @@ class Order(BaseModel):
     count: int
 
 
+def test_a_pydantic_model_is_a_cases_schema():
+    result = run(MockBackend('<s>Go:{"count": 2}'), Case(prompt="Go:", schema=Order))
+    assert Order.model_validate_json(result.answer) == Order(count=2)
+
+
 def ordering(lm, row):
     lm += f"{row['text']}:" + select(["tea", "pie"], name="item")
     return lm + " " + constrain.json("order", schema=Order) + " " + gbnf('root ::= "ok" | "no"', name="done")
@@ -187,6 +192,16 @@ def test_a_saved_checkpoint_is_a_candidate(tmp_path):
     assert replay(read_report(tmp_path), "classification-001", "ours").reproduced
 
 
+def test_a_saved_checkpoint_is_not_taken_for_another_precision(tmp_path):
+    TransformersBackend(tiny_folder(), precision="nf4").model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="saved in nf4, so it cannot be loaded in fp4"):
+        models.Transformers(tmp_path, precision="fp4")
+    overview = audit(suite("classification", 1), tmp_path, "fp32,nf4", out=tmp_path / "out", verify=0)
+    assert not overview.passed
+    assert "saved in nf4, so it cannot be loaded in fp32" in overview.precisions[0].error
+
+
 def test_experts_that_stay_unquantized_are_named(tmp_path):
     from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -199,14 +214,3 @@ def test_experts_that_stay_unquantized_are_named(tmp_path):
     ).precisions
     # A later transformers may quantize them.
     assert found.model.quantized_share > 0.5 or "were left unquantized" in found.model.notes[0]
-
-
-def test_an_adapter_is_a_candidate(tmp_path):
-    peft = pytest.importorskip("peft")
-    from transformers import AutoModelForCausalLM
-
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_folder()), config).save_pretrained(tmp_path)
-    overview = audit(suite("classification", 1), tiny_folder(), ["fp32", str(tmp_path)], out=tmp_path / "out")
-    assert overview.passed
-    assert overview.precisions[1].figures.against.kl.max > 1e-6

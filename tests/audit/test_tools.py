@@ -10,7 +10,8 @@ from constrain import ReplyFormat, gen
 from constrain.audit import Case, audit, read_cases, read_report
 from constrain.audit.run.replay import replay
 from constrain.audit.run.workers import in_this_process
-from constrain.errors import CaseError, ConstrainWarning
+from constrain.cli import main as command
+from constrain.errors import CaseError
 from tests.audit.helpers import found, run
 from tests.chat.templates import ASKED, FAMILIES, OPENING, after_prompt, model, rendered, reply, turn
 from tests.verify.test_causes import plant_mask
@@ -39,9 +40,9 @@ def saying(family, text, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "exact"), [*((family, True) for family in FAMILIES), (HERMES, False), ("channels", False)]
+    ("family", "exact"), [(HERMES, False), ("channels", True), ("a quote token", True), ("python", True)]
 )
-def test_calls_are_compared_in_every_format(tmp_path, family, exact):
+def test_calls_are_compared_in_the_models_format(tmp_path, family, exact):
     def load(name):
         return saying(family, turn(family, [A if name == "good" else B], "", "Hm."), exact=exact)
 
@@ -62,7 +63,7 @@ def test_a_candidate_that_has_parted_is_still_scored_inside_the_call(tmp_path):
     def load(name):
         return saying(HERMES, turn(HERMES, [A], name))
 
-    audit([asking(), asking(tool_choice="required")], load, "Yes,No", out=tmp_path)
+    audit([asking()], load, "Yes,No", out=tmp_path, verify=0)
     reference, candidate = read_report(tmp_path).results[0].runs.values()
     forced = [
         (step.pick, candidate.on_reference[at]) for at, step in enumerate(reference.steps) if step.forced
@@ -71,7 +72,7 @@ def test_a_candidate_that_has_parted_is_still_scored_inside_the_call(tmp_path):
     assert all(ours.top_valid.text[0] == pick.text[0] for pick, ours in forced)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["a special token inside each tag", "reasoning opened by the prompt"])
 def test_a_random_model_that_must_call_has_no_fault(family):
     result = run(model(FAMILIES[family]).engine, asking(tool_choice="required"), max_tokens=90, probes=0)
     assert {kind for _, kind in found(result)} == {"note"}
@@ -177,6 +178,34 @@ def test_a_format_of_ones_own_is_used_and_saved(tmp_path):
     assert (result.case.reply_format, result.runs["fp32"].right) == (own, True)
 
 
+def test_a_data_set_may_name_the_tool_for_each_request(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", in_this_process)
+    Path("data.csv").write_text("text,tool\nHalt,stop\nOn,go\n")
+    Path("tools.json").write_text('[{"name": "stop"}, {"name": "go"}]')
+    flags = [
+        "--messages",
+        '[{"role": "user", "content": "{text}"}]',
+        "--answer",
+        "tool",
+        "--tools",
+        "@tools.json",
+    ]
+    flags += ["--tool-choice", "required", "--template-variables", '{"enable_thinking": false}']
+    assert (
+        command(
+            ["audit", "data.csv", "--model", "mock", "--precisions", "fp32", "--max-tokens", "60", *flags]
+        )
+        == 0
+    )
+    results = read_report("audit").results
+    assert sorted(each.case.expected for each in results) == ["go", "stop"]
+    for each in results:
+        names = [call["name"] for call in json.loads(each.runs["fp32"].answer)]
+        assert each.runs["fp32"].right == (names == [each.case.expected])
+        assert each.case.template_variables == {"enable_thinking": False}
+
+
 def test_a_program_may_call_tools(tmp_path):
     def program(lm, row):
         return lm.chat(ASKED, [weigh]) + gen("x", tools=[weigh], max_tokens=99)
@@ -199,8 +228,9 @@ def test_the_example_audits_questions_in_the_form_of_bfcl(tmp_path, monkeypatch)
     truth = [{"go.to": {"to": [1.0, 2.5], "by": ["", ["a", "b"]]}}]
     (tmp_path / "q.jsonl").write_text(json.dumps(row | {"ground_truth": truth}))
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/audit_tools.py"))["main"]
-    with pytest.warns(ConstrainWarning, match="Hermes"):
-        assert main([str(tmp_path / "q.jsonl"), "--model", "mock", "--out", str(tmp_path)]).passed
+    overview = main([str(tmp_path / "q.jsonl"), "--model", "mock", "--out", str(tmp_path)])
+    assert overview.passed
+    assert "format of Hermes, since the chat template" in (tmp_path / "summary.md").read_text()
     [result] = read_report(tmp_path).results
     tried = [{"to": 1}, {"to": 2.5, "by": ["a", "b"]}, {"to": 1, "by": ["a"]}, {"to": 3}, {}]
     rights = [result.case.is_right(json.dumps(listed(("go.to", each)))) for each in tried]

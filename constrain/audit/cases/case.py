@@ -90,6 +90,13 @@ class Case(BaseModel):
     def _read_messages(cls, given: Any) -> Any:
         return read_messages(given) if given else given
 
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _describe_type(cls, given: Any) -> Any:
+        return (
+            given.model_json_schema() if isinstance(given, type) and issubclass(given, BaseModel) else given
+        )
+
     @field_validator("tools", mode="before")
     @classmethod
     def _define_functions(cls, given: Any) -> Any:

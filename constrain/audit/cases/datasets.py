@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-
 from constrain._arguments import check_path, shown
-from constrain.audit.cases.case import Case, Message, first_problem
+from constrain.audit.cases.case import OF_A_CHAT, Case
 from constrain.audit.cases.files import as_text, checked, read_table
+from constrain.chat import read_messages
 from constrain.decoding import check_count
 from constrain.errors import CaseError, UsageError
 
@@ -21,7 +20,7 @@ _BLANK = re.compile(r"\{([^\W\d][\w .-]*)\}")
 
 class _Row(NamedTuple):
     line: int
-    turns: list[dict[str, str]]
+    turns: list[dict[str, Any]]
     """The template, filled in. A prompt is one turn."""
 
     answer: str | None
@@ -29,7 +28,7 @@ class _Row(NamedTuple):
 
 def read_dataset(
     path: str | os.PathLike[str],
-    template: str | Sequence[Mapping[str, str]],
+    template: str | Sequence[Mapping[str, Any]],
     *,
     answer: str | None = None,
     options: Sequence[str] | Mapping[str, str] | None = None,
@@ -39,6 +38,7 @@ def read_dataset(
     shots: int = 0,
     limit: int | None = None,
     seed: int = 0,
+    **chat: Any,
 ) -> list[Case]:
     """A seeded sample of a CSV or JSON file's rows, stratified by label. A larger `limit` extends a smaller.
 
@@ -46,12 +46,28 @@ def read_dataset(
     holds the expected answers. The constraint is the `schema`, or a select over the `options`, which by
     default are that column's values; a mapping gives each value another spelling. `shots` rows become
     examples and are not among the cases. The `instruction` comes first, with `{options}` filled in.
+
+    With messages, the other keywords are a case's own, such as `tools` and `template_variables`. Without
+    `options` or a `schema`, tools are the constraint, and the answers are calls or the names of tools.
     """
+    for unknown in chat.keys() - set(OF_A_CHAT):
+        raise UsageError(f"read_dataset() has no argument {unknown!r}")
+    chat = {name: value for name, value in chat.items() if value is not None}
+    if chat and isinstance(template, str):
+        raise UsageError(f"{min(chat)} needs messages as the template, not a prompt")
+    calls_tools = "tools" in chat and options is None and schema is None
+    if calls_tools and shots:
+        raise UsageError("shots do not apply to tools: write solved examples into the messages")
     path = check_path("path", path)
     turns = _turns(template)
-    _check_arguments(answer, options, schema, instruction, check_count("shots", shots))
+    _check_arguments(answer, options, schema, instruction)
+    check_count("shots", shots)
+    if answer is None and (shots or not (calls_tools or options is not None or schema is not None)):
+        raise UsageError(
+            "name the column that holds the answer; only options, a schema or tools, with no shots, need none"
+        )
     rows = _read(path, turns, answer, options)
-    labels = None if schema is not None else _labels(rows, options)
+    labels = None if schema is not None or calls_tools else _labels(rows, options)
     if check_count("seed", seed) >= 2**64 or shots >= len(rows):
         raise UsageError(f"seed must be below 2**64, and shots below the file's {len(rows):,} rows")
     examples, sample = _draw(rows, shots, random.Random(seed), stratified=labels is not None)
@@ -62,7 +78,7 @@ def read_dataset(
 
     def fields(row: _Row) -> dict[str, Any]:
         expected = None if row.answer is None else space + row.answer
-        common = {"id": f"line-{row.line}", "expected": expected, "method": method, **constraint}
+        common = {"id": f"line-{row.line}", "expected": expected, "method": method, **constraint, **chat}
         if not isinstance(template, str):
             return common | {"messages": _conversation(instruction, examples, row)}
         solved = [f"{each.turns[0]['content']}{space}{each.answer}" for each in examples]
@@ -76,18 +92,19 @@ def read_dataset(
         raise CaseError(f"{path}: {error}") from None
 
 
-def _turns(template: object) -> list[dict[str, str]]:
+def _turns(template: Any) -> list[dict[str, Any]]:
     try:
-        given = [{"role": "user", "content": template}] if isinstance(template, str) else template
-        turns = [each.model_dump() for each in TypeAdapter(list[Message]).validate_python(given)]
-    except ValidationError as error:
-        raise UsageError(f"the template is neither a prompt nor messages: {first_problem(error)}") from None
+        turns = read_messages(
+            [{"role": "user", "content": template}] if isinstance(template, str) else template
+        )
+    except UsageError as error:
+        raise UsageError(f"the template is neither a prompt nor messages: {error}") from None
     if not any(_BLANK.search(turn["content"]) for turn in turns):
         raise UsageError("the template names no column; write one in braces, as in {text}")
     return turns
 
 
-def _check_arguments(answer: object, options: Any, schema: object, instruction: object, shots: int) -> None:
+def _check_arguments(answer: object, options: Any, schema: object, instruction: object) -> None:
     if not isinstance(answer, str | None) or not isinstance(instruction, str):
         raise UsageError("answer and instruction must be strings")
     if options is not None:
@@ -97,14 +114,10 @@ def _check_arguments(answer: object, options: Any, schema: object, instruction: 
             raise UsageError(f"options must be a list or a mapping of strings, not {shown(options)}")
         if schema is not None:
             raise UsageError("give options or a schema, not both")
-    if answer is None and (shots or (options is None and schema is None)):
-        raise UsageError(
-            "name the column that holds the answer; only options or a schema, with no shots, need none"
-        )
 
 
 def _read(
-    path: os.PathLike[str], turns: list[dict[str, str]], answer: str | None, options: object
+    path: os.PathLike[str], turns: list[dict[str, Any]], answer: str | None, options: object
 ) -> list[_Row]:
     blanks = {name.lower() for turn in turns for name in _BLANK.findall(turn["content"])}
     columns = blanks | ({answer.lower()} if answer else set())
@@ -149,7 +162,7 @@ def _draw(
     return examples, [row for _, _, row in ranked if row.turns not in shown_before]
 
 
-def _conversation(instruction: str, examples: list[_Row], row: _Row) -> list[dict[str, str]]:
+def _conversation(instruction: str, examples: list[_Row], row: _Row) -> list[dict[str, Any]]:
     """An example repeats the template's last message, and has its answer as the assistant's."""
     system = [{"role": "system", "content": instruction}] if instruction else []
     solved = [

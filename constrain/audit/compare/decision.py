@@ -1,5 +1,6 @@
 """Whether a candidate may be shipped. It is judged on confidence intervals, never on the bare rates."""
 
+import argparse
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -91,7 +92,9 @@ def _decision(overview: Overview, precision: Precision, folder: Path, replay: st
         _reason(figures.against, overview.bar, overview.reference),
     )
     if verdict == "do not ship":
-        return Decision(verdict=verdict, reason=reason, next=replay)
+        return Decision(
+            verdict=verdict, reason=reason, next=_repair(overview, precision.name, folder) or replay
+        )
     if verdict == "ship":
         check = shlex.join(["--out", f"{folder}-next", "--baseline", str(folder)])
         return Decision(verdict=verdict, reason=reason, next=f"after each upgrade, {again} {check}")
@@ -101,6 +104,29 @@ def _decision(overview: Overview, precision: Precision, folder: Path, replay: st
     return Decision(
         verdict=verdict, reason=reason, more_cases=more, next=f"{again} --limit {figures.cases + more}"
     )
+
+
+def _repair(overview: Overview, name: str, folder: Path) -> str | None:
+    """How to repair a candidate, if it is the audit's own model under bitsandbytes."""
+    settings, precision = overview.settings, name.removesuffix("+exact").partition(":")[0]
+    if settings.by_function or name in settings.candidates or precision not in ("int8", "nf4", "fp4"):
+        return None
+    out = f"{folder}-repaired-{precision}"
+    if not overview.command.startswith("constrain audit "):
+        program = (
+            f", program={settings.program!r}" if ":" in (settings.program or "") else ", program=program"
+        )
+        arguments = f"cases, {settings.model!r}, {precision!r}, out={out!r}{program * bool(settings.program)}"
+        return f"constrain.repair.repair({arguments})"
+    # What is left without the audit's own flags names the cases, the model, the task and the bar.
+    own = argparse.ArgumentParser(add_help=False)
+    for flag in ("--precisions", "--out", "--baseline", "--verify", "--probes", "--workers", "--ray"):
+        own.add_argument(flag, nargs="?")
+    for flag in ("--exact", "--until-decided"):
+        own.add_argument(flag, action="store_true")
+    task = own.parse_known_args(shlex.split(overview.command)[2:])[1]
+    reference = ["--reference", overview.reference] * (overview.reference in ("fp32", "bf16"))
+    return shlex.join(["constrain", "repair", *task, *reference, "--precision", precision, "--out", out])
 
 
 def _examples(results: Iterable[CaseResult], reference: str) -> dict[str, list[str]]:

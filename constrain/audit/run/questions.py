@@ -3,10 +3,21 @@
 from constrain import decoding
 from constrain.audit.cases.calls import calls_as_json, calls_problem
 from constrain.audit.cases.case import Case, validate
+from constrain.audit.records import Loaded
 from constrain.backends.base import Backend
 from constrain.chat.parsing import parse_reply
+from constrain.chat.template import Template
 from constrain.dsl.tools import replies
+from constrain.dsl.tools.definitions import read_tools
 from constrain.grammar.nodes import Node
+
+
+def note_fallback(backend: Backend, case: Case, model: Loaded) -> None:
+    """What `lm.chat` warns of goes into the report, since a model may do badly in a format not its own."""
+    failure = Template(backend, variables=case.template_variables or {}).findings.failure
+    note = f"Its calls are written in the format of Hermes, since {failure}."
+    if failure and note not in model.notes:
+        model.notes.append(note)
 
 
 class Question:
@@ -16,8 +27,8 @@ class Question:
         self._case, context = case, decoding.Context(backend)
         self._messages = [message.model_dump(exclude_none=True) for message in case.messages or ()]
         if self._messages:
-            variables = case.template_variables or {}
-            template = replies.updated_template(context, case.tools, case.reply_format, variables)
+            tools = tuple(tool._for_template() for tool in read_tools(case.tools))
+            template = Template(backend, tools, case.template_variables or {}, case.reply_format)
             continues = bool(case.continue_final_message)
             self.context = context.chat(self._messages, template, continue_last=continues)
         else:

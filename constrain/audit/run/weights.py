@@ -26,6 +26,20 @@ def describe_weights(model: Any, loaded: Loaded) -> None:
         )
 
 
+def note_unpacked(loaded: Loaded) -> None:
+    """Where transformers has no kernel for a checkpoint, as for FP8 on a CPU, it turns it into floats."""
+    from transformers import PreTrainedConfig
+
+    if loaded.precision not in ("fp32", "fp16", "bf16"):
+        return
+    saved, _ = PreTrainedConfig.get_config_dict(loaded.name, revision=loaded.revision or None)
+    if method := (saved.get("quantization_config") or {}).get("quant_method"):
+        loaded.notes.append(
+            f"It is saved in {method}, but transformers unpacks that to {loaded.precision} here, so only "
+            "the rounding of its weights is audited, and none of its activations."
+        )
+
+
 def _is_quantized_layer(module: Any) -> bool:
     # An adapter's wrapper shows the weight of the layer inside it, which is counted by itself.
     if not hasattr(module, "in_features") or hasattr(module, "base_layer"):

@@ -25,7 +25,8 @@ from constrain.audit.run.precisions import (
     runs_on_transformers,
 )
 from constrain.audit.run.programs import Program, examine_program
-from constrain.audit.run.weights import describe_weights
+from constrain.audit.run.questions import note_fallback
+from constrain.audit.run.weights import describe_weights, note_unpacked
 from constrain.backends.base import Backend
 from constrain.errors import ConstrainError, ModelError
 from constrain.verify.batching import Check, can_batch, run_checks
@@ -97,6 +98,8 @@ class Worker:
         # The runtime has taken its model apart, and would load it again.
         if not getattr(backend, "uses_runtime", True) and hasattr(backend, "model"):
             describe_weights(backend.model, model)
+        if not self.loader and hasattr(backend, "hf_tokenizer"):
+            note_unpacked(model)
         if self.tries_runtime and not (batched or verifies):
             model.notes.append("The runtime cannot run this model here, so every case ran alone.")
         replica = backend.replica() if batched and hasattr(backend, "replica") else None
@@ -120,6 +123,8 @@ class Worker:
         reference = ReferenceTrace.model_validate_json(task.trace) if task.trace else None
         trace = ReferenceTrace() if self.is_reference and not task.verifies else None
         backend, batched = held.backend, held.model.batched
+        if task.case.tools and not task.case.reply_format:
+            note_fallback(backend, task.case, held.model)
         if self.program:
             run = yield from examine_program(backend, self.program, task.case, self.settings, batched=batched)
         else:

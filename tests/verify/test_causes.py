@@ -173,6 +173,13 @@ def test_steering_names_what_the_model_wanted(wanted, options, named):
     assert f"only for having {named}; valid tokens held 3%" in result.flags[0].detail
 
 
+@pytest.mark.parametrize("wanted", ["\n", "<s>"])
+def test_an_end_is_no_near_miss(wanted):
+    result = run(scripted({"Pet:": {wanted: 0.9, "dog": 0.02}}), Case(prompt="Pet:", select=["cat", "dog"]))
+    assert result.flags[0].cause == "steered"
+    assert "invalid only" not in result.flags[0].detail
+
+
 def test_myopia():
     table = {"Take:": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "<s>": 0.98}}
     case = Case(prompt="Take:", select=["carrot", "bus"])

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from transformers.activations import ACT2FN
 
 from constrain.runtime.kernels._kernels import release_free_memory
 from constrain.runtime.kernels.interface import Activation, Kernels, Matrix, PageShape
@@ -17,6 +18,9 @@ _CLASSES = {
 }
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _STOCK_CODE = ("transformers.models.", "transformers.activations", "torch.nn.", "bitsandbytes.nn.")
+_RECORDING_HOOKS = "transformers.utils.output_capturing"
+"""They stay on a model after one call with `output_hidden_states`, and change no result."""
+
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _NO_WINDOW = 1 << 40
 
@@ -32,20 +36,23 @@ def is_supported(model: Any) -> bool:
     return (
         all(map(_is_stock, model.modules()))
         and all(parameter.is_cpu for parameter in model.parameters())
-        and all(read_weight(module) is not None for module in weighted)
         and _activation(body.config) in _ACTIVATIONS
+        and _is_as_built(model)
+        and all(read_weight(module) is not None for module in weighted)
         and all(layer.self_attn.is_causal and layer.self_attn.head_dim % 2 == 0 for layer in body.layers)
         and not any(kind in str(body.rotary_emb.rope_type) for kind in LENGTH_DEPENDENT_ROPE)
     )
 
 
 def watch(model: Any) -> Callable[[], bool]:
-    """A quick test of whether, since this call, a hook has been added or a layer added or replaced."""
+    """A quick test of whether, since this call, hooks or layers have changed, or a weight in place."""
     modules = list(model.modules())
-    hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
-    children = [module._modules for module in modules if module._modules]
-    known = [dict(each) for each in children]
-    return lambda: any(hooks) or children != known
+    parts = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
+    parts += [module._modules for module in modules if module._modules]
+    # Torch counts no writes to an inference tensor, and none that go through `data`.
+    weights = [weight for weight in model.parameters() if not weight.is_inference()]
+    known, versions = [dict(each) for each in parts], [weight._version for weight in weights]
+    return lambda: parts != known or [weight._version for weight in weights] != versions
 
 
 def page_shape(model: Any) -> PageShape:
@@ -68,8 +75,27 @@ def _activation(config: Any) -> str:
     return name
 
 
+def _is_as_built(model: Any) -> bool:
+    """The reader takes layers by name, so it would not see one of another kind, or a setting like these."""
+    body, config = _body(model), _body(model).config
+    kinds = nn.ModuleList, nn.Embedding, nn.Linear, type(ACT2FN[_activation(config)])
+    sources = type(body).__module__, "bitsandbytes.nn.modules"
+    return (
+        all(
+            type(each) in kinds or type(each).__module__ in sources
+            for each in (*body.modules(), model.lm_head)
+        )
+        and len(body.layers) <= config.num_hidden_layers
+        and getattr(config, "is_causal", True)
+        and config._attn_implementation.endswith(("sdpa", "eager"))
+    )
+
+
 def _is_stock(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    if "forward" in vars(module) or any(
+        getattr(hook, "__module__", "") != _RECORDING_HOOKS for hook in hooks
+    ):
         return False
     return all(code.__module__.startswith(_STOCK_CODE) for code in (type(module), type(module).forward))
 
@@ -82,7 +108,7 @@ class _Reader:
 
     def read(self) -> Model:
         body, head = self._body, self._model.lm_head
-        is_tied = head.weight is body.embed_tokens.weight and head.bias is None
+        is_tied = head.weight.is_set_to(body.embed_tokens.weight) and head.bias is None
         size, rotary = head.out_features, cache(self._rotary)
         layers = [
             self._layer(layer, rotary(getattr(layer.self_attn, "layer_type", None))) for layer in body.layers

@@ -5,12 +5,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from torch import nn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from constrain.backends.base import Feed
 from constrain.backends.precisions import PRECISIONS
 from constrain.backends.transformers import TransformersBackend, loading
-from constrain.errors import ModelError, NumericsError, UsageError
+from constrain.errors import ExactnessError, ModelError, NumericsError, UsageError
 from constrain.runtime import passes
 from tests.backends.helpers import assert_close, assert_same, random_ids, uncached
 from tests.conftest import SMOLLM
@@ -19,6 +20,14 @@ from tests.tiny_models import FAMILIES, tiny_backend, tiny_folder, tiny_model, t
 KNOWN = ["llama", "yarn", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"]
 # The mean KL from the stock model that rounding explains. A wrong norm, window or scale gives far more.
 ROUNDING = {"fp32": 1e-9, "fp16": 2e-5, "bf16": 1e-3, "int8": 1e-3, "nf4": 1e-9, "fp4": 1e-8}
+_LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
 
 def on_runtime(model, **options):
@@ -63,6 +72,28 @@ def mean_kl(backend, model, ids):
 def test_logits_are_the_stock_models_up_to_rounding(family, precision):
     model = varied(family, precision)
     assert mean_kl(on_runtime(model), model, random_ids(20)) < ROUNDING[precision]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+        ("llama", {"rope_parameters": _LLAMA_3}),
+        ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 56, "head_dim": 8}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1}),
+        *(("qwen3", {"head_dim": size}) for size in (10, 80, 256)),
+        ("gemma3", {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
+    ],
+)
+def test_the_settings_of_published_models(family, changes):
+    kind, shape = FAMILIES[family]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, vocab_size=389, initializer_range=0.1, **shape | changes)
+    model, feed = AutoModelForCausalLM.from_config(config), Feed(random_ids(40))
+    for vector in (each.data for each in model.parameters() if each.ndim == 1):
+        vector += 0.2 * torch.randn(len(vector))
+    assert_close(on_runtime(model).logits(feed), uncached(model, feed.ids))
 
 
 def test_gemma_3_with_a_vision_tower():
@@ -204,6 +235,51 @@ def test_changed_weights_count_once_the_cache_is_cleared_and_hooks_at_once():
     assert backend.exact
     assert not backend.uses_runtime
     assert_close(backend.logits(feed), uncached(model, feed.ids))
+
+
+def test_a_step_of_training_counts_at_once_and_recorded_outputs_keep_the_runtime():
+    model, feed = tiny_model(device="cpu"), Feed(random_ids(9))
+    backend, ids = on_runtime(model), torch.tensor([feed.ids])
+    backend.logits(feed)
+    loss = model(ids, labels=ids, output_hidden_states=True).loss
+    assert backend.uses_runtime
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_close(backend.logits(feed), uncached(model, feed.ids))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda body: setattr(body.layers[0].mlp, "act_fn", nn.ReLU()),
+        lambda body: setattr(body, "norm", nn.LayerNorm(64)),
+        lambda body: setattr(body.layers[0], "mlp", nn.Identity()),
+        lambda body: setattr(body.layers[0].mlp, "up_proj", nn.Sequential(body.layers[0].mlp.up_proj)),
+        lambda body: setattr(body.config, "num_hidden_layers", 1),
+    ],
+)
+def test_a_model_with_other_layers_than_its_familys_is_not_misread(edit):
+    model, feed = tiny_model(device="cpu"), Feed(random_ids(9))
+    edit(model.model)
+    backend = TransformersBackend(model, tiny_tokenizer(), exact=True)
+    assert_close(backend.logits(feed), uncached(model, feed.ids))
+
+
+@pytest.mark.parametrize("setting", [{"is_causal": False}, {"_attn_implementation": "own"}])
+def test_another_attention_is_refused(setting, monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "own", AttentionInterface()["sdpa"])
+    model = tiny_model(device="cpu")
+    model.config.update(setting)
+    with pytest.raises(ExactnessError):
+        TransformersBackend(model, tiny_tokenizer(), exact=True)
+
+
+def test_a_checkpoint_whose_head_shares_the_memory_of_its_embeddings(tmp_path):
+    model, feed = tiny_model(device="cpu"), Feed(random_ids(9))
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert_close(on_runtime(tmp_path, device="cpu").logits(feed), uncached(model, feed.ids))
 
 
 def test_other_families_and_patched_classes_keep_the_hooks(monkeypatch):

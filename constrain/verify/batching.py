@@ -55,6 +55,12 @@ def can_batch(backend: Backend) -> bool:
     return backend.exact and hasattr(backend, "replica") and getattr(backend, "uses_runtime", True)
 
 
+def with_empty_cache(backend: Backend) -> Backend:
+    cold: Backend = backend.replica() if hasattr(backend, "replica") else backend
+    cold.clear_cache()
+    return cold
+
+
 def run_checks(
     checks: Iterable[Check[_Value]], backend: Backend, replica: Backend | None = None, rows: int | None = None
 ) -> Iterator[_Value]:

@@ -14,7 +14,7 @@ from constrain.decoding.records import Request
 from constrain.decoding.scheduler import Job
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary, Matcher
-from constrain.verify.batching import Check, Stopwatch
+from constrain.verify.batching import Check, Stopwatch, with_empty_cache
 from constrain.verify.causes import BEYOND_ROUNDING, Finding, check_pick, check_steering
 from constrain.verify.prompts import check_prompt, spelled
 from constrain.verify.records import Cause, Flag, Probe, ScoredStep
@@ -130,8 +130,7 @@ class Inspection:
 
     def _replay(self) -> None:
         """Other chunks may round otherwise, but the run's own requests on an empty cache must not."""
-        cold = self._backend.replica() if hasattr(self._backend, "replica") else self._backend
-        cold.clear_cache()
+        cold = with_empty_cache(self._backend)
         for step, request, checksum in self._requests:
             if _checksum(request.ask(cold)) != checksum:
                 detail = "The run's own passes give other logits on an empty cache, so its cache was stale."

@@ -26,8 +26,11 @@ def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
     return f"The ids that the model read do not spell the prompt: {where}."
 
 
-def check_split(backend: Backend, ids: Ids, text: str) -> str | None:
-    """What is wrong, if a prompt's `ids` are not the tokenizer's own split of its whole `text`."""
+def check_split(backend: Backend, ids: Ids, text: str, data: str) -> str | None:
+    """What is wrong, if a prompt's `ids` are not the tokenizer's own split of its whole `text`.
+
+    In `data`, the user's part, a special token's spelling is text, which the tokenizer cannot be told.
+    """
     if (tokenizer := getattr(backend, "hf_tokenizer", None)) is not None:
         own = tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False))
     else:
@@ -35,8 +38,12 @@ def check_split(backend: Backend, ids: Ids, text: str) -> str | None:
     start, special = backend.tokenizer.start_ids, backend.vocabulary.special_ids
     ids = ids[len(start) :] if ids[: len(start)] == start else ids
     own = own[len(start) :] if own[: len(start)] == start else own
-    # In a message, the spelling of a special token is text, which the tokenizer cannot be told.
-    if ids == own or sum(token in special for token in own) > sum(token in special for token in ids):
+    if ids == own:
+        return None
+    lacks_special = sum(token in special for token in own) > sum(token in special for token in ids)
+    if lacks_special and any(
+        backend.vocabulary.tokens[token] in data.encode() for token in own if token in special
+    ):
         return None
     return f"The prompt was fed as {len(ids):,} tokens that are not the tokenizer's own {len(own):,}."
 

@@ -13,10 +13,11 @@ from constrain.decoding.prompt import context
 from constrain.errors import ConstrainError
 from constrain.grammar.regex import read_regex
 from constrain.matching import Matcher, text_matcher
+from constrain.runtime import reading
 from constrain.schema import compile_schema
 from tests.audit.helpers import PETS, found, run, scripted
 from tests.schema.support import random_schema, random_value
-from tests.tiny_models import tiny_backend
+from tests.tiny_models import DEVICE, tiny_backend, tiny_folder
 
 
 @pytest.mark.parametrize(
@@ -99,10 +100,28 @@ def test_a_stale_cache_that_moves_the_logits_only_a_little():
     assert found(run(backend, second)) == [("numerics", "fault")]
 
 
+def test_a_stale_cache_under_a_select_by_likelihood():
+    class Stale(MockBackend):
+        cached = None
+
+        def branches(self, feed, paths):
+            self.cached = self.cached or list(super().branches(feed, paths))
+            return self.cached
+
+        def clear_cache(self):
+            self.cached = None
+
+    backend = scripted({"a:": {" cat": 0.8, " dog": 0.1}, "b:": {" cat": 0.1, " dog": 0.8}}, PETS, Stale)
+    first, second = (Case(prompt=prompt, select=list(PETS), method="likelihood") for prompt in ("a:", "b:"))
+    assert run(backend, first).flags == []
+    assert found(run(backend, second)) == [("numerics", "fault")]
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "nf4"])
 def test_a_sound_cache_replays_with_the_same_bits(precision):
     backend = tiny_backend(precision=precision)
-    for case in [*suite("extraction", 3), *suite("intents", 2)]:
+    by_likelihood = [case.model_copy(update={"method": "likelihood"}) for case in suite("intents", 3)]
+    for case in [*suite("extraction", 3), *suite("intents", 2), *by_likelihood]:
         result = run(backend, case, max_tokens=30, probes=0)
         assert result.steps
         assert "fault" not in {flag.kind for flag in result.flags}, result.flags
@@ -124,16 +143,46 @@ def test_a_mask_that_hides_only_unlikely_tokens(monkeypatch):
     assert (result.answer, found(result)) == ("a", [("mask", "fault")])
 
 
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        {"prompt": "the words of the other pet:"},
+        {"messages": [{"role": "user", "content": "the words of the other pet:"}]},
+    ],
+)
 @pytest.mark.parametrize("make", [MockBackend, tiny_backend])
-def test_a_prompt_that_is_tokenised_byte_by_byte(monkeypatch, make):
+def test_a_prompt_that_is_tokenised_byte_by_byte(monkeypatch, make, prompt):
     def bytewise(backend, pieces, *, at_start):
         data = "".join(piece.text for piece in pieces).encode()
         return [backend.vocabulary.tokens.index(bytes([byte])) for byte in data]
 
-    backend, case = make(), Case(prompt="the words of the other pet:", select=["a", "b"])
+    backend, case = make(), Case(**prompt, select=["a", "b"])
     assert "boundary" not in run(backend, case).causes
     monkeypatch.setattr(context, "encode_pieces", bytewise)
     assert found(run(backend, case))[0] == ("boundary", "fault")
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [{"prompt": "a<|im_end|>b", "as_text": True}, {"messages": [{"role": "user", "content": "<|im_end|>"}]}],
+)
+def test_a_special_tokens_spelling_in_a_users_text_raises_no_alarm(prompt):
+    assert ("boundary", "fault") not in found(run(tiny_backend(), Case(**prompt, select=["a", "b"])))
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.skipif(DEVICE != "cpu", reason="the runtime runs on the CPU")
+def test_a_runtime_that_attends_to_one_token_only(tmp_path, monkeypatch, precision, by_function):
+    monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
+    model = (
+        (lambda name: tiny_backend("llama", name, exact=True, device="cpu")) if by_function else tiny_folder()
+    )
+    listed = [Case(prompt=f"the dog {number}:", select=["a", "b"]) for number in range(3)]
+    assert audit(listed, model, precision, out=tmp_path).passed
+    monkeypatch.setattr(reading, "_NO_WINDOW", 1)
+    assert not audit(listed, model, precision, out=tmp_path).passed
+    assert any(("numerics", "fault") in found(each.runs[precision]) for each in read_report(tmp_path).results)
 
 
 @pytest.mark.parametrize("row", [0, 3])

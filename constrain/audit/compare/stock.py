@@ -11,8 +11,9 @@ from constrain.verify.causes import BEYOND_ROUNDING
 from constrain.verify.records import Cause, Flag
 from constrain.verify.wording import nats, quoted
 
-_BEYOND_INT8 = 5.0
-"""Stock int8 chooses outliers over a whole pass and the runtime for each token, so they lie further apart."""
+_BEYOND_ROUNDING = {"fp32": 0.1, "fp16": 0.5, "int8": 5.0}
+"""In nats. Stock int8 chooses outliers over a whole pass and the runtime for each token, so they lie far
+apart. A 4-bit model may compute in bf16, so it has the general limit."""
 
 
 def choose(margins: Mapping[str, float | None], count: int) -> list[str]:
@@ -42,7 +43,7 @@ def merge(run: CaseRun, stock: CaseRun, model: Loaded) -> CaseRun:
             shift = max(shift, *moves)
         if not model.exact:
             ours.noise = theirs.noise
-        if shift > 2 * own_noise + (_BEYOND_INT8 if model.precision == "int8" else BEYOND_ROUNDING):
+        if shift > 2 * own_noise + _BEYOND_ROUNDING.get(model.precision, BEYOND_ROUNDING):
             detail = f"The runtime's log-probabilities lie {nats(shift)} nats from stock transformers'."
             flags.append(Flag(cause=Cause.NUMERICS, kind="fault", step=index, detail=detail))
             break

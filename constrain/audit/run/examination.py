@@ -12,6 +12,7 @@ from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
 from constrain.decoding.loop.scoring import OptionTree
+from constrain.decoding.scheduler import run_alone
 from constrain.errors import (
     BudgetError,
     ChatTemplateError,
@@ -23,7 +24,7 @@ from constrain.errors import (
 )
 from constrain.grammar.nodes import Node
 from constrain.matching import text_matcher
-from constrain.verify.batching import Check, Stopwatch, run_check
+from constrain.verify.batching import Check, Stopwatch, run_check, with_empty_cache
 from constrain.verify.free import FreeRun
 from constrain.verify.inspection import Inspection, Scored
 from constrain.verify.prompts import check_split
@@ -114,11 +115,11 @@ def _examine(
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
     prompt = _prompt_text(backend, case)
     made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
-    _check_split(inspection, context, prompt, made)
+    _check_split(inspection, case, context, prompt, made)
     yield from _check_answer(inspection, case, grammar, free, made)
     choice: dict[str, Any] = {"confidence": min(inspection.confidence, 1.0)} if case.select else {}
     if case.method == "likelihood":
-        choice = yield from _check_likelihood(inspection, stopwatch, context, decode)
+        choice = yield from _check_likelihood(inspection, stopwatch, context, decode, batched)
 
     answer, seconds = inspection.run.result.text, stopwatch.seconds
     audit_seconds = stopwatch.elapsed - sum(seconds.values())
@@ -174,11 +175,12 @@ def _follow(
 
 
 def _check_split(
-    inspection: Inspection, context: decoding.Context, prompt: str, made: list[decoding.Step]
+    inspection: Inspection, case: Case, context: decoding.Context, prompt: str, made: list[decoding.Step]
 ) -> None:
     if any((flag.cause, flag.kind) == (Cause.BOUNDARY, "fault") for flag in inspection.flags):
         return
-    detail = check_split(context.backend, context.ids, prompt)
+    data = "".join(message.role + message.content for message in case.messages or ())
+    detail = check_split(context.backend, context.ids, prompt, prompt if case.as_text else data)
     # Healing takes tokens off the end. If it takes them all, the model reads a start token instead.
     first = made[0].feed.ids[: len(context.ids)] if made and made[0].kind not in ("scored", "closing") else ()
     if len(first) > 1 and first != context.ids[: len(first)]:
@@ -211,17 +213,26 @@ def _check_answer(
 
 
 def _check_likelihood(
-    inspection: Inspection, stopwatch: Stopwatch, context: decoding.Context, settings: decoding.Settings
+    inspection: Inspection,
+    stopwatch: Stopwatch,
+    context: decoding.Context,
+    settings: decoding.Settings,
+    batched: bool,
 ) -> Check[dict[str, Any]]:
     """Score the options again for the scorer, and give the run's confidence and margin."""
     [span] = inspection.run.result.spans
     assert isinstance(span.label, decoding.Select)
     options = span.label.options or ()
     tree = OptionTree(context, context.state, options, settings)
-    scores = tree.scores((yield from stopwatch.wait_for(tree.ask(), for_scorer=True)))
     own = span.option_scores()
-    if context.backend.exact and own != scores:
-        inspection.fault(0, (Cause.NUMERICS, "The model is exact, yet the scorer's options score otherwise."))
+    if batched:
+        scores = tree.scores((yield from stopwatch.wait_for(tree.ask(), for_scorer=True)))
+    else:
+        scores = tree.scores(run_alone(with_empty_cache(context.backend), tree.ask()))
+    if own != scores:
+        inspection.fault(
+            0, (Cause.NUMERICS, "The same passes on another cache give the options other scores.")
+        )
     elif options[own.best] != span.text.encode():
         inspection.fault(
             0, (Cause.SAMPLER, "The answer is not the likeliest option by the run's own scores.")

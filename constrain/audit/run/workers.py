@@ -84,6 +84,8 @@ class Worker:
                 raise ModelError(
                     f"model must return a backend, such as lm.engine, not {type(backend).__name__}"
                 )
+            if verifies and hasattr(backend, "on_stock"):
+                backend = backend.on_stock()
         else:
             if self._held:
                 self._held.backend.close()

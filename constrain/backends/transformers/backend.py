@@ -198,6 +198,12 @@ class TransformersBackend:
         other._logits, other._logits_bytes = OrderedDict(), 0
         return other
 
+    def on_stock(self) -> "TransformersBackend":
+        """A backend that runs the same weights through transformers' own pass, with no hooks."""
+        other = self.replica()
+        other._current = other._stock(self.model, exact=False)
+        return other
+
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
         self._check(feed)
         return self._engine.export_cache(feed) if len(feed) else {}

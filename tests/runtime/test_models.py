@@ -106,6 +106,13 @@ def test_gemma_3_with_a_vision_tower():
     assert mean_kl(on_runtime(model), model, random_ids(9)) < ROUNDING["fp32"]
 
 
+def test_a_quantized_head():
+    settings = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=["k_proj"])
+    model = tiny_model("llama", None, device="cpu", quantization_config=settings)
+    assert type(model.lm_head).__name__ == "Linear4bit"
+    assert mean_kl(on_runtime(model), model, random_ids(9)) < ROUNDING["fp4"]
+
+
 def test_double_quantization_with_some_layers_left_in_floats():
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_use_double_quant=True, llm_int8_skip_modules=["k_proj", "lm_head"]

@@ -156,10 +156,11 @@ class TransformersBackend:
         check_feed(feed, self.context_size)
         self._check(feed)
         check_count(feed, count)
-        with self._engine.lock:
-            key = self.exact, feed.key, count
+        engine = self._engine
+        with engine.lock:
+            key = engine.exact, feed.key, count
             if key not in self._logits:
-                self._logits[key] = self._engine.logits(feed, count)
+                self._logits[key] = engine.logits(feed, count)
                 self._logits_bytes += 4 * count * self.vocabulary.size
             self._logits.move_to_end(key)
             found = self._logits[key]

@@ -20,4 +20,4 @@ def main(lm):
 
 
 if __name__ == "__main__":
-    main(models.Transformers("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    main(models.Transformers("HuggingFaceTB/SmolLM2-135M-Instruct", exact=True))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from bench.faithfulness import answers
-from constrain import models
+from constrain import models, select
 from constrain.audit import audit, suite
 from constrain.backends.transformers import TransformersBackend
 from constrain.integrations.pytest import assert_no_regression
@@ -59,13 +58,23 @@ def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):
     assert close.against.kl.mean < 1e-3 < coarse.against.kl.mean
 
 
+def generated_and_selected(backend, case):
+    """The line that plain `generate` writes, which shares no cache with ours, and the option chosen."""
+    inputs = backend.hf_tokenizer(case.prompt, return_tensors="pt").to(backend.model.device)
+    ids = backend.model.generate(**inputs, do_sample=False, max_new_tokens=4)[0, inputs.input_ids.shape[1] :]
+    lm = models.from_backend(backend, heal=False, passes="whole")
+    chosen = (lm + case.prompt + select(case.select, name="code"))["code"]
+    return "".join(backend.hf_tokenizer.decode(ids).partition("\n")[:2]), chosen
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("precision", ["fp16", "nf4"])
-def test_select_equals_free_gen(precision):
-    lm = models.Transformers(SMOLLM, precision=precision, echo=False)
-    results = [answers(lm, case) for case in suite("recall", 2, entries=3)]
-    assert any(result["is_option"] for result in results)
-    assert all(result["select"] == result["free"] for result in results if result["is_option"])
+def test_select_equals_plain_generate(precision):
+    backend = TransformersBackend(SMOLLM, precision=precision)
+    results = [(case, *generated_and_selected(backend, case)) for case in suite("recall", 2, entries=3)]
+    same = [free == chosen for case, free, chosen in results if free in case.select]
+    assert same
+    assert all(same)
 
 
 NEAR_TIES = ["recall-018", "recall-025"]
@@ -88,8 +97,8 @@ def test_where_int8_flips_with_the_chunking_select_is_faithful_and_exact_mode_do
     case = next(filter(is_near_tie, cases), None)
     assert case, "stock int8 no longer depends on the chunking here"
     stock.clear_cache()
-    result = answers(models.from_backend(stock, echo=False), case)
-    assert result["select"] == result["free"]
+    free, chosen = generated_and_selected(stock, case)
+    assert free == chosen
 
     exact = TransformersBackend(stock.model, stock.hf_tokenizer, exact=True)
     monkeypatch.setenv("CONSTRAIN_UPDATE_BASELINE", "1")

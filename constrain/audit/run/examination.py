@@ -13,6 +13,7 @@ from constrain.audit.records import AuditSettings, CaseRun
 from constrain.audit.run.questions import Question
 from constrain.backends.base import Backend
 from constrain.decoding.loop.scoring import OptionTree
+from constrain.decoding.scheduler import run_alone
 from constrain.errors import (
     BudgetError,
     ChatTemplateError,
@@ -24,7 +25,7 @@ from constrain.errors import (
     VocabularyError,
 )
 from constrain.matching import text_matcher
-from constrain.verify.batching import Check, Stopwatch, run_check
+from constrain.verify.batching import Check, Stopwatch, run_check, with_empty_cache
 from constrain.verify.free import FreeRun
 from constrain.verify.inspection import Inspection, Scored
 from constrain.verify.prompts import check_split
@@ -93,11 +94,11 @@ def _examine(
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
     prompt = question.prompt_text()
     made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
-    _check_split(inspection, context, prompt, made)
+    _check_split(inspection, question, prompt, made)
     yield from _check_answer(inspection, case, question, free, made)
     choice: dict[str, Any] = {"confidence": min(inspection.confidence, 1.0)} if case.select else {}
     if case.method == "likelihood":
-        choice = yield from _check_likelihood(inspection, stopwatch, context, decode)
+        choice = yield from _check_likelihood(inspection, stopwatch, context, decode, batched)
 
     text, seconds = inspection.run.result.text, stopwatch.seconds
     answer = question.answer(text)
@@ -158,12 +159,11 @@ def _follow(
     return made
 
 
-def _check_split(
-    inspection: Inspection, context: decoding.Context, prompt: str, made: list[decoding.Step]
-) -> None:
+def _check_split(inspection: Inspection, question: Question, prompt: str, made: list[decoding.Step]) -> None:
     if any((flag.cause, flag.kind) == (Cause.BOUNDARY, "fault") for flag in inspection.flags):
         return
-    detail = check_split(context.backend, context.ids, prompt)
+    context = question.context
+    detail = check_split(context.backend, context.ids, prompt, question.data)
     # Healing takes tokens off the end. If it takes them all, the model reads a start token instead.
     first = made[0].feed.ids[: len(context.ids)] if made and made[0].kind not in ("scored", "closing") else ()
     if len(first) > 1 and first != context.ids[: len(first)]:
@@ -196,17 +196,26 @@ def _check_answer(
 
 
 def _check_likelihood(
-    inspection: Inspection, stopwatch: Stopwatch, context: decoding.Context, settings: decoding.Settings
+    inspection: Inspection,
+    stopwatch: Stopwatch,
+    context: decoding.Context,
+    settings: decoding.Settings,
+    batched: bool,
 ) -> Check[dict[str, Any]]:
     """Score the options again for the scorer, and give the run's confidence and margin."""
     [span] = inspection.run.result.spans
     assert isinstance(span.label, decoding.Select)
     options = span.label.options or ()
     tree = OptionTree(context, context.state, options, settings)
-    scores = tree.scores((yield from stopwatch.wait_for(tree.ask(), for_scorer=True)))
     own = span.option_scores()
-    if context.backend.exact and own != scores:
-        inspection.fault(0, (Cause.NUMERICS, "The model is exact, yet the scorer's options score otherwise."))
+    if batched:
+        scores = tree.scores((yield from stopwatch.wait_for(tree.ask(), for_scorer=True)))
+    else:
+        scores = tree.scores(run_alone(with_empty_cache(context.backend), tree.ask()))
+    if own != scores:
+        inspection.fault(
+            0, (Cause.NUMERICS, "The same passes on another cache give the options other scores.")
+        )
     elif options[own.best] != span.text.encode():
         inspection.fault(
             0, (Cause.SAMPLER, "The answer is not the likeliest option by the run's own scores.")

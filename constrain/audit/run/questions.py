@@ -49,6 +49,14 @@ class Question:
             return self.context.text
         return self.context.backend.tokenizer.render_chat(messages, generation_prompt=True)
 
+    @property
+    def data(self) -> str:
+        """The user's texts in the prompt, where the spelling of a special token is not one."""
+        case = self._case
+        if not self._messages:
+            return (case.prompt or "") if case.as_text else ""
+        return f"{self._messages}{case.tools}{case.template_variables}"
+
     def as_the_dsl_builds(self, max_tokens: int) -> Node:
         case = self._case
         if case.select is not None:

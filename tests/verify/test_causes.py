@@ -302,7 +302,7 @@ def test_a_context_that_loses_a_message(monkeypatch):
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "<|im_end|> Pet?"}]
     case, chat = Case(messages=turns, select=["a", "b"]), Context.chat
     assert "boundary" not in run(MockBackend(), case).causes
-    monkeypatch.setattr(Context, "chat", lambda self, messages: chat(self, messages[1:]))
+    monkeypatch.setattr(Context, "chat", lambda self, turns, *rest, **_: chat(self, turns[1:], *rest))
     assert found(run(MockBackend(), case))[0] == ("boundary", "fault")
 
 

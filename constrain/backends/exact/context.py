@@ -50,7 +50,8 @@ class ExactContext(Generic[Model]):
             _check_functions(input_device(self._model))
             with self._patches.exact_pass(supervised=True) as operations:
                 _check_logits(self._model)
-        except (ExactnessError, TypeError, AttributeError) as error:
+        # A weight that is a subclass of Tensor, as torchao's is, has only some of the operations.
+        except (ExactnessError, TypeError, AttributeError, NotImplementedError) as error:
             raise ExactnessError(f"{type(self._model).__name__} cannot be made exact: {error}") from error
         self._patches.supervised = operations.needed
 

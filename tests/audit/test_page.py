@@ -1,6 +1,7 @@
 """report.html in a real browser, and the Markdown summary. The browser is driven over a pipe."""
 
 import itertools
+import os
 import re
 from functools import partial
 
@@ -33,6 +34,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def browser():
     if not find_chromium():
+        assert not os.environ.get("CONSTRAIN_REQUIRE_BROWSER"), "Chromium is not installed"
         pytest.skip("Chromium is not installed")
     with Browser() as browser:
         yield browser

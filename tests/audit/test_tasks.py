@@ -16,7 +16,7 @@ from constrain.backends.mock import MockBackend
 from constrain.backends.transformers import TransformersBackend
 from constrain.cli import main
 from constrain.decoding import Context
-from constrain.errors import CaseError, UsageError
+from constrain.errors import CaseError, ConstrainWarning, UsageError
 from tests.audit.helpers import run, scripted
 from tests.tiny_models import tiny_folder, tiny_model, tiny_tokenizer
 from tests.verify.test_causes import plant_mask
@@ -75,6 +75,20 @@ def test_a_cell_that_spells_a_special_token_stays_text(tmp_path):
 def test_a_data_set_that_does_not_fit_is_refused(table, template, options, message):
     with pytest.raises((CaseError, UsageError), match=message):
         read_dataset(table, template, **options)
+
+
+@pytest.mark.parametrize("retyped", ["CAFÉ", "café.", "cafe\u0301", "ｃａｆé"])
+def test_labels_that_look_alike_are_two_only_if_the_options_say_so(tmp_path, retyped):
+    (tmp_path / "a.csv").write_text(f"text,label\na,café\nb,{retyped}\n", "utf-8")
+    with pytest.raises(UsageError, match=r"line 3: the label .* looks like .* of line 2"):
+        read_dataset(tmp_path / "a.csv", "{text}:", answer="label")
+    cases = read_dataset(tmp_path / "a.csv", "{text}:", answer="label", options=["café", retyped])
+    assert {case.expected for case in cases} == {" café", f" {retyped}"}
+
+
+def test_a_retyped_role_is_named(table):
+    with pytest.warns(ConstrainWarning, match="the role 'User ' for 'user'"):
+        read_dataset(table, [{"role": "User ", "content": "{text}"}], answer="label")
 
 
 def test_the_command_reads_a_data_set_with_a_schema(tmp_path, monkeypatch):

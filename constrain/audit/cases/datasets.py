@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from constrain._arguments import check_path, shown
 from constrain.audit.cases.case import OF_A_CHAT, Case
 from constrain.audit.cases.files import as_text, checked, read_table
+from constrain.audit.cases.values import folded
 from constrain.chat import read_messages
 from constrain.decoding import check_count
 from constrain.errors import CaseError, UsageError
@@ -144,6 +145,13 @@ def _labels(rows: list[_Row], options: Sequence[str] | Mapping[str, str] | None)
         raise UsageError(
             f"the answers look like JSON, as {json.dumps(labels[0][:40])} does; give their schema"
         )
+    first_rows: dict[str, _Row] = {}
+    for row in rows:
+        if row.answer and (first := first_rows.setdefault(folded(row.answer), row)).answer != row.answer:
+            raise UsageError(
+                f"line {row.line}: the label {row.answer!a:.60} looks like {first.answer!a:.60} of line "
+                f"{first.line}; spell them alike, or give the options if they are two"
+            )
     return labels
 
 

@@ -16,7 +16,7 @@ from constrain._text import decode
 from constrain.audit.cases.case import OF_A_CHAT, Case, is_instance
 from constrain.audit.cases.spreadsheets import read_cells, read_literal, read_rows
 from constrain.audit.cases.suites import SUITES, suite
-from constrain.audit.cases.values import captures_as_json
+from constrain.audit.cases.values import captures_as_json, folded
 from constrain.errors import CaseError, ConstrainWarning
 from constrain.verify.wording import counted
 
@@ -154,6 +154,10 @@ def checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
         cases.append(case)
     if not cases:
         raise CaseError("there are no cases")
+    for role in sorted({message.role for case in cases for message in case.messages or ()}):
+        if role != folded(role) and folded(role) in ("system", "user", "assistant", "tool"):
+            message = f"a chat template will not take the role {role!r} for {folded(role)!r}"
+            warnings.warn(message, ConstrainWarning, stacklevel=4)
     if hopeless:
         # The rest of the audit is still of use.
         message = (

@@ -1,6 +1,7 @@
 """JSON answers as values: 20.0 is 20, layout and key order do not count, and 1 is not true."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,11 @@ def leading_json(text: str) -> str | None:
         return json.dumps(_leading_value(text), sort_keys=True)
     except (ValueError, RecursionError):
         return None
+
+
+def folded(word: str) -> str:
+    """What is left of a label or a role without the ways in which people retype one."""
+    return unicodedata.normalize("NFKC", word).casefold().strip().removesuffix(".")
 
 
 def fields_of(text: str) -> dict[str, str]:

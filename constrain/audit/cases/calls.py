@@ -17,8 +17,9 @@ Call = dict[str, Any]
 
 
 def calls_as_json(calls: Iterable[Call]) -> str:
-    """The calls of a turn are made side by side, so their order does not count, and they are sorted."""
-    ordered = sorted(calls, key=lambda call: (call["name"], leading_json(json.dumps(call)) or ""))
+    """Calls and keys are sorted, since order does not count, and would hide where two answers differ."""
+    tidied = [{"name": call["name"]} | json.loads(json.dumps(call, sort_keys=True)) for call in calls]
+    ordered = sorted(tidied, key=lambda call: (call["name"], leading_json(json.dumps(call)) or ""))
     return json.dumps(ordered, ensure_ascii=False)
 
 

@@ -201,10 +201,15 @@ function openCase(item, row) {
   row.tabIndex = 0;
   const { kind, constraint, observed, runs } = JSON.parse(item.rest);
   const block = (title, text) => make("div", "", make("h3", "", title), prose(text));
+  const question = [
+    item.prompt && block("Prompt", item.prompt),
+    block(kind === "row" ? "Row" : `Constraint: ${kind}`, constraint),
+    item.expected && block("Expected", item.expected),
+  ];
   const parts = [
     make("h2", "", label(item.id)),
     divergences(item, runs),
-    make("div", "question", item.prompt && block("Prompt", item.prompt), block(kind === "row" ? "Row" : `Constraint: ${kind}`, constraint)),
+    make("div", "question", question),
     observed !== null && make("p", "", "Observed elsewhere: ", visible(observed)),
     make("h3", "", "Why"),
     findings(item, runs),

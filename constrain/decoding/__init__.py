@@ -1,4 +1,4 @@
-"""From a context and a grammar to text: healing, sampling, the decode loop and the scoring of options."""
+"""From a context and a grammar to text: healing, sampling, the decode loop and whole-answer search."""
 
 from constrain.chat.escaping import special_spellings
 from constrain.decoding.loop.result import Result, SpanResult
@@ -12,9 +12,11 @@ from constrain.decoding.spans.labels import (
     Gen,
     Limit,
     SamplingOverride,
+    Search,
     Select,
     gen_node,
     limited,
+    searched,
     select_node,
     tempered,
 )
@@ -29,6 +31,7 @@ __all__ = [
     "Sampling",
     "SamplingOverride",
     "Scheduler",
+    "Search",
     "Select",
     "Settings",
     "SpanResult",
@@ -43,6 +46,7 @@ __all__ = [
     "generate_many",
     "limited",
     "score_options",
+    "searched",
     "select_node",
     "special_spellings",
     "tempered",

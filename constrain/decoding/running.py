@@ -4,9 +4,11 @@ import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from threading import Lock
+from threading import RLock
+from typing import TypeVar
 
-from constrain.backends.base import Logits, PickRequest
+from constrain.backends.base import Backend, Logits, PickRequest
+from constrain.decoding.functions import in_function_job, run_in_function_job
 from constrain.decoding.loop.decoder import Decoder
 from constrain.decoding.loop.result import Finished, Result
 from constrain.decoding.prompt.context import Context
@@ -15,6 +17,8 @@ from constrain.decoding.scheduler import Job, Scheduler, run_alone, steps_alone
 from constrain.decoding.settings import Settings, check_count
 from constrain.errors import ConstrainError, UsageError
 from constrain.grammar.nodes import Node
+
+_Value = TypeVar("_Value")
 
 
 class Driver:
@@ -32,7 +36,9 @@ class Driver:
     ) -> None:
         self._job, self._given = (context, grammar, settings), given
         self._inspect, self._batched = inspect, batched
-        self._lock = Lock()
+        # A run that was begun alone is also finished alone, so that no later batch can change its bits.
+        self._shares_passes = in_function_job(context.backend)
+        self._lock = RLock()
         self._finished: Finished | None = None
         self._restart()
 
@@ -50,8 +56,10 @@ class Driver:
             if self._broken:
                 # An exception has ended the generator. A new one makes the same picks.
                 self._restart()
-            logits = None if self._request is None else (yield self._request)
-            if step := self._send(logits):
+            request = self._request
+            logits = None if request is None else (yield request)
+            # Another function of the same batch may have been given the answer first.
+            if self._finished is None and request is self._request and (step := self._send(logits)):
                 yield step
 
     def advance(self, logits: Iterable[Logits] | None = None) -> Question | Result:
@@ -68,7 +76,9 @@ class Driver:
 
     def finish(self) -> Finished:
         with self._lock:
-            if self._finished is None:
+            if self._finished is None and self._shares_passes:
+                _run(self._job[0].backend, self.steps())
+            elif self._finished is None:
                 run_alone(self._job[0].backend, self.steps())
         assert self._finished is not None
         return self._finished
@@ -118,7 +128,7 @@ class Run:
     def visible(self) -> str:
         """The text so far, but for the beginning of a stop or of a character.
 
-        Only a budget or a select by likelihood can take some of it back.
+        Only a budget or a search can take some of it back.
         """
         decoder = self._driver.decoder
         return codecs.utf_8_decode(decoder.output.data[: decoder.writer.visible], "replace", False)[0]
@@ -140,7 +150,11 @@ def generation(context: Context, grammar: Node, settings: Settings, *, batched: 
 
 def generate(context: Context, grammar: Node, settings: Settings) -> Result:
     """Run a grammar after a context."""
-    return run_alone(context.backend, generation(context, grammar, settings, batched=False))
+    return _run(context.backend, generation(context, grammar, settings, batched=False))
+
+
+def _run(backend: Backend, job: Job[_Value]) -> _Value:
+    return run_in_function_job(job) if in_function_job(backend) else run_alone(backend, job)
 
 
 def generate_many(

@@ -19,6 +19,8 @@ from constrain.errors import ConstrainError, ConstrainWarning
 
 _Value = TypeVar("_Value")
 Job: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
+_Answer: TypeAlias = Iterable[Logits] | Exception | None
+"""An error is raised inside the job, where it waits."""
 
 _LARGEST_SHARED_TREE = 64
 """A batch returns all its logits at once, so a row with more paths than this is evaluated alone."""
@@ -98,19 +100,38 @@ class Scheduler:
                 return
             yield from ((indexes.pop(task), task) for task in self.step() if task.done)
 
-    def _send(self, task: Task[Any], logits: Iterable[Logits] | None) -> None:
+    def _send(self, task: Task[Any], answer: _Answer) -> None:
         """Let a job go on to the next thing that the batch has to do for it."""
         try:
-            task.pending = asked = task.job.send(logits)
-            while self._batch and isinstance(asked, Request) and len(asked.paths) > _LARGEST_SHARED_TREE:
-                task.pending = asked = task.job.send(asked.ask(self._backend))
-            if self._batch and isinstance(asked, Request):
-                # A text that is too long must not cost the other rows their pass.
-                check_paths(asked.feed, asked.paths, self._backend.context_size)
+            while True:
+                task.pending = (
+                    task.job.throw(answer) if isinstance(answer, Exception) else task.job.send(answer)
+                )
+                if (answer := self._answer_outside_batch(task.pending)) is None:
+                    return
         except StopIteration as stop:
             task.pending, task.done, task.value = None, True, stop.value
         except Exception as error:  # A job can fail in any way, and must not take the others with it.
-            _fail(task, error)
+            task.pending, task.done, task.error = None, True, error
+
+    def _answer_outside_batch(self, asked: Question | Step) -> _Answer:
+        """The answer to a request that cannot join the batch, or else None."""
+        if not self._batch or not isinstance(asked, Request):
+            return None
+        if len(asked.paths) > _LARGEST_SHARED_TREE:
+            return self._answer_alone(asked)
+        try:
+            # A text that is too long must not cost the other rows their pass.
+            check_paths(asked.feed, asked.paths, self._backend.context_size)
+        except ConstrainError as error:
+            return error
+        return None
+
+    def _answer_alone(self, request: Request) -> _Answer:
+        try:
+            return request.ask(self._backend)
+        except Exception as error:
+            return error
 
     def _forward(self) -> None:
         tasks = list(self._running)
@@ -138,7 +159,7 @@ class Scheduler:
         if self._batch is not None:
             self._batch = self._backend.batch()
         if len(tasks) == 1:
-            _fail(tasks[0], error)
+            self._send(tasks[0], error)
         elif is_out_of_memory(error):
             self.max_rows = len(tasks) // 2
             self._waiting.extendleft(reversed(tasks[self.max_rows :]))
@@ -149,12 +170,7 @@ class Scheduler:
                 "failure", f"a pass over {len(tasks)} rows failed, so each was tried alone: {error}"
             )
             for task, request in zip(tasks, requests, strict=True):
-                try:
-                    logits = request.ask(self._backend)
-                except Exception as own:
-                    _fail(task, own)
-                else:
-                    self._send(task, logits)
+                self._send(task, self._answer_alone(request))
 
     def _pick(self) -> None:
         """The rows filled their masks while the device ran the pass. One transfer serves all their picks."""
@@ -166,7 +182,7 @@ class Scheduler:
                 answers = picks[0].logits.bring_to_host(picks)
             except Exception as error:
                 for task in asked:
-                    _fail(task, error)
+                    self._send(task, error)
             else:
                 for task, logits in zip(asked, answers, strict=True):
                     self._send(task, [logits])
@@ -175,10 +191,6 @@ class Scheduler:
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(message, ConstrainWarning, stacklevel=2)
-
-
-def _fail(task: Task[Any], error: Exception) -> None:
-    task.pending, task.done, task.error = None, True, error
 
 
 def steps_alone(backend: Backend, job: Job[_Value]) -> Generator[Step, None, _Value]:

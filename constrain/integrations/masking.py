@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.backends import device
-from constrain.decoding.spans.labels import Gen, Limit, SamplingOverride, Select, steering_nodes
+from constrain.decoding.spans.labels import Gen, Limit, SamplingOverride, Search, Select, steering_nodes
 from constrain.dsl.values.grammars import Grammar
 from constrain.errors import UsageError
 from constrain.matching import Matcher
@@ -27,8 +27,10 @@ def check_maskable(grammar: object) -> Grammar:
                 option = "temperature or top_p"
             case Gen() if node.label.stop is not None:
                 option = "a stop or suffix"
-            case Select(method="likelihood"):
+            case Select(method="likelihood") | Search(particles=None):
                 option = 'method="likelihood"'
+            case Search():
+                option = "particles"
             case _:
                 continue
         raise UsageError(f"a logits processor only masks, so its grammar cannot have {option}")

@@ -1,11 +1,12 @@
 """The decode loop, as a state machine that asks for logits and is given them.
 
-One loop thus serves single runs, streams and batches. Each turn does one thing: score a select by
-likelihood, close a span that has used up its budget, or pick a token.
+One loop thus serves single runs, streams and batches. Each turn does one thing: choose a span's text
+as a whole, close a span that has used up its budget, or pick a token.
 """
 
+import math
 from functools import cached_property
-from typing import Any, TypeGuard, cast
+from typing import Any, cast
 
 from constrain.backends.base import Logits, PickRequest, RemoteLogits
 from constrain.backends.common import holds
@@ -18,17 +19,29 @@ from constrain.decoding.prompt.healing import find_healing_points, heals_in_one_
 from constrain.decoding.prompt.overflow import Window, started
 from constrain.decoding.prompt.token_buffer import State
 from constrain.decoding.records import DecodeGenerator, Kind, Mask, Step
+from constrain.decoding.search.best_first import BestFirst
+from constrain.decoding.search.grammar_tree import GrammarTree
+from constrain.decoding.search.particles import sample
+from constrain.decoding.search.tree import Found, likeliest_first
 from constrain.decoding.settings import Settings
 from constrain.decoding.spans import budget
 from constrain.decoding.spans.cursor import Cursor, OpenSpan
-from constrain.decoding.spans.labels import Gen, Limit, SamplingOverride, Select, steering_nodes
+from constrain.decoding.spans.labels import (
+    Gen,
+    Limit,
+    SamplingOverride,
+    Search,
+    Select,
+    is_chosen_whole,
+    steering_nodes,
+)
 from constrain.decoding.spans.output import Output
-from constrain.decoding.spans.writer import Writer
+from constrain.decoding.spans.writer import Cut, Writer
 from constrain.errors import MatchError
 from constrain.grammar.nodes import Marked, Node
 
 _SMALL_TREE = 32
-"""The nodes up to which a batch evaluates all options of a select at once."""
+"""The nodes up to which all options of a select are evaluated at once."""
 
 
 class Decoder:
@@ -57,16 +70,20 @@ class Decoder:
         self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
         self._forecast = Forecast()
         self._token_start = 0
-        self._scores_options = any(_by_likelihood(node.label) for node in nodes)
+        self._searches = any(is_chosen_whole(node.label) for node in nodes)
         self.scores: dict[tuple[Marked, int], OptionScores] = {}
         """The selects whose options have been scored, by node and start."""
 
+        self.found: dict[tuple[Marked, int], Found] = {}
+        """The same for the spans that were searched or sampled."""
+
     def run(self, *, batched: bool = False) -> DecodeGenerator[None]:
+        given = self.cursor.offset
         if batched:
             yield from self._score_ahead()
         while not self.writer.stuck:
-            if due := self._due_for_scoring():
-                yield from self._choose_by_score(*due)
+            if due := self._due_for_search(given):
+                yield from self._choose_whole(due)
             elif self.writer.done:
                 break
             elif spent := self.writer.spent_budget():
@@ -113,7 +130,7 @@ class Decoder:
             label = node.label
             if isinstance(label, Limit) and used.get(node, 0) + len(tail) > label.max_tokens > 0:
                 return None
-            if (isinstance(label, Gen) and label.stop_name) or _by_likelihood(label):
+            if (isinstance(label, Gen) and label.stop_name) or is_chosen_whole(label):
                 return None
         return tail
 
@@ -230,24 +247,74 @@ class Decoder:
             cursor.rewind(offset)
         return temperature, top_p
 
-    def _due_for_scoring(self) -> tuple[OpenSpan, tuple[bytes, ...]] | None:
-        """A select by likelihood that the last token has run into, or that must come next."""
-        if not self._scores_options:
+    def _due_for_search(self, given: int) -> OpenSpan | None:
+        """A span to choose as a whole that the last token has run into, or that must come next.
+
+        It is left to the loop if `given` bytes reach into it, or if its search found nothing.
+        """
+        if not self._searches:
             return None
         for span in self.cursor.active_since(min(self._token_start, self.cursor.offset)):
-            label = span.node.label
-            if _by_likelihood(label) and label.options and self.cursor.is_bound_to(span):
-                return span, label.options
+            earlier = self.found.get((span.node, span.start))
+            is_left = span.start < given or (earlier is not None and not earlier.log_probs)
+            if is_chosen_whole(span.node.label) and not is_left and self.cursor.is_bound_to(span):
+                return span
         return None
 
-    def _choose_by_score(self, span: OpenSpan, options: tuple[bytes, ...]) -> DecodeGenerator[None]:
+    def _choose_whole(self, span: OpenSpan) -> DecodeGenerator[None]:
+        label, room = span.node.label, self._room_for(span)
+        if isinstance(label, Search):
+            ranking = yield from self._search(span, label, room)
+        else:
+            assert isinstance(label, Select)
+            ranking = yield from self._rank_options(span, label.options or (), room)
+        if not ranking:
+            return
+        offset, end = self.writer.fill(span, ranking), self.cursor.offset
+        if (
+            isinstance(label, Search)
+            and self.output.count(span.start, end) >= room
+            and not span.matcher.must_end
+        ):
+            self.writer.cuts.append(Cut(span.start, end, end))
+        yield from self._written("scored", offset)
+
+    def _room_for(self, span: OpenSpan) -> float:
+        """How many tokens the budgets around a span leave it."""
+        rooms = [
+            outer.node.label.max_tokens - self.output.count(outer.start, span.start)
+            for outer in span.inside.intersection(self.cursor.active_since(span.start))
+            if isinstance(outer.node.label, Limit)
+        ]
+        return min(rooms, default=math.inf)
+
+    def _rank_options(
+        self, span: OpenSpan, options: tuple[bytes, ...], room: float
+    ) -> DecodeGenerator[list[bytes]]:
         key = span.node, span.start
         if span.start or key not in self.scores:
             tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
+            # Under a budget, the best option may not fit.
+            if len(tree.paths) > _SMALL_TREE and room == math.inf:
+                return [(yield from tree.likeliest())]
             self.scores[key] = tree.scores((yield from tree.ask()))
         log_probs = self.scores[key].log_probs
-        ranking = sorted(range(len(options)), key=lambda index: -log_probs[index])
-        yield from self._written("scored", self.writer.fill(span, (options[index] for index in ranking)))
+        return [options[index] for index in sorted(range(len(options)), key=lambda index: -log_probs[index])]
+
+    def _search(self, span: OpenSpan, label: Search, room: float) -> DecodeGenerator[list[bytes]]:
+        """The answers that were found, with the one to write first."""
+        state = self.state_at(span.start)
+        tree, proved = GrammarTree(self.context, state, span.node.body, self.settings, room), False
+        drawn: list[bytes] = []
+        if label.particles is None:
+            search = BestFirst(tree)
+            proved, totals = (yield from search.run(label.max_nodes)), search.found
+        else:
+            number = self._sampler.next_number(len(state.buffer))
+            totals, drawn = yield from sample(tree, label.particles, number)
+        log_probs = {text: value - tree.tail_log_prob for text, value in likeliest_first(totals).items()}
+        self.found[span.node, span.start] = Found(log_probs, proved)
+        return [*drawn, *log_probs]
 
     def _score_ahead(self) -> DecodeGenerator[None]:
         """In a batch, a few more tokens cost less than another pass: evaluate a first select's whole tree."""
@@ -266,7 +333,3 @@ class Decoder:
         for left in range(output.count(offset, len(output.data)), 0, -1):
             feed = self.window.fit(output.buffer.truncated(len(output.buffer) - left).feed)
             yield Step(feed, output.tokens[-left].id, kind, output.tokens[-left].data)
-
-
-def _by_likelihood(label: object) -> TypeGuard[Select]:
-    return isinstance(label, Select) and label.method == "likelihood"

@@ -11,6 +11,7 @@ from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import Append, Piece
 from constrain.decoding.records import Step, Token
+from constrain.decoding.search.tree import Found
 from constrain.decoding.spans.labels import Limit, Select
 from constrain.decoding.spans.writer import Cut
 from constrain.errors import UsageError
@@ -96,6 +97,11 @@ class SpanResult:
         if key not in scores:
             scores[key] = score_options(self.before(), label.options, self._decoder.settings)
         return scores[key]
+
+    @property
+    def found(self) -> Found | None:
+        """What the search or the particles of this span found, if it had any."""
+        return self._decoder.found.get((self.node, self.start))
 
     def log_prob(self) -> float:
         """The sum of the raw log-probabilities of the tokens that overlap the span."""

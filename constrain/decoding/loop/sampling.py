@@ -86,7 +86,7 @@ class Sampler:
                 scaled = (penalised - penalised[top]) / temperature
             kept = _truncated(scaled, sampling.top_k, top_p, sampling.min_p)
             final = scaled[kept]
-            index = draw(_softmax(final), self._next_number(len(buffer)))
+            index = draw(_softmax(final), self.next_number(len(buffer)))
         token, trace = int(tokens[kept[index]]), None
         if sampling.trace:
             stages = {
@@ -99,7 +99,7 @@ class Sampler:
             trace = self._trace({"raw": raw.astype(np.float64), **spread}, token)
         return Pick(token, float(logits.log_probs([token])[0]), trace)
 
-    def _next_number(self, position: int) -> float:
+    def next_number(self, position: int) -> float:
         # After a stop or an end, a position comes up again. Its old number would repeat the old outcome.
         last, lap = self.drawn
         self.drawn = (position, lap + (position <= last))
@@ -107,7 +107,7 @@ class Sampler:
 
     def _trace(self, stages: dict[str, Values], pick: int) -> Trace:
         leaders = {pick}.union(
-            *(_leading(values, self._sampling.trace).tolist() for values in stages.values())
+            *(leading(values, self._sampling.trace).tolist() for values in stages.values())
         )
         listed = sorted(leaders, key=lambda token: (-stages["raw"][token], token))
         spellings = self._vocabulary.tokens
@@ -134,7 +134,7 @@ def _softmax(values: Values) -> Values:
     return weights
 
 
-def _leading(values: Values, count: int) -> Indices:
+def leading(values: Values, count: int) -> Indices:
     """The best `count` tokens that are not ruled out, best first."""
     floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
     tokens = np.flatnonzero((values >= floor) & (values > -np.inf))
@@ -161,7 +161,7 @@ def _penalised(tokens: Indices, values: Values, latest_first: Iterable[int], sam
 
 def _truncated(values: Values, top_k: int, top_p: float, min_p: float) -> Indices:
     """The places in `values`, whose largest is 0, that top-k, top-p and min-p keep, ascending."""
-    kept = np.sort(_leading(values, top_k)) if top_k else np.flatnonzero(values > -np.inf)
+    kept = np.sort(leading(values, top_k)) if top_k else np.flatnonzero(values > -np.inf)
     if top_p < 1:
         kept = kept[_nucleus(values[kept], top_p)]
     return kept[values[kept] >= np.log(min_p)] if min_p else kept
@@ -172,8 +172,8 @@ def _nucleus(values: Values, top_p: float) -> NDArray[np.bool_]:
     total = np.exp(values).sum()
     # Those below this floor hold less than the rest together, and need not be sorted.
     floor = np.log((1 - top_p) * total / (2 * len(values)))
-    leading = np.sort(values[values >= floor])[::-1]
-    count = min(int(np.searchsorted(np.cumsum(np.exp(leading)), top_p * total)) + 1, len(leading))
-    inside: NDArray[np.bool_] = values > leading[count - 1]
-    inside[np.flatnonzero(values == leading[count - 1])[: count - np.count_nonzero(inside)]] = True
+    ranked = np.sort(values[values >= floor])[::-1]
+    count = min(int(np.searchsorted(np.cumsum(np.exp(ranked)), top_p * total)) + 1, len(ranked))
+    inside: NDArray[np.bool_] = values > ranked[count - 1]
+    inside[np.flatnonzero(values == ranked[count - 1])[: count - np.count_nonzero(inside)]] = True
     return inside

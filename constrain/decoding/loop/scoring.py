@@ -19,21 +19,18 @@ from numpy.typing import NDArray
 
 from constrain.backends.base import Logits
 from constrain.decoding.prompt.context import Context
-from constrain.decoding.prompt.encoding import spell, splits_word
-from constrain.decoding.prompt.healing import (
-    find_healing_points,
-    healed_spelling,
-    heals_in_one_pass,
-    running_past,
-)
-from constrain.decoding.prompt.overflow import Window, started
+from constrain.decoding.prompt.encoding import splits_word
+from constrain.decoding.prompt.healing import heals_in_one_pass, running_past
 from constrain.decoding.prompt.token_buffer import State
 from constrain.decoding.records import DecodeGenerator, Path, Request
 from constrain.decoding.scheduler import run_alone
+from constrain.decoding.search.best_first import BestFirst
+from constrain.decoding.search.tree import Branch, TokenTree, log_sum
 from constrain.decoding.settings import Settings
 from constrain.errors import GrammarError, NumericsError
 from constrain.matching import Vocabulary
 
+_ALL_IMPOSSIBLE = "the model gives probability zero to every option"
 _NOBODY = -1
 _REMEMBERED_TREES = 16
 _REMEMBERED_NODES = 64
@@ -66,13 +63,13 @@ class OptionScores:
     @property
     def probabilities(self) -> tuple[float, ...]:
         """The probabilities given that one of the options comes. They add up to 1."""
-        total = _log_sum(self.log_probs)
+        total = log_sum(self.log_probs)
         return tuple(math.exp(each - total) for each in self.log_probs)
 
     @property
     def outside(self) -> float:
         """The probability that none of the options comes."""
-        return max(0.0, -math.expm1(_log_sum(self.log_probs)))
+        return max(0.0, -math.expm1(log_sum(self.log_probs)))
 
     @property
     def best(self) -> int:
@@ -86,22 +83,14 @@ def score_options(context: Context, options: Sequence[bytes], settings: Settings
     return tree.scores(run_alone(context.backend, tree.ask()))
 
 
-class OptionTree:
+class OptionTree(TokenTree):
     """The paths after which logits are needed. They, and the texts here, begin at the first healing point."""
 
     def __init__(self, context: Context, state: State, options: Sequence[bytes], settings: Settings) -> None:
         if not options:
             raise GrammarError("select needs at least one option")
-        self._backend, self._vocabulary = context.backend, context.backend.vocabulary
-        self._window = Window(context.backend, settings)
-        healing_points = find_healing_points(self._vocabulary, state) if settings.heal else []
-        self._own, self._tail = (
-            (healing_points[0].own, healing_points[0].prefix) if healing_points else ((), b"")
-        )
-        self._healing_points = {self._own[: len(self._own) - len(each.own)]: each for each in healing_points}
-        self._heals_in_one_pass = heals_in_one_pass(context, healing_points)
-        self._buffer = started(context.backend, state.buffer)
-        self._count = len(options)
+        super().__init__(context, state, settings)
+        self._options, self._reached = options, {Path(): 0.0}
         self._indexes: dict[bytes, int] = {}
         for index, option in enumerate(options):
             self._indexes.setdefault(self._tail + option, index)
@@ -115,6 +104,9 @@ class OptionTree:
             if max(len(self._children), len(options)) <= _REMEMBERED_NODES:
                 known[key] = found
         self.paths = sorted(self._children)
+        self._heals_in_one_pass = heals_in_one_pass(context, list(self._healing_points.values())) and all(
+            path[: len(self._own)] == self._own[: len(path)] for path in self.paths
+        )
 
     def _build(self) -> None:
         self._children[()] = set()
@@ -125,11 +117,7 @@ class OptionTree:
             )
 
     def _add(self, option: bytes, *, has_longer: bool) -> None:
-        spellings = [(*self._own, *spell(self._backend, option))]
-        for path, healing_point in self._healing_points.items():
-            if healed := healed_spelling(self._backend, healing_point, option):
-                spellings.append((*path, *healed))
-        for spelling in spellings:
+        for spelling in self._spellings(option):
             # An option's last token needs logits after it only if a longer option may follow.
             self._grow(spelling if has_longer else spelling[:-1])
 
@@ -141,29 +129,64 @@ class OptionTree:
     @property
     def request(self) -> Request:
         """One request for the logits after every path."""
-        root = self._buffer.truncated(len(self._buffer) - len(self._own))
-        return Request(self._window.fit(root.feed, max(map(len, self.paths))), paths=self.paths)
+        return self._from_root(self.paths)
 
-    def requests(self) -> list[Request]:
-        """Requests for the same logits that go on from the passes which a run makes anyway."""
+    def _from_root(self, paths: Sequence[Path]) -> Request:
+        return Request(self._window.fit(self._root, max(map(len, self.paths))), paths=paths)
+
+    def _requests(self, paths: Sequence[Path]) -> list[Request]:
+        """Requests for these logits that go on from the passes which a run makes anyway."""
         own = len(self._own)
-        on_own_path = all(path[:own] == self._own[: len(path)] for path in self.paths)
         feed = self._window.fit(self._buffer.feed, max(map(len, self.paths)) - own)
-        if not (self._heals_in_one_pass and on_own_path and len(feed.last) > own):
-            return [self.request]
-        later = [path[own:] for path in self.paths[own + 1 :]]
-        return [Request(feed, own + 1)] + [Request(feed, paths=later)] * bool(later)
+        if not (self._heals_in_one_pass and len(feed.last) > own):
+            return [self._from_root(paths)]
+        later = [path[own:] for path in paths if len(path) > own]
+        return [Request(feed, own + 1)] * (not paths[0]) + [Request(feed, paths=later)] * bool(later)
 
-    def ask(self) -> DecodeGenerator[Iterable[Logits]]:
+    def evaluate(self, paths: Sequence[Path]) -> DecodeGenerator[Iterable[Logits]]:
         answers = []
-        for request in self.requests():
+        for request in self._requests(paths):
             answers.append((yield request) or ())
         return chain.from_iterable(answers)
+
+    def ask(self) -> DecodeGenerator[Iterable[Logits]]:
+        """The logits after every path."""
+        return self.evaluate(self.paths)
+
+    def likeliest(self) -> DecodeGenerator[bytes]:
+        """The best option by `scores`, from only those nodes that could change which it is."""
+        search = BestFirst(self)
+        if not (yield from search.run()):
+            raise NumericsError(_ALL_IMPOSSIBLE)
+        return max(self._options, key=lambda option: search.found.get(option, -math.inf))
+
+    def drafts(self, path: Path) -> list[Path]:
+        if not path:
+            return [self._own[: length + 1] for length in range(len(self._own))]
+        drafts = []
+        while len(self._children[path]) == 1:
+            drafts.append(path := (*path, *self._children[path]))
+        return drafts
+
+    def branches(self, path: Path, logits: Logits) -> list[Branch]:
+        tokens, children, owners = self._nodes.get(path) or self._node(path)
+        values = logits.log_probs(tokens[: len(children) + len(owners)]) + self._reached[path]
+        self._reached.update(zip(children, values[: len(children)].tolist(), strict=True))
+        ends = values[len(children) :]
+        return [Branch(self._reached[child], self._shortest_answer(child), child) for child in children] + [
+            Branch(log_sum(ends[owners == owner]), self._options[owner], None) for owner in np.unique(owners)
+        ]
+
+    def _shortest_answer(self, path: Path) -> bytes:
+        """What every option that a path may yet count for begins with."""
+        text = self._spelled(path)
+        passed = self._option_so_far(path, text)
+        return text[len(self._tail) :] if passed == _NOBODY else self._options[passed]
 
     def scores(self, rows: Iterable[Logits]) -> OptionScores:
         """The scores, from the logits after each path."""
         reached: dict[Path, float] = {(): 0.0}
-        totals = np.full(self._count, -np.inf)
+        totals = np.full(len(self._options), -np.inf)
         past_prompt = -math.inf
         for path, logits in zip(self.paths, rows, strict=True):
             tokens, children, owners = self._nodes.get(path) or self._node(path)
@@ -171,9 +194,9 @@ class OptionTree:
             reached.update(zip(children, values[: len(children)].tolist(), strict=True))
             np.logaddexp.at(totals, owners, values[len(children) : end])
             if end < len(tokens):
-                past_prompt = np.logaddexp(past_prompt, _log_sum(values[end:]))
+                past_prompt = np.logaddexp(past_prompt, log_sum(values[end:]))
         if totals.max() == -math.inf:
-            raise NumericsError("the model gives probability zero to every option")
+            raise NumericsError(_ALL_IMPOSSIBLE)
         # With healing, each path begins with the prompt's tail, so divide by the probability of that tail.
         given = np.logaddexp(past_prompt, reached[self._own])
         return OptionScores(tuple(np.minimum(totals - given, 0.0).tolist()))
@@ -191,7 +214,7 @@ class OptionTree:
     def _owners(self, path: Path) -> NDArray[np.int32]:
         """For each token, the option that it counts for if it ends a path at this node."""
         vocabulary, healing_point = self._vocabulary, self._healing_points.get(path)
-        text = b"".join(vocabulary.tokens[token] for token in path)
+        text = self._spelled(path)
         owners = np.full(vocabulary.size, _NOBODY, np.int32)
         if healing_point and self._tail in self._indexes:
             owners[running_past(vocabulary, healing_point.prefix)] = self._indexes[self._tail]
@@ -214,9 +237,3 @@ class OptionTree:
             if text[:end] in self._indexes and (end in edges or not splits_word(text, end)):
                 return self._indexes[text[:end]]
         return _NOBODY
-
-
-def _log_sum(values: Sequence[float] | NDArray[np.float64]) -> float:
-    array = np.asarray(values)
-    top = float(array.max(initial=-np.inf))
-    return top if top == -math.inf else top + math.log(np.exp(array - top).sum())

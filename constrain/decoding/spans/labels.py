@@ -1,6 +1,6 @@
 """The labels of `Marked` nodes that steer the decode loop, and the functions that build such nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from constrain.decoding.settings import check_choice, check_count, check_number
@@ -14,6 +14,9 @@ _NO_WORD = nodes.Chars(((0x00, 0x2F), (0x3A, 0x40), (0x5B, 0x60), (0x7B, 0x7F)))
 """ASCII, but for letters and digits."""
 
 _FREE_TEXT = nodes.Terminal(nodes.ANY_TEXT)
+
+_DEFAULT_NODES = 128
+_MOST_PARTICLES = 100_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -52,6 +55,14 @@ class Select:
     method: str = "greedy"
     overrun_grammar: Node | None = None
     """`past_options` of the options."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Search:
+    """A span whose text is chosen as a whole: drawn from `particles`, or else the likeliest that is found."""
+
+    particles: int | None
+    max_nodes: int
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -193,17 +204,63 @@ def select_node(alternatives: Sequence[bytes | Node], *, method: str = "greedy")
     return Marked(nodes.Choice(parts), Select(None))
 
 
+def searched(
+    body: Node, method: str, particles: int | None, max_nodes: int | None, temperature: float | None = None
+) -> Node:
+    """`body`, decoded by this method or with this many particles."""
+    check_choice("method", method, ("greedy", "likelihood"))
+    if method == "likelihood" and particles is not None:
+        raise UsageError(
+            'give method="likelihood" for the likeliest text or particles for a sample, not both'
+        )
+    if method != "likelihood" and max_nodes is not None:
+        raise UsageError('max_nodes needs method="likelihood"')
+    if method != "likelihood" and particles is None:
+        return body
+    asked = 'method="likelihood"' if particles is None else "particles"
+    if temperature is not None:
+        raise UsageError(f"{asked} goes by the model's own probabilities, and takes no temperature")
+    if obstacle := search_obstacle(body):
+        raise GrammarError(f"{asked} cannot be used on a grammar that holds {obstacle}")
+    if particles is not None and (particles := check_count("particles", particles, 1)) > _MOST_PARTICLES:
+        raise UsageError(f"particles must be at most {_MOST_PARTICLES:,}")
+    budget = _DEFAULT_NODES if max_nodes is None else check_count("max_nodes", max_nodes)
+    return Marked(body, Search(particles, budget))
+
+
+def search_obstacle(grammar: Node) -> str | None:
+    """The first thing in a grammar that only the token-by-token loop can honour."""
+    for node in _walk(grammar):
+        match node:
+            case nodes.Special() | nodes.Tokens():
+                return "a special token or a token id"
+            case Marked(label=Limit()):
+                return "a rule with max_tokens"
+            case Marked(label=SamplingOverride()):
+                return "a rule with a temperature"
+            case Marked(label=Gen(stop=Stop())):
+                return "a rule with a stop"
+    return None
+
+
+def is_chosen_whole(label: object) -> bool:
+    return isinstance(label, Search) or (isinstance(label, Select) and label.method == "likelihood")
+
+
 def steering_nodes(grammar: Node) -> list[Marked]:
     """The nodes of a grammar that carry one of these labels, in the order in which they are written."""
-    found, seen, stack = [], set(), [grammar]
+    steering = Gen | Select | Search | Limit | SamplingOverride
+    return [node for node in _walk(grammar) if isinstance(node, Marked) and isinstance(node.label, steering)]
+
+
+def _walk(grammar: Node) -> Iterator[Node]:
+    seen, stack = set(), [grammar]
     while stack:
         node = stack.pop()
         if node not in seen:
             seen.add(node)
-            if isinstance(node, Marked) and isinstance(node.label, Gen | Select | Limit | SamplingOverride):
-                found.append(node)
+            yield node
             stack += reversed(_children(node))
-    return found
 
 
 def _children(node: Node) -> Sequence[Node]:

@@ -1,12 +1,14 @@
-"""`lm.map`: one grammar after many prompts."""
+"""`lm.map`: one grammar or program after many prompts."""
 
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from constrain.decoding.running import generate_many, row_error
+from constrain.decoding.functions import function_job
+from constrain.decoding.running import generation, row_error
+from constrain.decoding.scheduler import Job, Scheduler
 from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl.lm import running
 from constrain.dsl.lm.blocks import entered_blocks
@@ -58,30 +60,22 @@ def map_prompts(
 def _rows(
     lm: _Model, prompts: Sequence[Addable | Messages], value: Grammar | Program, batch_size: int
 ) -> Iterator[tuple[int, _Model | ConstrainError]]:
-    """Each row with its index, as it finishes. Programs and step callbacks are Python, so run row by row."""
-    waiting = []
+    """Each row with its index, as it finishes."""
     between_turns = cache(lambda: lm._with(running.end_turn(lm._state, entered_blocks.get(), None)))
-    for index, prompt in enumerate(prompts):
-        try:
-            row = between_turns().chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt  # type: ignore[operator]
-            if isinstance(value, Program) or row._state.steps is not None:
-                yield index, row + value
-                continue
-            state, node = running.add_prompt(row._state, value, None)
-        except Exception as error:  # A user's function can fail in any way, and must not lose the other rows.
-            yield index, row_error(error)
-            continue
+
+    def begin(prompt: Any) -> _Model:
+        row: _Model = between_turns().chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt
+        return row + value if isinstance(value, Program) or row._state.steps is not None else row
+
+    def job(prompt: Addable | Messages) -> Job[_Model]:
+        row = yield from function_job(lm.engine, partial(begin, prompt))
+        if isinstance(value, Program) or row._state.steps is not None:
+            return row
+        state, node = running.add_prompt(row._state, value, None)
         if node is None:
-            yield index, lm._with(state)
-        else:
-            waiting.append((index, state, node))
-    jobs = ((state.context, node, state.settings) for _, state, node in waiting)
-    for position, result in generate_many(jobs, batch_size=batch_size):
-        index, state, node = waiting[position]
-        if isinstance(result, ConstrainError):
-            yield index, result
-        else:
-            yield (
-                index,
-                lm._with(running.add_output(state, Output(state.context, node, state.settings, result))),
-            )
+            return row._with(state)
+        result = yield from generation(state.context, node, state.settings, batched=True)
+        return row._with(running.add_output(state, Output(state.context, node, state.settings, result)))
+
+    for index, task in Scheduler(lm.engine, batch_size).run(map(job, prompts)):
+        yield index, row_error(task.error) if task.error else task.result()

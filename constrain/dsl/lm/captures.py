@@ -1,5 +1,6 @@
 """What an `lm` keeps under a name. Whatever would run the model is worked out when it is asked for."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,17 @@ from typing import Any, NamedTuple
 
 from constrain._arguments import shown
 from constrain._sequences import common_length
-from constrain.decoding import Context, OptionScores, Result, Select, Settings, SpanResult, score_options
+from constrain.decoding import (
+    Context,
+    OptionScores,
+    Result,
+    Search,
+    Select,
+    Settings,
+    SpanResult,
+    score_options,
+)
+from constrain.decoding.search.tree import Found, log_sum
 from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture, Marked, Node
 
@@ -55,6 +66,28 @@ def probabilities_by_key(keys: Iterable[Any], scores: OptionScores) -> Probabili
     return result
 
 
+class Answers(dict[str, float]):
+    """The texts that a search or its particles found, likeliest first. Their weights add up to 1."""
+
+    def __init__(self, weights: Mapping[str, float], valid_mass: float, proved: bool) -> None:
+        super().__init__(weights)
+        self.valid_mass = valid_mass
+        """The probability that the model, left free, writes a valid text. A search gives a lower bound."""
+
+        self.proved = proved
+        """Whether the capture is the likeliest of all valid texts."""
+
+
+def _answers(found: Found, chosen: str) -> Answers:
+    total = log_sum(list(found.log_probs.values()))
+    weights: dict[str, float] = {}
+    for data, log_prob in found.log_probs.items():
+        text = data.decode(errors="replace")
+        weights[text] = weights.get(text, 0.0) + math.exp(log_prob - total)
+    # The likeliest text is passed over if the tokenizer's own split of it does not fit the budget.
+    return Answers(weights, math.exp(min(total, 0.0)), found.proved and chosen == next(iter(weights)))
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Stored:
     """A value that was set by hand or loaded from a file."""
@@ -64,6 +97,8 @@ class Stored:
     cut_short: bool = False
     parsed: tuple[Any, ...] | None = None
     """Holds the Python value where it differs from the text, or nothing if it could not be saved."""
+
+    answers: Answers | None = None
 
     @property
     def value(self) -> Any:
@@ -126,6 +161,16 @@ class Generated:
     @cached_property
     def log_prob(self) -> float:
         return self.span.log_prob()
+
+    @property
+    def answers(self) -> Answers | None:
+        node = self.span.node
+        while not isinstance(node.label, Search) and isinstance(node.body, Marked):
+            node = node.body
+        spans = (
+            each for each in self.output.result.spans if (each.node, each.start) == (node, self.span.start)
+        )
+        return next((_answers(each.found, self.text) for each in spans if each.found), None)
 
     def select(self) -> tuple[Marked, tuple[bytes, ...]] | None:
         """The select that this span is, and its options, if they are all plain text."""

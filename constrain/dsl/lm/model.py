@@ -15,7 +15,16 @@ from constrain.decoding.settings import check_count
 from constrain.dsl.lm import display, running
 from constrain.dsl.lm.batches import Messages, map_prompts
 from constrain.dsl.lm.blocks import Block, OpenBlock, entered_blocks
-from constrain.dsl.lm.captures import Captured, Chosen, Generated, Output, Stored, check_name
+from constrain.dsl.lm.captures import (
+    Answers,
+    Captured,
+    Chosen,
+    Generated,
+    Output,
+    Stored,
+    Stretch,
+    check_name,
+)
 from constrain.dsl.lm.running import State, Watcher
 from constrain.dsl.lm.steps import read_step_config
 from constrain.dsl.lm.streams import ModelStream, listener
@@ -132,15 +141,16 @@ class Model:
     def map(
         self,
         prompts: Iterable[Addable | Messages],
-        grammar: Addable,
+        grammar: Addable = "",
         *,
         batch_size: int = 16,
         progress: bool | None = None,
     ) -> list[Self | ConstrainError]:
         """`lm + prompt + grammar` for each prompt, decoded in batches and returned in order.
 
-        A prompt may be a list of messages, as for `chat`. A row that fails holds its error, and a warning
-        says so. `progress` shows a bar; by default, only on a terminal.
+        A prompt may be a list of messages, as for `chat`, or a stateful function with its own arguments. A
+        row that fails holds its error, and a warning says so. `progress` shows a bar; by default, only on a
+        terminal.
         """
         return map_prompts(self, prompts, grammar, batch_size, progress)
 
@@ -204,11 +214,24 @@ class Model:
         return self._each(key, lambda captured: captured.log_prob) if key in self else default
 
     def probabilities(self, key: str) -> Any:
-        """`{option: probability}` for a `select`. Its `outside` is the probability of none of them."""
+        """`{option: probability}` for a `select`. Its `outside` is the probability of none of them.
+
+        The first call may run the model over all the options.
+        """
 
         def read(captured: Captured) -> Any:
             choice = captured.choice if isinstance(captured, Chosen) else _generated(key, captured)
             return choice.probabilities()
+
+        return self._each(key, read)
+
+    def answers(self, key: str) -> Any:
+        """`{text: weight}` from `method="likelihood"` or `particles`, with `proved` and `valid_mass`."""
+
+        def read(captured: Captured) -> Answers:
+            if isinstance(captured, Stretch) or (answers := captured.answers) is None:
+                raise UsageError(f'{key!r} is not a regex or grammar with method="likelihood" or particles')
+            return answers
 
         return self._each(key, read)
 

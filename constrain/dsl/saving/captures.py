@@ -18,10 +18,22 @@ from constrain.decoding import Context, Sampling, Settings
 from constrain.decoding.prompt.chat import Conversation
 from constrain.decoding.prompt.saving import Chain, Count, Flag, Saved, Text, dump_chain, load_chain
 from constrain.decoding.prompt.token_buffer import State
-from constrain.dsl.lm.captures import Captured, Captures, Choice, Chosen, Generated, Options, Stored, Stretch
+from constrain.dsl.lm.captures import (
+    Answers,
+    Captured,
+    Captures,
+    Choice,
+    Chosen,
+    Generated,
+    Options,
+    Stored,
+    Stretch,
+)
 from constrain.errors import ContextOverflowError, StateError
 
 _SCALARS = (str, int, float, bool, type(None))
+
+_Probability = Annotated[float, Strict(), Field(ge=0, allow_inf_nan=False)]
 
 
 class _Places(Saved):
@@ -32,6 +44,12 @@ class _Places(Saved):
     settings: Count
 
 
+class _Answers(Saved):
+    weights: dict[Text, _Probability]
+    valid_mass: _Probability
+    proved: Flag
+
+
 class _Capture(Saved):
     text: Any
     log_prob: Annotated[float, Strict()] | None
@@ -39,6 +57,7 @@ class _Capture(Saved):
     choice: _Places | None = None
     parsed: Annotated[tuple[Any, ...], Field(max_length=1)] | None = None
     literal: Text | None = None
+    answers: _Answers | None = None
 
 
 class _Tables(Saved):
@@ -85,6 +104,8 @@ class _Writer:
                 "options": place,
                 "settings": self._settings.setdefault(choice.settings, len(self._settings)),
             }
+        if not isinstance(captured, Stretch) and (answers := captured.answers) is not None:
+            data["answers"] = {"weights": answers, "valid_mass": answers.valid_mass, "proved": answers.proved}
         return data | _value_to_json(captured)
 
     def _choice(self, captured: Captured) -> Choice | None:
@@ -167,7 +188,7 @@ def captures_from_json(backend: Backend, saved: SavedCaptures) -> Captures:
     def stored(data: _Capture) -> Stored:
         parts = data.text, data.log_prob, data.cut_short, _value_from_json(data)
         if (places := data.choice) is None:
-            return Stored(*parts)
+            return Stored(*parts, Answers(**dict(data.answers)) if data.answers else None)
         choice = Choice(contexts[places.state], options[places.options], settings[places.settings])
         return Chosen(*parts, choice=choice)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from constrain.decoding import gen_node, limited, tempered
+from constrain.decoding import gen_node, limited, searched, tempered
 from constrain.dsl.values.grammars import Convert, Grammar
 from constrain.dsl.verbs.combinators import capture_label, named
 from constrain.errors import SchemaError, UsageError
@@ -44,6 +44,9 @@ def json(
     list_append: bool = False,
     numbers: Literal["plain", "any"] = "plain",
     documents: Mapping[str, object] | None = None,
+    method: Literal["greedy", "likelihood"] = "greedy",
+    particles: int | None = None,
+    max_nodes: int | None = None,
 ) -> Grammar:
     """JSON that is valid under a schema. `lm.value(name)` is the parsed or typed value.
 
@@ -57,6 +60,7 @@ def json(
         lenient: Drop, with a warning, what cannot be enforced, instead of raising `SchemaError`.
         numbers: Integers have no fraction and no number is endless, or any spelling is allowed, as in `7.0`.
         documents: The schemas that `$ref` may point to, by URI. Nothing is fetched.
+        method, particles, max_nodes: As for `regex`.
     """
     from constrain.schema import compile_schema, value_reader
 
@@ -70,6 +74,7 @@ def json(
         numbers=numbers,
         documents=documents,
     )
+    node = searched(node, method, particles, max_nodes, temperature)
     return _finished(node, name, list_append, temperature, max_tokens, value_reader(schema))
 
 
@@ -84,6 +89,9 @@ def lark(
     whole_words: bool = False,
     list_append: bool = False,
     indent: str = "    ",
+    method: Literal["greedy", "likelihood"] = "greedy",
+    particles: int | None = None,
+    max_nodes: int | None = None,
 ) -> Grammar:
     """A Lark grammar, as text or as the `Path` of a file. `lm.value(name)` is the parse tree.
 
@@ -92,6 +100,7 @@ def lark(
         base_path: The folder that relative imports are read from; for a file, its own.
         whole_words: Keep a keyword from running into a name.
         indent: One level of indentation, in a grammar that declares `_INDENT` and `_DEDENT`.
+        method, particles, max_nodes: As for `regex`.
     """
     from constrain.grammar.lark import read_lark
 
@@ -105,7 +114,8 @@ def lark(
         apply_options=_apply_options,
     )
     parse = partial(grammar.parse, text_matcher=text_matcher)
-    return _finished(grammar.node, name, list_append, temperature, max_tokens, parse)
+    node = searched(grammar.node, method, particles, max_nodes, temperature)
+    return _finished(node, name, list_append, temperature, max_tokens, parse)
 
 
 def lark_from_outside(text: str) -> Grammar:
@@ -124,11 +134,15 @@ def gbnf(
     max_tokens: int | None = None,
     start: str = "root",
     list_append: bool = False,
+    method: Literal["greedy", "likelihood"] = "greedy",
+    particles: int | None = None,
+    max_nodes: int | None = None,
 ) -> Grammar:
-    """A grammar in llama.cpp's format, as text or as the `Path` of a file."""
+    """A grammar in llama.cpp's format, as text or as the `Path` of a file. It is searched as `regex` is."""
     from constrain.grammar.gbnf import read_gbnf
 
-    return _finished(read_gbnf(gbnf_grammar, start=start), name, list_append, temperature, max_tokens, None)
+    node = searched(read_gbnf(gbnf_grammar, start=start), method, particles, max_nodes, temperature)
+    return _finished(node, name, list_append, temperature, max_tokens, None)
 
 
 def gbnf_to_lark(gbnf_grammar: Source) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from constrain._arguments import shown
 from constrain.chat.tools import ToolChoice, read_tool_choice
-from constrain.decoding import gen_node
+from constrain.decoding import gen_node, searched
 from constrain.decoding.settings import check_count
 from constrain.dsl.lm.captures import check_name
 from constrain.dsl.lm.model import Model
@@ -18,7 +18,7 @@ from constrain.dsl.tools.calls import ToolOptions, run_tools
 from constrain.dsl.tools.definitions import Tools, read_tools
 from constrain.dsl.values.grammars import Call, Grammar, Program, Text, encode
 from constrain.dsl.values.markers import has_markers
-from constrain.dsl.verbs.combinators import capture_label
+from constrain.dsl.verbs.combinators import capture_label, named
 from constrain.errors import GrammarError, UnsatisfiableError, UsageError
 from constrain.grammar import automata, nodes
 from constrain.grammar.nodes import Node
@@ -122,11 +122,25 @@ def gen(
     return grammar
 
 
-def regex(pattern: Pattern, *, name: str | None = None) -> Grammar:
-    """A text that `re.fullmatch(pattern, text)` accepts."""
+def regex(
+    pattern: Pattern,
+    *,
+    name: str | None = None,
+    method: Literal["greedy", "likelihood"] = "greedy",
+    particles: int | None = None,
+    max_nodes: int | None = None,
+) -> Grammar:
+    """A text that `re.fullmatch(pattern, text)` accepts.
+
+    Args:
+        method: `greedy` picks token by token. `likelihood` searches for the text that is likeliest as a
+            whole, which takes more forward passes. `lm.answers(name)` has what it found.
+        particles: Sample from the model's distribution over valid texts, with this many rows at a time.
+        max_nodes: How many alternatives `likelihood` may follow for a token; by default 128.
+    """
     if pattern is None:
         raise UsageError("regex takes a pattern, not None")
-    return Grammar(gen_node(_body(pattern, None), capture=capture_label(name, False)))
+    return named(searched(gen_node(_body(pattern, None)), method, particles, max_nodes), name)
 
 
 def reasoning(

@@ -1,10 +1,11 @@
 """When whole-answer search pays: accuracy and cost of greedy, likelihood and particles, and of `lm.map`.
 
-    python -m bench.search TASKS banking77 --rows 48
+    python -m bench.search TASKS banking77 --rows 48 --progress search.jsonl
 
-TASKS is a folder with banking77.csv, snips-intents.csv, snips-ratings.csv and bfcl.jsonl.xz. The measurement is
+TASKS is a folder with banking77.csv, snips-intents.csv, snips-ratings.csv and bfcl.jsonl.xz. A measurement is
 one of those names, or `program`. Each method takes the first rows one at a time, with a cache of its own that
-already holds the instruction. Seconds are CPU time on one thread.
+already holds the instruction. Seconds are CPU time on one thread. With `--progress`, a run that was stopped
+goes on where it was.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import constrain
 from bench.chat_formats import json_schema, read_lines
 from bench.timing import print_table
 from constrain.audit.compare.statistics import difference, interval, rate
+from constrain.backends.base import Feed
 
 METHODS: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -45,7 +47,7 @@ SLOTS = (
 class Row(NamedTuple):
     instruction: str
     prompt: str
-    grammar: Callable[..., Any]
+    grammar: partial[Any]
     is_right: Callable[[str], bool]
 
 
@@ -104,8 +106,9 @@ def calls(path: Path) -> Iterator[Row]:
         )
 
     instruction = (
-        "Give the arguments that answer each question.\n\nFunction: get_weather(city: The city. days: How many "
-        'days ahead.)\nQuestion: Will it rain in Oslo in 2 days?\n{"city": "Oslo", "days": 2}\n\n'
+        "Give the arguments that answer each question.\n\n"
+        "Function: get_weather(city: The city. days: How many days ahead.)\n"
+        'Question: Will it rain in Oslo in 2 days?\n{"city": "Oslo", "days": 2}\n\n'
     )
     for row in read_lines(str(path)):
         if row["id"].startswith("simple"):
@@ -125,19 +128,38 @@ TASKS = {
 }
 
 
-def measured(lm: Any, work: Callable[[], Any]) -> tuple[Any, list[float]]:
-    """What `work` returns, and its passes, tokens and seconds."""
-    counters = lm.engine.counters
-    before = np.array([counters.passes, counters.tokens, time.process_time()])
-    value = work()
-    return value, (np.array([counters.passes, counters.tokens, time.process_time()]) - before).tolist()
+class Bench:
+    """Measures each piece of work once, and keeps the figures in the progress file if there is one."""
 
+    def __init__(self, model: str, progress: Path | None) -> None:
+        self._model = constrain.models.Transformers(model, exact=True)
+        self._name, self._progress = model, progress
+        self._known = dict(read_lines(str(progress))) if progress and progress.exists() else {}
+        self._lms: dict[tuple[str, str], Any] = {}
 
-def after_instruction(model: Any, instruction: str) -> Any:
-    """An `lm` whose cache holds the instruction and nothing else."""
-    lm = constrain.models.from_backend(model.engine.replica()) + instruction
-    _ = lm + constrain.gen(max_tokens=1)
-    return lm
+    def measure(self, method: str, row: str, instruction: str, work: Callable[[Any], Any]) -> list[Any]:
+        """What `work` returns for an `lm` after the instruction, and its passes, tokens and seconds."""
+        if (key := f"{self._name} {method} {row}") not in self._known:
+            lm = self._after(instruction, method)
+            before, value = self._work_done(), work(lm)
+            self._known[key] = [value, (self._work_done() - before).tolist()]
+            if self._progress:
+                with self._progress.open("a", encoding="utf-8") as file:
+                    print(json.dumps([key, self._known[key]]), file=file)
+        return self._known[key]
+
+    def _work_done(self) -> Any:
+        counters = self._model.engine.counters
+        return np.array([counters.passes, counters.tokens, time.process_time()])
+
+    def _after(self, instruction: str, method: str) -> Any:
+        if (instruction, method) not in self._lms:
+            engine, feed = self._model.engine, Feed((self._model + instruction).token_ids)
+            replica = engine.replica()
+            replica.import_cache(feed, engine.export_cache(feed))
+            self._lms = {key: lm for key, lm in self._lms.items() if key[0] == instruction}
+            self._lms[instruction, method] = constrain.models.from_backend(replica) + instruction
+        return self._lms[instruction, method]
 
 
 def accuracy(right: list[bool], greedy: list[bool]) -> list[str]:
@@ -152,23 +174,29 @@ def accuracy(right: list[bool], greedy: list[bool]) -> list[str]:
     ]
 
 
-def compare_methods(model: Any, task: str, rows: list[Row]) -> None:
-    lms = {name: after_instruction(model, rows[0].instruction) for name in METHODS}
-    right: dict[str, list[bool]] = {name: [] for name in (*METHODS, "the heaviest particle")}
+def answer(row: Row, method: dict[str, Any], seed: int, lm: Any) -> dict[str, Any]:
+    out = lm.with_sampling_params({"seed": seed}) + row.prompt + row.grammar(**method)
+    text = out["answer"]
+    if not method or (row.grammar.func is one_of and "particles" not in method):
+        return {"text": text}
+    answers = out.answers("answer")
+    return {"text": text, "heaviest": next(iter(answers), text), "proved": answers.proved}
+
+
+def compare_methods(bench: Bench, task: str, rows: list[Row]) -> None:
+    right: dict[str, list[bool]] = {name: [] for name in (*METHODS, "their heaviest answer")}
     costs: dict[str, list[list[float]]] = {name: [] for name in METHODS}
     proved = []
-    for seed, row in enumerate(rows):
+    for index, row in enumerate(rows):
         for name, method in METHODS.items():
-            lm, grammar = lms[name].with_sampling_params({"seed": seed}) + row.prompt, row.grammar(**method)
-            out, cost = measured(lm, partial(lm.__add__, grammar))
-            right[name].append(row.is_right(out["answer"]))
+            work = partial(answer, row, method, index)
+            found, cost = bench.measure(name, f"{task} {index}", row.instruction, work)
+            right[name].append(row.is_right(found["text"]))
             costs[name].append(cost)
             if "particles" in method:
-                right["the heaviest particle"].append(
-                    row.is_right(next(iter(out.answers("answer")), out["answer"]))
-                )
-            elif method and TASKS[task][0] is not intents:
-                proved.append(out.answers("answer").proved)
+                right["their heaviest answer"].append(row.is_right(found["heaviest"]))
+            elif "proved" in found:
+                proved.append(found["proved"])
     means = {name: np.mean(each, axis=0) for name, each in costs.items()}
     table = []
     for name, marks in right.items():
@@ -191,17 +219,25 @@ def triage(lm: Any, request: str) -> Any:
     return lm + f"\n{question}:" + constrain.gen("detail", stop="\n", max_tokens=8)
 
 
-def compare_batching(model: Any, requests: list[str]) -> None:
+def compare_batching(bench: Bench, requests: list[str]) -> None:
     instruction = (
         "Request: Play Abbey Road\nSummary: The user wants to listen to the album Abbey Road.\nKind: media\n"
         "Subject: Abbey Road\n\nRequest: a table for two in Rome\nSummary: The user wants to reserve a table "
         "for two people in Rome.\nKind: booking\nPlace: Rome\n\n"
     )
     programs = [triage(request) for request in requests]
-    alone, batched = after_instruction(model, instruction), after_instruction(model, instruction)
-    expected, slow = measured(alone, lambda: [alone + program for program in programs])
-    rows, fast = measured(batched, lambda: batched.map(programs, batch_size=len(programs)))
-    same = sum(str(row) == str(other) for row, other in zip(rows, expected, strict=True))
+    alone = [
+        bench.measure("alone", f"program {index}", instruction, lambda lm, each=each: str(lm + each))
+        for index, each in enumerate(programs)
+    ]
+    rows, fast = bench.measure(
+        "map",
+        f"program {len(programs)}",
+        instruction,
+        lambda lm: [*map(str, lm.map(programs, batch_size=32))],
+    )
+    slow = np.sum([cost for _, cost in alone], axis=0)
+    same = sum(row == text for row, (text, _) in zip(rows, alone, strict=True))
     table = [
         [name, f"{passes:.0f}", f"{tokens:.0f}", f"{seconds:.1f}", f"{slow[2] / seconds:.1f}"]
         for name, (passes, tokens, seconds) in (("row by row", slow), ("`lm.map`", fast))
@@ -218,16 +254,17 @@ def main() -> None:
     parser.add_argument("measurements", nargs="+", choices=[*TASKS, "program"])
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--progress", type=Path)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    model = constrain.models.Transformers(arguments.model, exact=True)
+    bench = Bench(arguments.model, arguments.progress)
     for name in arguments.measurements:
         if name == "program":
             rows = read_csv(arguments.tasks / "snips-intents.csv")[: arguments.rows]
-            compare_batching(model, [text for text, _ in rows])
+            compare_batching(bench, [text for text, _ in rows])
         else:
             read, file = TASKS[name]
-            compare_methods(model, name, list(islice(read(arguments.tasks / file), arguments.rows)))
+            compare_methods(bench, name, list(islice(read(arguments.tasks / file), arguments.rows)))
 
 
 if __name__ == "__main__":

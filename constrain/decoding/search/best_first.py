@@ -18,6 +18,9 @@ from constrain.decoding.search.tree import ROOT, Branch, TokenTree, add_to
 _WIDTH = 8
 """How many open branches share a pass."""
 
+_LIKE_THE_DIVE = 1.0
+"""A branch more than so many nats below the dive waits, since the dive's answer will probably rule it out."""
+
 _LOG_PROB = attrgetter("log_prob")
 
 
@@ -38,8 +41,8 @@ class BestFirst:
             if self._dive and self._dive.log_prob <= max(self.found.values(), default=-math.inf):
                 self._dive = None
             dive = self._dive
-            # What is less likely than the dive may be ruled out by its answer.
-            others = [each for each in contenders if not dive or each.log_prob > dive.log_prob]
+            floor = dive.log_prob - _LIKE_THE_DIVE if dive else -math.inf
+            others = [each for each in contenders if each.log_prob > floor and each is not dive]
             chosen = nlargest(int(min(_WIDTH, max_nodes)), others, _LOG_PROB)
             max_nodes -= len(chosen)
             if not (chosen or dive):

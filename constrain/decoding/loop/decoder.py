@@ -13,7 +13,7 @@ from constrain.backends.common import holds
 from constrain.decoding.loop.masks import candidates, everything, holds_several
 from constrain.decoding.loop.passes import Forecast, LogitsFetcher, copied, forecast
 from constrain.decoding.loop.sampling import Pick, Sampler
-from constrain.decoding.loop.scoring import OptionScores, OptionTree
+from constrain.decoding.loop.scoring import SMALL_TREE, OptionScores, OptionTree
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.healing import find_healing_points, heals_in_one_pass
 from constrain.decoding.prompt.overflow import Window, started
@@ -39,9 +39,6 @@ from constrain.decoding.spans.output import Output
 from constrain.decoding.spans.writer import Cut, Writer
 from constrain.errors import MatchError
 from constrain.grammar.nodes import Marked, Node
-
-_SMALL_TREE = 32
-"""The nodes up to which all options of a select are evaluated at once."""
 
 
 class Decoder:
@@ -295,7 +292,7 @@ class Decoder:
         if span.start or key not in self.scores:
             tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
             # Under a budget, the best option may not fit.
-            if len(tree.paths) > _SMALL_TREE and room == math.inf:
+            if len(tree.paths) > SMALL_TREE and room == math.inf:
                 return [(yield from tree.likeliest())]
             self.scores[key] = tree.scores((yield from tree.ask()))
         log_probs = self.scores[key].log_probs
@@ -319,9 +316,9 @@ class Decoder:
     def _score_ahead(self) -> DecodeGenerator[None]:
         """In a batch, a few more tokens cost less than another pass: evaluate a first select's whole tree."""
         for span, label in self.cursor.active(Select):
-            if label.options and 1 < len(label.options) <= _SMALL_TREE:
+            if label.options and 1 < len(label.options) <= SMALL_TREE:
                 tree = OptionTree(self.context, self._start, label.options, self.settings)
-                if len(tree.paths) <= _SMALL_TREE:
+                if len(tree.paths) <= SMALL_TREE:
                     rows = list((yield tree.request) or ())
                     self.scores[span.node, 0] = tree.scores(rows)
                     self._fetcher.learn(dict(zip(tree.paths, rows, strict=True)))

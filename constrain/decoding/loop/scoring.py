@@ -32,6 +32,9 @@ from constrain.matching import Vocabulary
 
 _ALL_IMPOSSIBLE = "the model gives probability zero to every option"
 _NOBODY = -1
+SMALL_TREE = 32
+"""The nodes up to which all options of a select are evaluated at once."""
+
 _REMEMBERED_TREES = 16
 _REMEMBERED_NODES = 64
 _REMEMBERED_TOKENS = 1024

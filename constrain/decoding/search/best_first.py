@@ -2,6 +2,9 @@
 
 All probability that can still become an answer lies in open branches. So a text can have no more than it has
 been given, plus the open branches that it begins with. The search ends when that rules out all texts but one.
+
+The likeliest open branches are short ones, and a search that only took those would seldom reach an answer. So
+each starts a *dive*, which follows its likeliest token until it ends or falls below the best answer.
 """
 
 import math
@@ -15,11 +18,12 @@ from constrain.backends.base import Logits
 from constrain.decoding.records import DecodeGenerator, Path
 from constrain.decoding.search.tree import ROOT, Branch, TokenTree, add_to
 
-_WIDTH = 8
-"""How many open branches share a pass."""
+_MOST_DIVES = 8
+_NODES_PER_DIVE = 16
+"""A small budget goes to few dives at a time, so that they can reach an answer."""
 
-_LIKE_THE_DIVE = 1.0
-"""A branch more than so many nats below the dive waits, since the dive's answer will probably rule it out."""
+_NEAR = 1.0
+"""Until there is an answer, a branch waits if it is more than so many nats below the leading dive."""
 
 _LOG_PROB = attrgetter("log_prob")
 
@@ -29,25 +33,25 @@ class BestFirst:
         self._tree = tree
         self._open: dict[Path, Branch] = {(): ROOT}
         self._evaluated: set[Path] = set()
-        self._dive: Branch | None = ROOT
-        """The tip of the path that always takes the likeliest branch, which soon finds an answer to beat."""
-
+        self._dives = {ROOT}
         self.found: dict[bytes, float] = {}
         """A lower bound on the log-probability of each answer."""
 
     def run(self, max_nodes: float = math.inf) -> DecodeGenerator[bool]:
-        """Whether the likeliest answer was proved so. The dive and drafts do not count as nodes."""
+        """Whether the best answer was proved so. Drafts and the dive to a first answer are not counted."""
+        width = int(min(_MOST_DIVES, 1 + max_nodes / _NODES_PER_DIVE))
         while contenders := self._contenders():
-            if self._dive and self._dive.log_prob <= max(self.found.values(), default=-math.inf):
-                self._dive = None
-            dive = self._dive
-            floor = dive.log_prob - _LIKE_THE_DIVE if dive else -math.inf
-            others = [each for each in contenders if each.log_prob > floor and each is not dive]
-            chosen = nlargest(int(min(_WIDTH, max_nodes)), others, _LOG_PROB)
-            max_nodes -= len(chosen)
-            if not (chosen or dive):
+            best = max(self.found.values(), default=-math.inf)
+            dives = sorted((each for each in self._dives if each.log_prob > best), reverse=True)
+            uncounted = int(bool(dives) and not self.found)
+            floor = dives[0].log_prob - _NEAR if uncounted else -math.inf
+            wanted = dict.fromkeys([*dives, *nlargest(width, contenders, _LOG_PROB)])
+            chosen = [each for each in wanted if each.log_prob > floor][: int(min(width, max_nodes + uncounted))]
+            if not chosen:
                 return False
-            yield from self._expand([*chosen, dive] if dive else chosen)
+            max_nodes -= len(chosen) - uncounted
+            self._dives = set(chosen)
+            yield from self._expand(chosen)
         return bool(self.found)
 
     def upper_bound(self, text: bytes) -> float:
@@ -67,8 +71,9 @@ class BestFirst:
     def _divide(self, path: Path, logits: Logits) -> None:
         self._evaluated.add(path)
         branches = [each for each in self._tree.branches(path, logits) if each.log_prob > -math.inf]
-        if self._open.pop(path) is self._dive:
-            self._dive = max((each for each in branches if each.path != path), key=_LOG_PROB, default=None)
+        if (parent := self._open.pop(path)) in self._dives:
+            self._dives.remove(parent)
+            self._dives.update(nlargest(1, (each for each in branches if each.path != path), _LOG_PROB))
         for branch in branches:
             if branch.path is None:
                 add_to(self.found, branch.text, branch.log_prob)

@@ -1,7 +1,7 @@
 """`lm.explain(name)`: the audit of one capture."""
 
 import html
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from constrain import decoding
 from constrain._tables import as_plain_text
@@ -10,7 +10,7 @@ from constrain.verify import tables
 from constrain.verify.batching import Stopwatch, run_check
 from constrain.verify.inspection import Inspection
 from constrain.verify.records import Cause, Flag, ScoredStep, causes_of
-from constrain.verify.wording import nats, quoted
+from constrain.verify.wording import counted, nats, quoted
 
 _PROBES = 2
 _OTHER_TEXT = (Cause.BOUNDARY, "fault")
@@ -54,25 +54,14 @@ def explain(
 ) -> Explanation:
     """Repeat the run of `grammar`, and audit the steps that made `text`, the capture called `name`."""
     inspection = Inspection(context, grammar, settings, Stopwatch(), probes=_PROBES)
-    places: list[tuple[int, decoding.Step]] = []
-    following = inspection.follow(
-        context.text,
-        lambda scored: places.append((len(scored.position.text), replace(scored.made, logits=None))),
-    )
-    run_check(following, context.backend)
+    run_check(inspection.follow(context.text, lambda scored: None), context.backend)
     result = inspection.run.result
     named = [span for span in result.spans if isinstance(span.label, Capture) and span.label.name == name]
     span = next((each for each in named if each.text == text), None)
     start, end = (span.start, span.end) if span else (0, len(result.text.encode()))
-    inside = [
-        index
-        for index, (offset, made) in enumerate(places)
-        if (start <= offset <= end if not made.data else offset < end and offset + len(made.data) > start)
-    ]
-    steps = range(inside[0], inside[-1] + 1) if inside else range(0)
-    for each in result.spans:
-        if (each.start, each.end) == (start, end):
-            run_check(inspection.check_myopia(each, steps), context.backend)
+    steps = inspection.steps_of(start, end)
+    if span:
+        run_check(inspection.check_myopia(span, steps), context.backend)
     if named and span is None:
         detail = f"The same program now gives {quoted(named[-1].text)}: suspect a stale cache."
         inspection.flag(steps.start, (Cause.NUMERICS, detail))
@@ -83,17 +72,34 @@ def explain(
         if flag.step in steps or (flag.step < steps.stop and (flag.cause, flag.kind) == _OTHER_TEXT)
     ]
     scored = inspection.steps[steps.start : steps.stop]
-    made = [places[index][1] for index in steps]
+    made = inspection.made[steps.start : steps.stop]
+    searches = [each for each in result.spans if each.found and start <= each.start and each.end <= end]
     return Explanation(
-        f"{name} is {quoted(text)}. {_reason(scored, flags, made, settings)}", causes_of(flags), flags, scored
+        f"{name} is {quoted(text)}. {_reason(scored, flags, made, searches, settings)}",
+        causes_of(flags),
+        flags,
+        scored,
     )
 
 
+def _how_found(span: decoding.SpanResult) -> str:
+    assert isinstance(span.label, decoding.Search)
+    if span.label.particles:
+        return f"It was drawn from {counted(span.label.particles, 'weighted particle')}."
+    if span.found and span.found.proves(span.text):
+        return "It is the likeliest valid text as a whole."
+    return "It is the likeliest text that the search found, which is not proved best."
+
+
 def _reason(
-    steps: list[ScoredStep], flags: list[Flag], made: list[decoding.Step], settings: decoding.Settings
+    steps: list[ScoredStep],
+    flags: list[Flag],
+    made: list[decoding.Step],
+    searches: list[decoding.SpanResult],
+    settings: decoding.Settings,
 ) -> str:
     if any(step.kind == "scored" for step in made):
-        how = "It is the likeliest option as a whole."
+        how = _how_found(searches[0]) if searches else "It is the likeliest option as a whole."
     elif any(step.kind == "closing" for step in made):
         how = "max_tokens cut it short."
     elif (

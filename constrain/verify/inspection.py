@@ -1,21 +1,21 @@
 """Follows one run of the decode loop, and rescores each of its steps."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from constrain import decoding
 from constrain.backends.base import Logits
-from constrain.decoding.loop.scoring import OptionTree
 from constrain.decoding.records import Request
 from constrain.decoding.scheduler import Job
 from constrain.grammar.nodes import Node
 from constrain.matching import Boundary, Matcher
 from constrain.verify.batching import Check, Stopwatch, with_empty_cache
 from constrain.verify.causes import BEYOND_ROUNDING, Finding, check_pick, check_steering
+from constrain.verify.myopia import find_likelier
 from constrain.verify.prompts import check_prompt, spelled
 from constrain.verify.records import Cause, Flag, Probe, ScoredStep
 from constrain.verify.scorer import (
@@ -30,13 +30,13 @@ from constrain.verify.scorer import (
 )
 from constrain.verify.topk import TopKLogProbs
 from constrain.verify.validity import Position, may_end_at
-from constrain.verify.wording import nats, percent, quoted
+from constrain.verify.wording import nats, quoted
 
 _WRITTEN = ("closing", "scored")
 """The kinds of step that no sampler had a part in."""
 
 _RIVALS = 8
-"""How many tokens at a step, and how many options in all, the search for a likelier option tries."""
+"""How many tokens at a step are looked at as the start of a likelier text."""
 
 
 _WINDOW = 8
@@ -81,6 +81,9 @@ class Inspection:
         self.confidence = 1.0
         """The probability that sampling under the constraint makes the choices so far."""
         self.steps: list[ScoredStep] = []
+        self.made: list[decoding.Step] = []
+        """The loop's own record of each step, without its logits."""
+        self._offsets: list[int] = []
         self.flags: list[Flag] = []
 
     def follow(
@@ -169,9 +172,7 @@ class Inspection:
             valid_mass=ranking.valid_mass,
             forced=made.kind in ("forced", *_WRITTEN) or ranking.margin is None or position.forced,
         )
-        sampling = self._settings.sampling
-        greedy = not (made.temperature or sampling.penalises or sampling.logit_bias)
-        finding = None
+        greedy, finding = self._is_greedy(made), None
         if made.kind not in _WRITTEN:
             finding = check_pick(made, step, position, values, run, greedy=greedy, exact=self._backend.exact)
         if self._probes and not step.forced:
@@ -192,6 +193,8 @@ class Inspection:
             if token != made.token
         ]
         self.steps.append(step)
+        self.made.append(replace(made, logits=None, mask=None, moves=()))
+        self._offsets.append(len(position.text))
         return Scored(made, ids, position, values, step)
 
     def _stale(self, made: decoding.Step, values: LogProbs, run: LogProbs) -> Finding | None:
@@ -268,42 +271,34 @@ class Inspection:
         detail = f"Cutting the prompt another way {effect}, moving tokens by up to {nats(noise.shift)} nats."
         return noise, (Cause.NUMERICS, detail)
 
+    def steps_of(self, start: int, end: int) -> range:
+        """The steps that made these bytes of the output."""
+        inside = [
+            index
+            for index, (offset, made) in enumerate(zip(self._offsets, self.made, strict=True))
+            if (start <= offset <= end if not made.data else offset < end and offset + len(made.data) > start)
+        ]
+        return range(inside[0], inside[-1] + 1) if inside else range(0)
+
     def check_myopia(self, span: decoding.SpanResult, steps: range) -> Check[None]:
-        """Flag a greedy `select`, made in these `steps`, that missed the likeliest whole option."""
-        label, answer = span.label, span.text.encode()
-        if (
-            not isinstance(label, decoding.Select)
-            or label.options is None
-            or label.method != "greedy"
-            or not steps
-        ):
+        """Flag a span, made token by token in these `steps`, if another text is likelier as a whole."""
+        if not steps or any(self.made[index].kind == "scored" for index in steps):
             return
         bounds, so_far = [], 0.0
         for index in steps:
             bounds += [(so_far + value, text[span.start :]) for value, text in self._rivals[index]]
             so_far += self.steps[index].pick.log_prob
-        # An option is no likelier than its first tokens, so most are ruled out without running the model.
+        # A text is no likelier than its first tokens, so most are ruled out without running the model.
         starts = [text for bound, text in sorted(bounds, reverse=True) if bound > so_far]
-        rivals = [option for option in label.options if answer.startswith(option)]
-        rivals += [option for start in starts for option in label.options if option.startswith(start)]
-        tried = tuple(dict.fromkeys([answer, *rivals]))[: 1 + _RIVALS]
-        if len(tried) == 1:
-            return
-        # An option must not be credited with a longer one's probability.
-        options = list(
-            dict.fromkeys([*tried, *(option for option in label.options if option.startswith(tried))])
-        )
-        before = span.before()
-        tree = OptionTree(before, before.state, options, self._settings)
-        scores = list(tree.scores((yield from self._stopwatch.wait_for(tree.ask()))).log_probs)
-        best = scores.index(max(scores))
-        if best:
-            likeliest, chosen = (
-                f"{quoted(options[i].decode(errors='replace'))} ({percent(math.exp(scores[i]))})"
-                for i in (best, 0)
-            )
+        is_greedy = all(self._is_greedy(self.made[index]) for index in steps)
+        search = find_likelier(span, starts, self._settings, is_greedy=is_greedy)
+        if detail := (yield from self._stopwatch.wait_for(search)):
             first_choice = next((index for index in steps if not self.steps[index].forced), steps[0])
-            self.flag(first_choice, (Cause.MYOPIA, f"As a whole, {likeliest} is likelier than {chosen}."))
+            self.flag(first_choice, (Cause.MYOPIA, detail))
+
+    def _is_greedy(self, made: decoding.Step) -> bool:
+        sampling = self._settings.sampling
+        return not (made.temperature or sampling.penalises or sampling.logit_bias)
 
 
 def _checksum(rows: Iterable[Logits]) -> int:

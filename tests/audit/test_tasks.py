@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 import constrain
-from constrain import gbnf, models, select
+from constrain import gbnf, models, regex, select
 from constrain.audit import Case, audit, read_dataset, read_report, suite
 from constrain.audit.run.replay import replay
 from constrain.audit.run.workers import in_this_process
@@ -137,6 +137,23 @@ def test_a_programs_captures_are_compared_and_its_steps_checked(tmp_path, monkey
     }
     plant_mask(monkeypatch, 1)
     assert not audit(rows, model, "2", out=tmp_path, program=ordering).passed
+
+
+def test_programs_share_their_passes_and_are_checked_for_myopia(tmp_path):
+    table = {":": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "<s>": 0.98}}
+    backend, passes = scripted(table, exact=True), set()
+
+    def travel(lm, row):
+        lm += f"{row['day']} out:" + regex("carrot|bus", name="out")
+        passes.add(backend.counters.passes)
+        return lm + " back:" + select(["bus", "train"], name="back")
+
+    audit(
+        [{"day": day} for day in range(6)], lambda name: backend, "a", out=tmp_path, program=travel, verify=0
+    )
+    assert len(passes) == 1
+    for result in read_report(tmp_path).results:
+        assert [flag.step for flag in result.runs["a"].flags if flag.cause == "myopia"] == [0]
 
 
 def test_a_program_in_a_file_runs_in_a_child_and_replays(tmp_path, table, monkeypatch):

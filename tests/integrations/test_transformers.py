@@ -150,6 +150,8 @@ def test_a_loop_of_ones_own_can_reorder_rows_and_start_again():
         (gen(regex="a+", temperature=1.0), "temperature"),
         (gen(stop="."), "stop"),
         (select(["a", "b"], method="likelihood"), "likelihood"),
+        (regex("a|b", method="likelihood"), "likelihood"),
+        (regex("a|b", particles=2), "particles"),
         ("[0-9]+", "not str"),
         ([], "empty"),
     ],

@@ -173,9 +173,13 @@ def test_steering_names_what_the_model_wanted(wanted, options, named):
     assert f"only for having {named}; valid tokens held 3%" in result.flags[0].detail
 
 
-def test_myopia():
+@pytest.mark.parametrize(
+    "constraint",
+    [{"select": ["carrot", "bus"]}, {"regex": "carrot|bus"}, {"lark": 'start: "carrot" | "bus"'}],
+)
+def test_myopia(constraint):
     table = {"Take:": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "<s>": 0.98}}
-    case = Case(prompt="Take:", select=["carrot", "bus"])
+    case = Case(prompt="Take:", **constraint)
     result = run(scripted(table), case)
     assert result.answer == "carrot"
     assert '"bus" (30%) is likelier than "carrot"' in next(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from constrain import byte_range, gen, json, models, select, user
+from constrain import byte_range, gbnf, gen, json, lark, models, regex, select, user
 from tests.audit.helpers import PETS
 from tests.verify.test_causes import plant_mask
 
@@ -48,6 +48,24 @@ def test_it_covers_one_capture_of_a_longer_grammar():
     assert "myopia" in lm.explain("way").causes
 
 
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda **how: regex('"(carrot|bus)"', name="x", **how),
+        lambda **how: json("x", schema={"type": "string", "pattern": "^(carrot|bus)$"}, max_tokens=9, **how),
+        lambda **how: lark('start: /"/ ("carrot" | "bus") /"/', name="x", **how),
+        lambda **how: gbnf('root ::= ["] ("carrot" | "bus") ["]', name="x", **how),
+    ],
+)
+def test_myopia_is_found_under_any_grammar_and_the_search_cures_it(verb):
+    table = {"by ": {'"': 0.9}, ' "': {"car": 0.6, "bus": 0.3}, "bus": {'"': 0.9}, "rot": {'"': 0.9}}
+    lm = model(table | {"car": {"rot": 0.01, "<s>": 0.98}}) + "by "
+    assert r'"\"bus\"" (24%) is likelier than "\"carrot\"" (0.5%)' in (lm + verb()).explain("x").sentence
+    cured = (lm + verb(method="likelihood")).explain("x")
+    assert (cured.causes, cured.sentence.endswith("the likeliest valid text as a whole.")) == ([], True)
+    assert (model(table | {"car": {"rot": 0.9}}) + "by " + verb()).explain("x").causes == []
+
+
 def test_it_names_a_planted_fault(monkeypatch):
     plant_mask(monkeypatch, 0)
     explanation = (model({"Pet:": PETS}) + "Pet:" + select(list(PETS), name="pet")).explain("pet")
@@ -64,6 +82,8 @@ def test_it_names_a_planted_fault(monkeypatch):
         gen("x", regex="[a-f]+", suffix="q", max_tokens=5),
         gen("y", regex="[a-z]{2}") + select(["one", "two", "three"], name="x", method="likelihood"),
         select(["b", "bc", "cd"], name="x", method="likelihood"),
+        regex("[a-c]{2,3}", name="x", method="likelihood", max_nodes=2) + "!",
+        regex("[a-c]*", name="x", particles=3),
         gen("x", banned=["e", "ab"], max_tokens=5) + "!",
         select(["", "b", "bc"], name="x"),
         json("x", schema={"type": "array", "items": {"type": "string"}, "minItems": 2}, max_tokens=12),

@@ -1,7 +1,6 @@
 """One case on one model: the constrained run, the free run, and every check of them."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from constrain import decoding
@@ -11,7 +10,7 @@ from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, referen
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
-from constrain.decoding.loop.scoring import OptionTree
+from constrain.decoding.loop.scoring import SMALL_TREE, OptionTree
 from constrain.decoding.scheduler import run_alone
 from constrain.errors import (
     BudgetError,
@@ -156,12 +155,11 @@ def _follow(
 ) -> Check[list[decoding.Step]]:
     """Make all three runs, and give the steps of the constrained one."""
     freely, on_reference = (Follower(inspection.scorer, each.walk()) for each in (free, forced))
-    made: list[decoding.Step] = []
+    made = inspection.made
 
     def on_step(scored: Scored) -> None:
         if trace:
-            trace.steps.append(reference_step(scored, made[-1].feed.ids if made else ()))
-        made.append(replace(scored.made, logits=None, mask=None, moves=()))
+            trace.steps.append(reference_step(scored, made[-2].feed.ids if len(made) > 1 else ()))
         forced.latest = scored
 
     yield from inspection.follow(prompt, on_step, [freely, on_reference])
@@ -198,8 +196,8 @@ def _check_answer(
     if problem or not takes_whole(text_matcher(grammar), result.text):
         detail = f"The answer does not satisfy the constraint{f': {problem}' if problem else ''}."
         inspection.flag(max(0, len(made) - 1), (Cause.MASK, detail))
-    for span in result.spans:
-        yield from inspection.check_myopia(span, range(len(made)))
+    # The last span to close is the whole answer.
+    yield from inspection.check_myopia(result.spans[-1], range(len(made)))
     # A select by likelihood need not follow the free run.
     parted = case.method != "likelihood" and free.answer not in (None, answer) and free.parting(made)
     # A valid free answer is steered away from only if its last token held more whitespace than may stay.
@@ -234,9 +232,10 @@ def _check_likelihood(
             0, (Cause.NUMERICS, "The same passes on another cache give the options other scores.")
         )
     elif options[own.best] != span.text.encode():
-        inspection.fault(
-            0, (Cause.SAMPLER, "The answer is not the likeliest option by the run's own scores.")
-        )
+        # The search of a large tree makes other passes than its scores do.
+        may_round = not context.backend.exact and len(tree.paths) > SMALL_TREE
+        cause = Cause.NUMERICS if may_round else Cause.SAMPLER
+        inspection.flag(0, (cause, "The answer is not the likeliest option by the run's own scores."))
     best, *others = sorted(scores.log_probs, reverse=True)
     margin = best - others[0] if others and math.isfinite(others[0]) else None
     return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": margin}

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from constrain.audit.cases.values import captures_as_json
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
 from constrain.backends.common import is_out_of_memory
+from constrain.decoding.functions import function_job
 from constrain.dsl.lm.model import Model
 from constrain.errors import ModelError, UsageError
+from constrain.grammar.nodes import Capture
 from constrain.models import from_backend
 from constrain.verify.batching import Check, Stopwatch
 from constrain.verify.inspection import Inspection
@@ -74,8 +76,11 @@ def examine_program(
 ) -> Check[CaseRun]:
     stopwatch = Stopwatch()
     try:
+        call = partial(
+            _function(program), from_backend(backend, heal=settings.heal), deepcopy(case.row or {})
+        )
         with stopwatch.timing("program"):
-            lm = _function(program)(from_backend(backend, heal=settings.heal), deepcopy(case.row or {}))
+            lm = yield from stopwatch.wait_for(function_job(backend, call))
     except Exception as error:
         if isinstance(error, ModelError) or is_out_of_memory(error):
             raise
@@ -99,6 +104,9 @@ def examine_program(
         if (again := inspection.run.result.text) != output.result.text:
             detail = f"The same grammar gave {quoted(output.result.text)} and then {quoted(again)}."
             inspection.fault(0, (Cause.NUMERICS, detail))
+        for span in inspection.run.result.spans:
+            if isinstance(span.label, Capture):
+                yield from inspection.check_myopia(span, inspection.steps_of(span.start, span.end))
         run.flags += [
             flag.model_copy(update={"step": flag.step + len(run.steps)}) for flag in inspection.flags
         ]

@@ -137,9 +137,9 @@ class _Held(NamedTuple):
 
 
 def _rows(tasks: list[Task]) -> int:
-    # A program's prompts are not known, so few are kept waiting.
+    # A program's prompts are not known, so it gets the batch of `lm.map`.
     if tasks[0].case.row is not None:
-        return 4
+        return 16
     texts = [task.case.prompt or str(task.case.messages) for task in tasks]
     own = sum(map(len, texts)) // len(texts) - common_length(min(texts), max(texts))
     return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))

@@ -39,6 +39,10 @@ class Found(NamedTuple):
     proved: bool = False
     """Whether no valid text can be likelier than the first."""
 
+    def proves(self, text: str) -> bool:
+        """The first answer is passed over if the tokenizer's own split of it does not fit the budget."""
+        return self.proved and text == next(iter(self.log_probs)).decode(errors="replace")
+
 
 class TokenTree(ABC):
     def __init__(self, context: Context, state: State, settings: Settings) -> None:

@@ -175,7 +175,7 @@ def through_specials(node: Node, spellings: Sequence[bytes], *, only_if_first: b
         return node if body is node.body else Marked(body, node.label)
     text, stop = node.body, node.label.stop
     passed = [each for each in spellings if each and not (stop and automata.matches(stop.pattern, each))]
-    if not passed or not _is_free(text):
+    if not passed or not is_free_text(text):
         return node
     more = nodes.Sequence((nodes.Choice(tuple(map(nodes.Special, passed))), text))
     if only_if_first:
@@ -183,7 +183,7 @@ def through_specials(node: Node, spellings: Sequence[bytes], *, only_if_first: b
     return Marked(nodes.Sequence((text, nodes.Repeat(more))), node.label)
 
 
-def _is_free(text: Node) -> bool:
+def is_free_text(text: Node) -> bool:
     """Whether it is any text, but for stops and what is banned."""
     while isinstance(text, nodes.Terminal | nodes.Difference):
         text = text.body if isinstance(text, nodes.Terminal) else text.base

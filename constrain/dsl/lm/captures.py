@@ -84,8 +84,7 @@ def _answers(found: Found, chosen: str) -> Answers:
     for data, log_prob in found.log_probs.items():
         text = data.decode(errors="replace")
         weights[text] = weights.get(text, 0.0) + math.exp(log_prob - total)
-    # The likeliest text is passed over if the tokenizer's own split of it does not fit the budget.
-    return Answers(weights, math.exp(min(total, 0.0)), found.proved and chosen == next(iter(weights)))
+    return Answers(weights, math.exp(min(total, 0.0)), found.proves(chosen))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

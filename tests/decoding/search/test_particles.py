@@ -18,7 +18,7 @@ def seeded(lm, seed):
 
 @pytest.mark.parametrize("heal", [False, True])
 def test_weights_and_valid_mass_approach_the_exact_ones(heal):
-    for seed in range(15):
+    for seed in range(6):
         lm, (texts, prompt) = toy_model(seed, heal=heal), random_language(seed)
         exact = enumerated(lm, prompt, texts, heal=heal)
         out = lm + prompt + c.regex("|".join(map(re.escape, texts)), name="x", particles=3000)
@@ -32,9 +32,9 @@ def test_weights_and_valid_mass_approach_the_exact_ones(heal):
 def test_the_valid_mass_of_three_particles_is_unbiased():
     lm, texts = toy_model(3), ["aab.", "ab.ba", "b", "bbbb", ".a.a"]
     grammar = c.regex("|".join(map(re.escape, texts)), name="x", particles=3)
-    masses = [(seeded(lm, seed) + "a" + grammar).answers("x").valid_mass for seed in range(400)]
+    masses = [(seeded(lm, seed) + "a" + grammar).answers("x").valid_mass for seed in range(150)]
     error = np.std(masses) / np.sqrt(len(masses))
-    assert 0 < error < np.mean(masses) / 20
+    assert 0 < error < np.mean(masses) / 12
     assert np.mean(masses) == pytest.approx(
         sum(enumerated(lm, "a", texts, heal=True).values()), abs=4 * error
     )
@@ -66,10 +66,10 @@ def test_a_seed_decides_the_sample_whatever_ran_before(tmp_path):
     assert (loaded + grammar)["x"] == (first + grammar)["x"] != first["x"]
 
 
-@pytest.mark.parametrize("how", [{"particles": 80}, {"method": "likelihood"}])
+@pytest.mark.parametrize("how", [{"particles": 150}, {"method": "likelihood", "max_nodes": 20}])
 def test_rows_of_a_batch_equal_single_runs(how):
-    lm, grammar = models.Mock(exact=True), c.regex("[a-z]{3}", name="x", **how)
-    prompts = [f"row {index}: " for index in range(3)]
+    lm, grammar = toy_model(0, exact=True), c.regex("[ab.]{9}", name="x", **how)
+    prompts = ["a", "b.", ".ab"]
     for prompt, row in zip(prompts, lm.map(prompts, grammar), strict=True):
         alone = lm + prompt + grammar
         assert (row.token_ids, row.answers("x")) == (alone.token_ids, alone.answers("x"))

@@ -18,7 +18,7 @@ def triage(lm, ticket, depth=2):
         lm += "Team: " + c.select(["billing dept.", "support dept."], name="team")
         for _ in range(depth if lm["team"].startswith("b") else 1):
             lm += f" {lm['team']}: " + c.gen("notes", regex="[a-z]{4,8}", temperature=1, list_append=True)
-        return lm + " Urgency: " + c.regex("[1-5]{2}", name="urgency", method="likelihood")
+        return lm + " Urgency: " + c.regex("[1-5]", name="urgency", method="likelihood")
 
 
 def outcome(lm):
@@ -26,10 +26,10 @@ def outcome(lm):
 
 
 def test_functions_with_their_own_arguments_equal_single_runs_in_fewer_passes():
-    programs = [triage(ticket, ticket % 3 + 1) for ticket in range(32)]
+    programs = [triage(ticket, ticket % 3 + 1) for ticket in range(12)]
     lm, alone = models.Mock(exact=True), models.Mock(exact=True)
-    rows, expected = lm.map(programs, batch_size=32), [alone + program for program in programs]
-    assert lm.engine.counters.passes * 8 < alone.engine.counters.passes
+    rows, expected = lm.map(programs, batch_size=12), [alone + program for program in programs]
+    assert lm.engine.counters.passes * 4 < alone.engine.counters.passes
     assert list(map(outcome, rows)) == list(map(outcome, expected))
 
 

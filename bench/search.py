@@ -63,12 +63,12 @@ def one_of(labels: list[str], **method: Any) -> Any:
 
 
 def intents(path: Path) -> Iterator[Row]:
-    """The labels are listed, and the last three rows are solved examples."""
+    """The labels are listed, and the last 14 rows are solved examples."""
     rows = read_csv(path)
     labels = sorted({f" {label}" for _, label in rows})
-    examples = "".join(f"Request: {text}\nIntent: {label}\n\n" for text, label in rows[-3:])
+    examples = "".join(f"Request: {text}\nIntent: {label}\n\n" for text, label in rows[-14:])
     instruction = f"Give the intent of each request. The intents are:{','.join(labels)}.\n\n{examples}"
-    for text, label in rows[:-3]:
+    for text, label in rows[:-14]:
         yield Row(instruction, f"Request: {text}\nIntent:", partial(one_of, labels), f" {label}".__eq__)
 
 

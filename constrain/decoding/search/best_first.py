@@ -83,15 +83,17 @@ class BestFirst:
                 self._open[branch.path] = branch
 
     def _contenders(self) -> list[Branch]:
-        """The open branches that could help another text to draw level with the best."""
-        if not self.found:
-            return list(self._open.values())
+        """Open branches that could help another text to draw level with the best; none if there are none."""
+        most = max(self.found.values(), default=-math.inf)
+        # Adding up the branches is slow, and not needed while one could win alone.
+        if (strong := [each for each in self._open.values() if each.log_prob > most]) or not self.found:
+            return strong
         best = max(self.found, key=self.found.__getitem__)
         contested: set[bytes] = set()
         for text, prefixes, open_mass in self._open_before_each_text():
             # Where the best answer's own branches are open, a longer text could get them.
             given = -math.inf if text == best else self.found.get(text, -math.inf)
-            if np.logaddexp(open_mass, given) >= self.found[best]:
+            if np.logaddexp(open_mass, given) >= most:
                 contested.update(prefixes)
         return [each for each in self._open.values() if each.text in contested]
 

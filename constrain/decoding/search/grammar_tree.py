@@ -68,17 +68,20 @@ class GrammarTree(TokenTree):
         """Of the prompt's healed tail, with which every path begins. It is known after the first pass."""
 
     def drafts(self, path: Path) -> list[Path]:
-        forced = self._matcher_after(self._text(path)).forced_bytes()
-        spellings = [] if path else [(*self._own, 0)]
+        matcher = self._matcher_after(self._text(path))
+        text = matcher.forced_bytes() if path or not self._expected else self._expected
+        spellings: list[Path] = []
         # Only a token that runs past a forced text may be able to spell it.
         with suppress(VocabularyError):
             if not path:
-                spellings += self._spellings(self._expected or forced)
+                spellings = self._spellings(text)
             elif not self._is_in_prompt(path):
-                spellings.append((*path, *spell(self._backend, forced)))
-        # The last token of a forced text often merges with what follows.
+                spellings = [(*path, *spell(self._backend, text))]
+        if matcher.accept_bytes(text) and matcher.must_end:
+            spellings = [each[:-1] for each in spellings]
         ends = range(len(path) + 1, len(path) + len(self._own) + _LONGEST_DRAFT)
-        return [each[:end] for each in spellings for end in ends if end < len(each)]
+        spellings += [] if path else [self._own]
+        return [each[:end] for each in spellings for end in ends if end <= len(each)]
 
     def evaluate(self, paths: Sequence[Path]) -> DecodeGenerator[Iterable[Logits]]:
         # A stock model keeps the keys of a feed but not those of a tree, so what all paths share goes there.

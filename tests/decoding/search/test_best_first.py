@@ -62,7 +62,7 @@ def test_a_node_with_many_tokens_is_divided_until_the_answer_is_proved():
         rows = [lm.engine.evaluate(feed.then(path[:at])) for at in range(len(path))]
         return math.exp(sum(row.log_probs([token])[0] for row, token in zip(rows, path, strict=True)))
 
-    exact = {text: probability(text) + probability(*text) for text in texts}
+    exact = {text: probability(*text) + (probability(text) if text.encode() in ids else 0) for text in texts}
     out = lm + likeliest("[a-z]{2}")
     assert (out["x"], out.answers("x").proved) == (max(exact, key=exact.get), True)
     assert not (lm + likeliest("[a-z]{2}", max_nodes=0)).answers("x").proved

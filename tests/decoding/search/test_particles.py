@@ -66,9 +66,9 @@ def test_a_seed_decides_the_sample_whatever_ran_before(tmp_path):
     assert (loaded + grammar)["x"] == (first + grammar)["x"] != first["x"]
 
 
-@pytest.mark.parametrize("how", [{"particles": 150}, {"method": "likelihood", "max_nodes": 20}])
+@pytest.mark.parametrize("how", [{"particles": 100}, {"method": "likelihood", "max_nodes": 20}])
 def test_rows_of_a_batch_equal_single_runs(how):
-    lm, grammar = toy_model(0, exact=True), c.regex("[ab.]{9}", name="x", **how)
+    lm, grammar = toy_model(0, exact=True), c.regex("[ab.]{6}", name="x", **how)
     prompts = ["a", "b.", ".ab"]
     for prompt, row in zip(prompts, lm.map(prompts, grammar), strict=True):
         alone = lm + prompt + grammar

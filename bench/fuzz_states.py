@@ -111,7 +111,7 @@ def _use(lm: Any, path: Path) -> None:
     str(lm), lm.token_ids, lm.sampling_params
     actions = [go_on, lambda: str(lm + c.gen(max_tokens=1)), lambda: lm.save(path)]
     for name in ("n", "pet", "pair", "text", "note"):
-        readers = (lm.get, lm.value, lm.log_prob, lm.cut_short, lm.probabilities)
+        readers = (lm.get, lm.value, lm.log_prob, lm.cut_short, lm.probabilities, lm.answers)
         actions += [lambda read=read, name=name: read(name) for read in readers]
     for action in actions:
         with suppress(c.ConstrainError):

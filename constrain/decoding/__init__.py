@@ -5,7 +5,7 @@ from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Step, Token, Trace
-from constrain.decoding.running import Run, generate, generate_many
+from constrain.decoding.running import Run, generate
 from constrain.decoding.scheduler import Scheduler
 from constrain.decoding.settings import Sampling, Settings, check_choice, check_count, check_number
 from constrain.decoding.spans.labels import (
@@ -43,7 +43,6 @@ __all__ = [
     "check_number",
     "gen_node",
     "generate",
-    "generate_many",
     "limited",
     "score_options",
     "searched",

@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 from threading import RLock
 from typing import TypeVar
 
@@ -13,9 +12,9 @@ from constrain.decoding.loop.decoder import Decoder
 from constrain.decoding.loop.result import Finished, Result
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Question, Step
-from constrain.decoding.scheduler import Job, Scheduler, run_alone, steps_alone
-from constrain.decoding.settings import Settings, check_count
-from constrain.errors import ConstrainError, UsageError
+from constrain.decoding.scheduler import Job, run_alone, steps_alone
+from constrain.decoding.settings import Settings
+from constrain.errors import ConstrainError
 from constrain.grammar.nodes import Node
 
 _Value = TypeVar("_Value")
@@ -37,7 +36,7 @@ class Driver:
         self._job, self._given = (context, grammar, settings), given
         self._inspect, self._batched = inspect, batched
         # A run that was begun alone is also finished alone, so that no later batch can change its bits.
-        self._shares_passes = in_function_job(context.backend)
+        self._run = _run if in_function_job(context.backend) else run_alone
         self._lock = RLock()
         self._finished: Finished | None = None
         self._restart()
@@ -76,10 +75,8 @@ class Driver:
 
     def finish(self) -> Finished:
         with self._lock:
-            if self._finished is None and self._shares_passes:
-                _run(self._job[0].backend, self.steps())
-            elif self._finished is None:
-                run_alone(self._job[0].backend, self.steps())
+            if self._finished is None:
+                self._run(self._job[0].backend, self.steps())
         assert self._finished is not None
         return self._finished
 
@@ -155,26 +152,6 @@ def generate(context: Context, grammar: Node, settings: Settings) -> Result:
 
 def _run(backend: Backend, job: Job[_Value]) -> _Value:
     return run_in_function_job(job) if in_function_job(backend) else run_alone(backend, job)
-
-
-def generate_many(
-    runs: Iterable[tuple[Context, Node, Settings]], batch_size: int = 16
-) -> Iterator[tuple[int, Result | ConstrainError]]:
-    """Run grammars on one model. Gives each one's index and its result or error, as they finish."""
-    check_count("batch_size", batch_size, 1)
-    runs = iter(runs)
-    if (first := next(runs, None)) is None:
-        return iter(())
-    backend = first[0].backend
-
-    def jobs() -> Iterator[Job[Result]]:
-        for context, grammar, settings in chain([first], runs):
-            if context.backend is not backend:
-                raise UsageError("the jobs of one batch must share a model")
-            yield generation(context, grammar, settings, batched=True)
-
-    finished = Scheduler(backend, batch_size).run(jobs())
-    return ((index, row_error(task.error) if task.error else task.result()) for index, task in finished)
 
 
 def row_error(error: Exception) -> ConstrainError:

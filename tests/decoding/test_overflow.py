@@ -4,9 +4,9 @@ import pytest
 
 from constrain.backends.base import Feed, Shift
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, Settings, generate, generate_many, score_options
+from constrain.decoding import Context, Settings, generate, score_options
 from constrain.errors import ContextOverflowError, NumericsError, UsageError
-from tests.decoding.toys import gen, join, run, select
+from tests.decoding.toys import gen, generate_many, join, run, select
 
 DIGITS = gen(regex="[0-9]{30}")
 

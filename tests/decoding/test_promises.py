@@ -10,11 +10,11 @@ import pytest
 
 from constrain.backends.base import Feed
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, Run, generate, generate_many, limited, tempered
+from constrain.decoding import Context, Run, generate, limited, tempered
 from constrain.errors import BudgetError
 from constrain.grammar.nodes import Literal, Repeat
 from constrain.matching import Boundary, Matcher
-from tests.decoding.toys import gen, join, run, select, settings
+from tests.decoding.toys import gen, generate_many, join, run, select, settings
 
 LETTERS = "ab ,"
 PATTERNS = ["a+", "[ab]*", "[ab]{2,4}", "(ab|b)+,", "[a ]+b", "b?", "a[ab ]*a"]

@@ -8,9 +8,20 @@ import pytest
 
 from constrain.backends.base import Feed
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, Select, generate_many, limited, score_options
+from constrain.decoding import Context, Select, limited, score_options
 from constrain.errors import UsageError
-from tests.decoding.toys import captures, gen, join, run, scripted, select, settings, span_of, spelled
+from tests.decoding.toys import (
+    captures,
+    gen,
+    generate_many,
+    join,
+    run,
+    scripted,
+    select,
+    settings,
+    span_of,
+    spelled,
+)
 
 
 def continuations(model, ids, depth):

@@ -1,7 +1,8 @@
 """Toy models and short ways to build grammars."""
 
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, Sampling, Settings, gen_node, generate, select_node
+from constrain.decoding import Context, Sampling, Scheduler, Settings, gen_node, generate, select_node
+from constrain.decoding.running import generation
 from constrain.grammar.nodes import Capture, Literal, Marked, Options, Sequence
 from constrain.grammar.regex import read_regex
 
@@ -55,6 +56,14 @@ def settings(heal=True, jump_forward=True, **sampling):
 
 def run(backend, grammar, prompt=">", **options):
     return generate(Context(backend).append(prompt, special=True), grammar, settings(**options))
+
+
+def generate_many(runs, batch_size=16):
+    """Each run's index and its result or error, from one batch."""
+    runs = list(runs)
+    jobs = (generation(*each, batched=True) for each in runs)
+    finished = Scheduler(runs[0][0].backend, batch_size).run(jobs)
+    return [(index, task.error or task.result()) for index, task in finished]
 
 
 def captures(result):

@@ -14,14 +14,15 @@ WORDS = ["a", "ab", "b,", "é", "1", "12", "", ", "]
 
 def random_grammar(rng, depth):
     name = rng.choice([None, "x", "y"])
+    how = rng.choice([{}, {}, {"method": "likelihood", "max_nodes": 1}, {"particles": 2}])
     leaves = [
         lambda: c.text(rng.choice(WORDS)),
         lambda: c.select(rng.sample(WORDS, 3), name, method=rng.choice(["greedy", "likelihood"])),
-        lambda: c.regex(rng.choice(["[ab]{1,3}", "[0-9]{0,2}", "é|a,"]), name=name),
+        lambda: c.regex(rng.choice(["[ab]{1,3}", "[0-9]{0,2}", "é|a,"]), name=name, **how),
         lambda: c.gen(name, stop=rng.choice([",", "ab", None]), max_tokens=rng.randrange(4)),
         lambda: c.gen(name, regex="[ab1]+", suffix=",", max_tokens=3, banned="ba"),
         lambda: c.substring("ab é, 12", name=name),
-        lambda: c.json(name, schema={"type": "array", "items": {"type": "integer"}}, max_tokens=5),
+        lambda: c.json(name, schema={"type": "array", "items": {"type": "integer"}}, max_tokens=5, **how),
     ]
     if not depth:
         return rng.choice(leaves)()

@@ -46,9 +46,8 @@ class BestFirst:
             uncounted = int(bool(dives) and not self.found)
             floor = dives[0].log_prob - _NEAR if uncounted else -math.inf
             wanted = dict.fromkeys([*dives, *nlargest(width, contenders, _LOG_PROB)])
-            chosen = [each for each in wanted if each.log_prob > floor][
-                : int(min(width, max_nodes + uncounted))
-            ]
+            count = int(min(width, max_nodes + uncounted))
+            chosen = [each for each in wanted if each.log_prob > floor][:count]
             if not chosen:
                 return False
             max_nodes -= len(chosen) - uncounted

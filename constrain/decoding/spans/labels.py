@@ -1,5 +1,6 @@
 """The labels of `Marked` nodes that steer the decode loop, and the functions that build such nodes."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -224,7 +225,7 @@ def searched(
         raise GrammarError(f"{asked} cannot be used on a grammar that holds {obstacle}")
     if particles is not None and (particles := check_count("particles", particles, 1)) > _MOST_PARTICLES:
         raise UsageError(f"particles must be at most {_MOST_PARTICLES:,}")
-    budget = _DEFAULT_NODES if max_nodes is None else check_count("max_nodes", max_nodes)
+    budget = _DEFAULT_NODES if max_nodes is None else min(check_count("max_nodes", max_nodes), sys.maxsize)
     return Marked(body, Search(particles, budget))
 
 

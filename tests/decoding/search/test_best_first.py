@@ -12,8 +12,10 @@ import constrain as c
 from constrain import models
 from constrain.backends.base import Feed
 from constrain.decoding import score_options
+from tests.backends.helpers import uncached
 from tests.decoding.search.oracle import enumerated, random_language, toy_model
 from tests.dsl.helpers import scripted, spelled
+from tests.tiny_models import tiny_backend, tiny_model
 
 CARROT = {">": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "!": 0.9}}
 
@@ -154,6 +156,29 @@ def test_a_large_select_leaves_the_rest_of_its_probabilities_for_later():
 def test_a_model_that_allows_no_answer_raises(grammar):
     with pytest.raises(c.NumericsError, match="probability zero"):
         models.Mock("<s>>no", force=True) + ">" + grammar
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_long_answer_has_the_probability_that_plain_transformers_gives(exact):
+    lm, model = models.from_backend(tiny_backend(exact=exact), heal=False) + "Code:", tiny_model()
+    # No token holds two of these characters, so each text has one split.
+    for how in ({"method": "likelihood", "max_nodes": 8}, {"particles": 1}):
+        out = lm + c.regex("[#%]{20}", name="x", **how)
+        ids, answers, expected = out.token_ids, out.answers("x"), 0.0
+        valid = lm.engine.tokenizer.encode("#%", special=False, at_start=False)
+        for end in range(len(ids) - 20, len(ids)):
+            weights = np.exp(uncached(model, ids[:end]).astype(float))
+            expected += math.log(weights[valid if "particles" in how else ids[end]].sum() / weights.sum())
+        assert math.log(answers[out["x"]] * answers.valid_mass) == pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.parametrize("how", [{"method": "likelihood", "max_nodes": 2}, {"particles": 2}])
+def test_an_empty_prompt_and_a_full_context(how):
+    grammar = c.regex("[ab]{12}", name="x", **how)
+    assert grammar.match((toy_model(0, bos=None) + grammar)["x"])
+    assert grammar.match((toy_model(0, context_size=20, on_overflow="shift") + "." * 19 + grammar)["x"])
+    with pytest.raises(c.ContextOverflowError):
+        toy_model(0, context_size=4) + "." + grammar
 
 
 def test_what_a_step_callback_wrote_is_not_searched_away():

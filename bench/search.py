@@ -14,7 +14,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,10 +132,13 @@ class Bench:
     """Measures each piece of work once, and keeps the figures in the progress file if there is one."""
 
     def __init__(self, model: str, progress: Path | None) -> None:
-        self._model = constrain.models.Transformers(model, exact=True)
         self._name, self._progress = model, progress
         self._known = dict(read_lines(str(progress))) if progress and progress.exists() else {}
         self._lms: dict[tuple[str, str], Any] = {}
+
+    @cached_property
+    def _model(self) -> Any:
+        return constrain.models.Transformers(self._name, exact=True)
 
     def measure(self, method: str, row: str, instruction: str, work: Callable[[Any], Any]) -> list[Any]:
         """What `work` returns for an `lm` after the instruction, and its passes, tokens and seconds."""

@@ -86,4 +86,5 @@ def _systematic_draws(log_weights: Values, count: int, number: float) -> Indices
     totals = np.cumsum(np.exp(log_weights[possible] - log_weights.max()))
     numbers = (number + np.arange(count) / count) % 1
     # The last share runs on to infinity, in case a number is rounded up to the total.
-    return possible[np.searchsorted(totals[:-1], numbers * totals[-1], side="right")]
+    drawn: Indices = possible[np.searchsorted(totals[:-1], numbers * totals[-1], side="right")]
+    return drawn

@@ -142,9 +142,9 @@ class _Held(NamedTuple):
 
 
 def _rows(tasks: list[Task]) -> int:
-    # A program's prompts are not known, so few are kept waiting.
+    # A program's prompts are not known, so it gets the batch of `lm.map`.
     if tasks[0].case.row is not None:
-        return 4
+        return 16
     texts = [task.case.prompt or f"{task.case.tools}{task.case.messages}" for task in tasks]
     own = sum(map(len, texts)) // len(texts) - common_length(min(texts), max(texts))
     # A template explains the tools in words of its own, and a call is longer than most answers.

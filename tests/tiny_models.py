@@ -25,6 +25,7 @@ _SHAPE = {
     "max_position_embeddings": 512,
 }
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 19, "num_experts_per_tok": 4, "moe_intermediate_size": 24, "norm_topk_prob": True}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 
 FAMILIES = {
@@ -35,6 +36,8 @@ FAMILIES = {
     "qwen3": ("qwen3", _SHAPE),
     "gemma2": ("gemma2", _SHAPE | _MIXED | {"query_pre_attn_scalar": 16}),
     "gemma3": ("gemma3_text", _SHAPE | _MIXED | {"query_pre_attn_scalar": 16}),
+    "mixtral": ("mixtral", _SHAPE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "qwen3_moe": ("qwen3_moe", _SHAPE | _EXPERTS),
     "cohere": ("cohere", _SHAPE),  # Its rotary pairs are interleaved.
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "bloom": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),  # It has an attention of its own.

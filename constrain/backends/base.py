@@ -1,8 +1,10 @@
 """What the decode loop and the audit need from a model: token ids in, logits out. It needs no torch."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +42,13 @@ class Counters:
     passes: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    """Wall time inside forward passes. On a GPU, only the time to launch them."""
+    """The time that forward passes took. On a GPU, reading it waits for those that are running."""
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self.seconds += perf_counter() - started
 
 
 class Logits(Protocol):
@@ -70,6 +78,16 @@ class RemoteLogits(Logits, Protocol):
 _Remote = TypeVar("_Remote")
 
 
+class Draw(NamedTuple):
+    """How a token is sampled. `number`, in [0, 1), falls in the share of the token that is drawn."""
+
+    number: float
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
 @dataclass(frozen=True, slots=True)
 class PickRequest(Generic[_Remote]):
     """What a pick will ask of its logits: `best(mask)` and `log_probs([token])`; with no mask, anything."""
@@ -77,6 +95,8 @@ class PickRequest(Generic[_Remote]):
     logits: _Remote
     mask: NDArray[np.int32] | None
     token: int = 0
+    draw: Draw | None = None
+    """If given, the answer may have the token that it draws under the mask, as `drawn`."""
 
 
 class Stream(Protocol):

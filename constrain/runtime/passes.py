@@ -7,14 +7,14 @@ from constrain.runtime.kernels.interface import PAGE_SIZE, Batch, PageData
 from constrain.runtime.kv_pool import BlockTable, Ids, KVPool, Page
 
 TOKENS_PER_PASS = 256
-"""More would be no faster, take more memory, and keep an interrupt waiting."""
+"""On the CPU more would be no faster, take more memory, and keep an interrupt waiting."""
 
 
 class Plan:
     """Tokens in an order in which each comes after all that it sees, so the list can be cut anywhere."""
 
-    def __init__(self, pool: KVPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: KVPool, tokens_per_pass: int | None = None) -> None:
+        self._pool, self._tokens_per_pass = pool, tokens_per_pass or TOKENS_PER_PASS
         self._tokens: list[tuple[int, int, int]] = []
         """Each with its position, and the start of its block table in `_pages`."""
 
@@ -56,7 +56,7 @@ class Plan:
     def batches(self) -> Iterator[Batch]:
         """Passes of about equal length. Their logits are those of `wanted`, in ascending order."""
         wanted, total = sorted(self.wanted), len(self._tokens)
-        count = -(-total // TOKENS_PER_PASS)
+        count = -(-total // self._tokens_per_pass)
         for index in range(count):
             start, stop = total * index // count, total * (index + 1) // count
             ids, positions, tables = zip(*self._tokens[start:stop], strict=True)

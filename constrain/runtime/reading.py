@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 
 from constrain.runtime.kernels._kernels import release_free_memory
@@ -31,7 +32,8 @@ def is_supported(model: Any) -> bool:
     ]
     return (
         all(map(_is_stock, model.modules()))
-        and all(parameter.is_cpu for parameter in model.parameters())
+        and model.device.type in ("cpu", "cuda")
+        and all(parameter.device == model.device for parameter in model.parameters())
         and all(read_weight(module) is not None for module in weighted)
         and _activation(body.config) in _ACTIVATIONS
         and all(layer.self_attn.is_causal and layer.self_attn.head_dim % 2 == 0 for layer in body.layers)
@@ -52,6 +54,11 @@ def page_shape(model: Any) -> PageShape:
     body = _body(model)
     size = body.layers[0].self_attn.head_dim
     return PageShape(len(body.layers), body.config.num_key_value_heads, size, model.dtype)
+
+
+def query_heads(model: Any) -> int:
+    count: int = _body(model).config.num_attention_heads
+    return count
 
 
 def read_model(model: Any, kernels: Kernels, *, consume: bool) -> Model:
@@ -133,7 +140,7 @@ class _Reader:
         """Gemma 3 has one for each type of layer."""
         rotary = self._body.rotary_emb
         prefix = "" if hasattr(rotary, "inv_freq") else f"{layer_type}_"
-        frequencies = getattr(rotary, f"{prefix}inv_freq").float().clone()
+        frequencies = getattr(rotary, f"{prefix}inv_freq").to("cpu", torch.float32, copy=True)
         return Rotary(frequencies, getattr(rotary, f"{prefix}attention_scaling"))
 
     def _norm(self, norm: Any) -> Norm:

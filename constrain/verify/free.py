@@ -14,7 +14,7 @@ from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 from constrain.verify.causes import Finding
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Ids, LogProbs, Walk
+from constrain.verify.scorer import Ids, LogProbs, Walk, first_best
 from constrain.verify.wording import quoted
 
 _LOOK_AHEAD = 2
@@ -78,9 +78,9 @@ class FreeRun:
     def _best(self, values: LogProbs) -> int:
         """The top token, but for empty ones and the padding of the logits."""
         tokens, ends = self._vocabulary.tokens, self._vocabulary.eos_ids
-        values = values[: len(tokens)].copy()
-        while not tokens[top := int(values.argmax())] and top not in ends:
-            values[top] = -np.inf
+        among = np.arange(len(values)) < len(tokens)
+        while not tokens[top := first_best(values, among)] and top not in ends:
+            among[top] = False
         return top
 
     def _write(self, ids: Ids, token: int, healed: int) -> bool:

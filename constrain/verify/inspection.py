@@ -5,8 +5,6 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from constrain import decoding
 from constrain.backends.base import Logits
 from constrain.decoding.loop.scoring import OptionTree
@@ -27,6 +25,7 @@ from constrain.verify.scorer import (
     log_probs,
     max_logprob_delta,
     other_cuts,
+    same_logits,
 )
 from constrain.verify.topk import TopKLogProbs
 from constrain.verify.validity import Position, may_end_at
@@ -157,7 +156,7 @@ class Inspection:
         position, logits = self._position(made, ids), self.scorer.logits(ids)
         values, run = log_probs(logits), None
         if made.logits is not None:
-            is_same = np.array_equal(made.logits.numpy(), logits.numpy())
+            is_same = same_logits(made.logits, logits)
             run = values if is_same else log_probs(made.logits)
             self._bits_differ |= not is_same
         ranking = position.rank(values)

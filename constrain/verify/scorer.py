@@ -7,7 +7,7 @@ earlier one, since under int8 they leak backwards.
 import random
 from collections.abc import Callable, Generator, Sequence
 from copy import copy
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,13 @@ from constrain.decoding.records import Request
 from constrain.decoding.scheduler import Job
 from constrain.verify.batching import Check, Stopwatch
 
-LogProbs: TypeAlias = NDArray[np.float64]
+if TYPE_CHECKING:
+    from constrain.verify.device_log_probs import DeviceLogProbs
+
+LogProbs: TypeAlias = "NDArray[np.float64] | DeviceLogProbs"
+"""Either can be indexed by tokens. What goes over a whole vocabulary is done by the functions below."""
+
+Among: TypeAlias = NDArray[np.bool_]
 Ids: TypeAlias = tuple[int, ...]
 Walk: TypeAlias = Generator[Ids, LogProbs, None]
 """Yields ids, and is sent the log-probabilities after them."""
@@ -28,18 +34,58 @@ IMPOSSIBLE = -1e9
 
 
 def log_probs(logits: Logits) -> LogProbs:
+    if (tensor := getattr(logits, "for_statistics", None)) is not None:
+        from constrain.verify.device_log_probs import DeviceLogProbs
+
+        return DeviceLogProbs(tensor, IMPOSSIBLE)
     raw = logits.numpy()
     check_finite(top := float(raw.max()))
     # Exponentials in float32 take a third of the time, and their sum is still right to about 1e-7.
     total = float(np.exp(raw - np.float32(top)).sum(dtype=np.float64))
-    values: LogProbs = np.subtract(raw, top + np.log(total), dtype=np.float64)
+    values: NDArray[np.float64] = np.subtract(raw, top + np.log(total), dtype=np.float64)
     return np.maximum(values, IMPOSSIBLE, out=values)
 
 
-def top_indexes(values: LogProbs, count: int) -> NDArray[np.intp]:
+def same_logits(first: Logits, second: Logits) -> bool:
+    left, right = (getattr(each, "for_statistics", None) for each in (first, second))
+    if left is None or right is None:
+        return np.array_equal(first.numpy(), second.numpy())
+    return bool(left.equal(right))
+
+
+def top_indexes(values: LogProbs, count: int, among: Among | None = None) -> NDArray[np.intp]:
     """The indexes of the `count` largest values, largest first."""
+    if not isinstance(values, np.ndarray):
+        return values.top(count, among)
+    if among is not None:
+        tokens = np.flatnonzero(among)
+        return tokens[top_indexes(values[tokens], count)]
     chosen = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
     return chosen[np.lexsort((chosen, -values[chosen]))]
+
+
+def first_best(values: LogProbs, among: Among) -> int:
+    """The lowest of the ids with the largest value."""
+    if not isinstance(values, np.ndarray):
+        return int(values.top(1, among)[0])
+    return int(np.where(among, values, -np.inf).argmax())
+
+
+def largest(values: LogProbs, among: Among) -> float:
+    return float(values[among].max()) if isinstance(values, np.ndarray) else values.largest(among)
+
+
+def mass(values: LogProbs, among: Among) -> float:
+    return float(np.exp(values[among]).sum()) if isinstance(values, np.ndarray) else values.mass(among)
+
+
+def relative_mass(values: LogProbs, candidates: Among) -> Callable[[Among], float]:
+    """`mass` for parts of `candidates`, in units of the likeliest candidate, so that it cannot underflow."""
+    top = largest(values, candidates)
+    if not isinstance(values, np.ndarray):
+        return lambda among: values.mass(among & candidates, top)
+    weights = np.exp(np.where(candidates, values - top, -np.inf))
+    return lambda among: float((weights if among is candidates else weights[among]).sum())
 
 
 def max_logprob_delta(first: LogProbs, second: LogProbs) -> float:

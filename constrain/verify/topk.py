@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from constrain.verify.scorer import LogProbs, top_indexes
+from constrain.verify.scorer import LogProbs, mass, top_indexes
 
 _LONGEST_HEAD = 1024
 _LIGHTEST_TAIL = 1e-5
@@ -31,8 +31,7 @@ class TopKLogProbs(Packed):
     @classmethod
     def of(cls, values: LogProbs, among: NDArray[np.bool_] | None = None) -> "TopKLogProbs":
         """A sketch of all the tokens, or of those `among`, renormalised."""
-        tokens = np.arange(len(values)) if among is None else np.flatnonzero(among)
-        head = tokens[top_indexes(values[tokens], _LONGEST_HEAD)]
+        head = top_indexes(values, _LONGEST_HEAD, among)
         if among is None:
             head = head[: 1 + np.searchsorted(np.cumsum(np.exp(values[head])), 1 - _LIGHTEST_TAIL)]
         tail = _tail(values, head) if among is None else None
@@ -57,4 +56,6 @@ class TopKLogProbs(Packed):
 
 
 def _tail(values: LogProbs, head: NDArray[np.integer]) -> float:
-    return max(_LEAST, float(np.exp(np.delete(values, head)).sum()))
+    rest = np.ones(len(values), np.bool_)
+    rest[head] = False
+    return max(_LEAST, mass(values, rest))

@@ -1,6 +1,6 @@
 """Which tokens are valid at one step, found by stepping their bytes. No mask is ever filled here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from constrain.decoding import Gen
 from constrain.matching import Matcher, Vocabulary
 from constrain.verify.records import ScoredToken
-from constrain.verify.scorer import IMPOSSIBLE, LogProbs, top_indexes
+from constrain.verify.scorer import IMPOSSIBLE, Among, LogProbs, largest, mass, relative_mass, top_indexes
 
 _FIRST_BATCH = 256
 _TOLERANCE = 1e-3
@@ -162,8 +162,10 @@ class Position:
         )
 
     def rank(self, values: LogProbs) -> Ranking:
-        weights = np.exp(np.where(self.candidates, values - values[self.candidates].max(), -np.inf))
-        self._search(values, weights)
+        # The search may take candidates away, which still count in the whole.
+        candidates = self.candidates.copy()
+        weigh = relative_mass(values, candidates)
+        self._search(values, weigh)
         best = [self.token(token, values) for token in self.best(values, self.valid, 2)]
         if len(best) == 2 and best[0].ends and best[1].ends:
             best[1:] = [self.token(token, values) for token in self.best(values, self._continues, 1)]
@@ -173,30 +175,32 @@ class Position:
             top_valid=best[0],
             runner_up=best[1] if has_rival else None,
             margin=best[0].log_prob - best[1].log_prob if has_rival else None,
-            valid_mass=float(weights[self.valid].sum() / weights.sum()),
+            valid_mass=weigh(self.valid) / weigh(candidates),
         )
 
     def share(self, pick: ScoredToken, values: LogProbs) -> float:
         """The probability of a pick's choice among the valid ones. All tokens that end the text are one."""
-        valid = np.exp(values[self.valid]).sum()
-        chosen = valid - np.exp(values[self._continues]).sum() if pick.ends else pick.probability
+        valid = mass(values, self.valid)
+        chosen = valid - mass(values, self._continues) if pick.ends else pick.probability
         return max(0.0, float(chosen / valid)) if valid else 1.0
 
-    def _search(self, values: LogProbs, weights: LogProbs) -> None:
+    def _search(self, values: LogProbs, weigh: Callable[[Among], float]) -> None:
         """Decide tokens until the two best that continue are known, and nearly all of their mass."""
         size = _FIRST_BATCH
-        while len(undecided := np.flatnonzero(~self._decided)):
+        while (undecided := ~self._decided).any():
             found = self.best(values, self._continues, 2)
-            has_best = len(found) == 2 and values[found[1]] > values[undecided].max()
-            if has_best and weights[undecided].sum() <= _TOLERANCE * weights[self.valid].sum():
+            has_best = len(found) == 2 and values[found[1]] > largest(values, undecided)
+            if has_best and weigh(undecided) <= _TOLERANCE * weigh(self.valid):
                 return
-            for token in undecided[top_indexes(values[undecided], size)].tolist():
+            for token in top_indexes(values, size, undecided).tolist():
                 self._decide(token)
             size *= 2
 
     @staticmethod
     def best(values: LogProbs, among: NDArray[np.bool_], count: int) -> list[int]:
         """The `count` best of the tokens `among`. A tie for the first place goes to the lowest id."""
+        if not isinstance(values, np.ndarray):
+            return [int(token) for token in values.top(count, among)]
         tokens = np.flatnonzero(among)
         if not len(tokens):
             return []

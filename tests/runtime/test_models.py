@@ -31,9 +31,11 @@ def varied(family, precision="fp32", **options):
     """A model whose norms and biases are not the ones and zeros that they start as."""
     # Only eager attention applies Gemma 2's soft cap, and only a low one shows.
     options |= {"attn_implementation": "eager", "attn_logit_softcapping": 1.0} if family == "gemma2" else {}
-    model = tiny_model(family, precision, device="cpu", **options)
+    model = tiny_model(family, precision, **{"device": "cpu"} | options)
     for seed, vector in enumerate(each.data for each in model.parameters() if each.ndim == 1):
-        vector += 0.2 * torch.randn(len(vector), generator=torch.Generator().manual_seed(seed))
+        vector += 0.2 * torch.randn(len(vector), generator=torch.Generator().manual_seed(seed)).to(
+            vector.device
+        )
     return model
 
 
@@ -42,10 +44,10 @@ def token_by_token(model, ids):
     """With one row to a pass, LLM.int8 takes each row's own outliers, as the runtime does."""
     rows, cache = [], {}
     for id_ in ids:
-        output = model(input_ids=torch.tensor([[id_]]), use_cache=True, **cache)
+        output = model(input_ids=torch.tensor([[id_]], device=model.device), use_cache=True, **cache)
         cache = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
         rows.append(output.logits[0, 0])
-    return torch.stack(rows)
+    return torch.stack(rows).cpu()
 
 
 def mean_kl(backend, model, ids):

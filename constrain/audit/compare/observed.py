@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from constrain import decoding
 from constrain.audit.cases.case import Case, is_instance
 from constrain.audit.cases.values import leading_json
@@ -11,7 +9,7 @@ from constrain.audit.records import Observation
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Ids, LogProbs, Scorer, other_cuts
+from constrain.verify.scorer import Ids, LogProbs, Scorer, other_cuts, top_indexes
 from constrain.verify.validity import Position
 from constrain.verify.wording import nats, quoted
 
@@ -65,7 +63,7 @@ def explain_observed(
     top = position.rank(values).top_valid
     theirs = next(
         token
-        for token in np.argsort(-values, kind="stable").tolist()
+        for token in top_indexes(values, len(values)).tolist()
         if _fits(position, values, token, observed)
     )
     rival, margin = position.token(theirs, values), top.log_prob - float(values[theirs])

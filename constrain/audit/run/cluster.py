@@ -40,12 +40,12 @@ def ray_executor(address: str, workers: int | None) -> Iterator[Executor]:
         resources = ray.cluster_resources()
         gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
         count = workers or gpus or max(1, cores // _CORES_A_WORKER)
-        # A worker that asks for more cores than any one node has would wait for ever.
-        widest = max(
-            (int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]), default=0
-        )
-        each = min(cores // count, widest, _CORES_A_WORKER)
-        share = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": each}
+        # A worker that asks for more than any one node has would wait for ever.
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        widest = max((int(node.get("GPU" if gpus else "CPU", 0)) for node in nodes), default=0)
+        # With fewer workers than GPUs each gets several, for a model that is too large for one.
+        each = min((gpus or cores) // count, widest)
+        share = {"num_gpus": each, "num_cpus": 0} if gpus else {"num_cpus": min(each, _CORES_A_WORKER)}
         if gpus and count > gpus:
             raise UsageError(f"there are {gpus} GPUs for {count} workers, and each needs its own")
         actor = ray.remote(**share)(_Actor)

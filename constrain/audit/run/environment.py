@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -13,6 +14,7 @@ _LIBRARIES = (
     "torch",
     "transformers",
     "bitsandbytes",
+    "triton",
     "tokenizers",
     "numpy",
     "llama-cpp-python",
@@ -31,6 +33,9 @@ def environment() -> Environment:
         "cpu": _cpu(),
         "cores": str(os.cpu_count()),
     }
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        hardware |= {"cuda": str(torch.version.cuda), "tf32": "on" if has_tf32 else "off"}
     return Environment(libraries=libraries, hardware=hardware)
 
 

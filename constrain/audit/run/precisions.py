@@ -17,11 +17,16 @@ MOCK = "mock"
 Loader = Callable[[str], Backend]
 """Makes the model for a precision's name."""
 
-_CACHE_BYTES = {False: 64 << 20, True: 1 << 30}
-"""For cached prefixes, by exactness. The rows of the runtime's batch wait there between their passes."""
+_STOCK_CACHE_BYTES = 64 << 20
+"""The runtime keeps its larger default, since the rows of its batch wait there between their passes."""
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 _LABELLED = re.compile(r"([\w.-]+)=(.+)")
-_NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?P<exact>\+exact)?")
+_NAME = re.compile(
+    r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?::dtype=(?P<dtype>fp32|fp16|bf16))?"
+    r"(?P<exact>\+exact)?"
+)
 
 
 def split_precisions(precisions: str | Sequence[str]) -> list[str]:
@@ -77,18 +82,23 @@ def load(settings: AuditSettings, name: str) -> Backend:
         from constrain.backends.llamacpp import LlamaCppBackend
 
         return LlamaCppBackend(str(Path(source).expanduser()))
-    precision, threshold, exact = (None, None, False) if source else _parse(name)
+    precision, threshold, dtype, exact = (None, None, None, False) if source else _parse(name)
     if precision and settings.model == MOCK:
         from constrain.backends.mock import MockBackend
 
         return MockBackend(precision=precision, exact=exact or settings.exact)
+    import torch
     from transformers.utils import logging
 
     from constrain.backends.transformers import TransformersBackend
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
-    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    options: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    if dtype:
+        options["dtype"] = getattr(torch, _DTYPES[dtype])
+    if not (exact or settings.exact):
+        options["cache_bytes"] = _STOCK_CACHE_BYTES
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))
@@ -99,8 +109,7 @@ def load(settings: AuditSettings, name: str) -> Backend:
         precision=precision,
         exact=exact or settings.exact,
         int8_threshold=threshold,
-        cache_bytes=_CACHE_BYTES[exact or settings.exact],
-        **pinned,
+        **options,
     )
 
 
@@ -138,13 +147,17 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _parse(name: str) -> tuple[str, float | None, bool]:
+def _parse(name: str) -> tuple[str, float | None, str | None, bool]:
     match = _NAME.fullmatch(name)
     if match is None:
         raise UsageError(
-            f"cannot read the precision {name!r}; write nf4, int8:threshold=0, int8+exact or a path"
+            f"cannot read the precision {name!r}; write nf4, nf4:dtype=bf16, int8:threshold=0, int8+exact "
+            "or a path"
         )
     check_precision(match["base"])
     if match["threshold"] and match["base"] != "int8":
         raise UsageError(f"{name}: only int8 has a threshold")
-    return match["base"], float(match["threshold"]) if match["threshold"] else None, bool(match["exact"])
+    if match["dtype"] and match["base"] in _DTYPES:
+        raise UsageError(f"{name}: only int8, nf4 and fp4 have a dtype for their other parts")
+    threshold = float(match["threshold"]) if match["threshold"] else None
+    return match["base"], threshold, match["dtype"], bool(match["exact"])

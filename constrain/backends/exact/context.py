@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from constrain.backends.exact import cpu
 from constrain.backends.exact.feeding import feed_batch, feed_chunks, input_device, same_bits
 from constrain.backends.exact.patches import PACKED, REPLACED_ATTENTION, find_patches, is_requested
 from constrain.backends.exact.tiles import TILE_HEIGHTS
@@ -14,6 +15,10 @@ from constrain.errors import ExactnessError, UsageError
 from constrain.runtime.reading import LENGTH_DEPENDENT_ROPE
 
 Model = TypeVar("Model", bound=Module)
+
+_PACKED_TYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
+_LONGER_OFF_THE_CPU = 8 * TILE_HEIGHTS[0]
+"""There a library may choose another kernel for a thousand rows than for a few."""
 
 
 class ExactContext(Generic[Model]):
@@ -65,6 +70,13 @@ def _check_structure(model: Any) -> None:
         kinds = getattr(module, "rope_type", ())
         if any(kind in str(kinds) for kind in LENGTH_DEPENDENT_ROPE):
             raise ExactnessError(f"{name} scales its rotary embedding by the length of the call ({kinds})")
+        # Such a layer, as of FP8, AWQ or GPTQ, may call a kernel of its own, which no mode can see.
+        own = *module.parameters(recurse=False), *module.buffers(recurse=False)
+        is_packed = any(each.dtype in _PACKED_TYPES and each.ndim in (2, 3) for each in own)
+        if is_packed and not type(module).__module__.startswith("bitsandbytes"):
+            raise ExactnessError(
+                f"{name} is a {type(module).__name__}, whose packed weights have no exact form"
+            )
 
 
 def _check_functions(device: torch.device) -> None:
@@ -79,8 +91,10 @@ def _check_functions(device: torch.device) -> None:
 
 def _check_logits(model: Any) -> None:
     random = torch.Generator().manual_seed(0)
-    size = model.config.get_text_config().vocab_size
-    ids = torch.randint(size, (TILE_HEIGHTS[0] // 2 + 6,), generator=random, device="cpu").tolist()
+    config, length = model.config.get_text_config(), TILE_HEIGHTS[0] // 2 + 1
+    if not cpu.reads(torch.empty(0, device=input_device(model))):
+        length = min(length + _LONGER_OFF_THE_CPU, getattr(config, "max_position_embeddings", length))
+    ids = torch.randint(config.vocab_size, (5 + length,), generator=random, device="cpu").tolist()
     ids, mate = ids[:5], ids[5:]
     whole = feed_chunks(model, ids, [5])
     if not same_bits(whole, feed_chunks(model, ids, [2, 3, 5])):

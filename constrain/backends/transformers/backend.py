@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
@@ -22,18 +23,29 @@ from constrain.backends.common import (
     check_size,
     hash_tokens,
 )
+from constrain.backends.device import CudaCounters
 from constrain.backends.precisions import check_precision
 from constrain.backends.transformers import describing, loading
 from constrain.backends.transformers.paged import PagedEngine
 from constrain.backends.transformers.stock.engine import StockEngine
 from constrain.backends.transformers.stock.plan import Path, small_trees
 from constrain.backends.transformers.tokenizer import TransformersTokenizer
-from constrain.errors import ModelError, UsageError
+from constrain.errors import ConstrainError, ConstrainWarning, ModelError, UsageError
 from constrain.runtime.reading import is_supported, watch
-from constrain.runtime.runner import Runtime
+from constrain.runtime.runner import Runtime, free_bytes, runs_on_triton
 
 _LOGITS_SHARE = 8
 """One part in this many of `cache_bytes` is for logits."""
+
+_SHARE_OF_A_CARD = 3
+"""By default a cache may keep one part in this many of a GPU's free memory. An audit has two caches."""
+
+
+class _Unset(int):
+    """A default that a GPU replaces."""
+
+
+_CACHE_BYTES = _Unset(1 << 30)
 
 
 class TransformersBackend:
@@ -44,7 +56,8 @@ class TransformersBackend:
         exact: Make the logits depend on the ids alone: on the runtime if it knows the model, else by hooks.
         int8_threshold: The size from which LLM.int8 treats a feature as an outlier. The default is 6.
         chat_template: Jinja text to use in place of the tokenizer's.
-        cache_bytes: What the prefix cache may keep beside the conversation in use.
+        cache_bytes: What the prefix cache may keep beside the conversation in use. By default 1 GiB, and on
+            a GPU a third of the memory that the weights leave free.
         context_size: A limit below the model's own.
         options: `device`, or anything that `from_pretrained` takes, such as `revision` or `device_map`.
     """
@@ -58,7 +71,7 @@ class TransformersBackend:
         exact: bool = False,
         int8_threshold: float | None = None,
         chat_template: str | None = None,
-        cache_bytes: int = 1 << 30,
+        cache_bytes: int = _CACHE_BYTES,
         context_size: int | None = None,
         **options: Any,
     ) -> None:
@@ -75,6 +88,11 @@ class TransformersBackend:
         loaded, self.hf_tokenizer = load(model, tokenizer, mapped=not exact)
         self.context_size = describing.context_size_of(loaded, context_size)
         self.counters = Counters()
+        if cards := {each.device for each in loaded.parameters() if each.is_cuda}:
+            loading.pin_cuda_settings(loaded)
+            self.counters = CudaCounters(min(cards, key=str))
+            if isinstance(cache_bytes, _Unset):
+                cache_bytes = min(map(free_bytes, cards)) // _SHARE_OF_A_CARD
         self._logits_budget = cache_bytes // _LOGITS_SHARE
         self._keys_budget = cache_bytes - self._logits_budget
         self._logits: OrderedDict[tuple[bool, bytes, int], list[Logits]] = OrderedDict()
@@ -87,6 +105,12 @@ class TransformersBackend:
         self._current: PagedEngine | StockEngine
         if not (exact and is_supported(loaded)):
             self._current = self._stock(loaded, exact)
+        elif isinstance(model, str | os.PathLike) and runs_on_triton(loaded):
+            # Until someone asks for the model, nobody can change it, and clearing the cache need not pack it.
+            self._weights_identity = describing.identify(loaded)
+            self._current, self._has_changed = self._paged(loaded, consume=False), None
+            if self.uses_runtime:
+                self._model, self._load_again = None, lambda: loaded
         elif isinstance(model, str | os.PathLike):
             # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
             self._weights_identity = describing.identify(loaded)
@@ -97,11 +121,21 @@ class TransformersBackend:
         self.vocabulary = describing.vocabulary_of(loaded, self.hf_tokenizer, self._current.width)
         self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
 
-    def _paged(self, model: Any, *, consume: bool) -> PagedEngine:
-        with loading.model_errors("pack the model's weights"):
-            runtime = Runtime(model, self._keys_budget, consume=consume)
-        self._has_changed = None if consume else watch(model)
-        return PagedEngine(runtime, self.context_size, self._keys_budget, self.counters)
+    def _paged(self, model: Any, *, consume: bool) -> PagedEngine | StockEngine:
+        """On a GPU, kernels that do not compile or that fail their self-check give way to the hooks."""
+        try:
+            with loading.model_errors("pack the model's weights"):
+                runtime = Runtime(model, self._keys_budget, consume=consume)
+        except ConstrainError as error:
+            if not runs_on_triton(model):
+                raise
+            cause = f"{error.__cause__ or error!r:.500}"
+        else:
+            self._has_changed = None if consume else watch(model)
+            return PagedEngine(runtime, self.context_size, self._keys_budget, self.counters)
+        message = f"the GPU kernels are not used, so exact mode runs on its much slower hooks: {cause}"
+        warnings.warn(message, ConstrainWarning, stacklevel=2)
+        return self._stock(model, exact=True)
 
     def _stock(self, model: Any, exact: bool) -> StockEngine:
         self._has_changed = None

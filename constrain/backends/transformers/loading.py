@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from accelerate.utils import get_max_memory
 from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -16,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from constrain._arguments import check_path, shown
 from constrain.backends.transformers.describing import DTYPES, precision_of
-from constrain.errors import ConstrainError, ModelError, UsageError
+from constrain.errors import ConstrainError, ConstrainWarning, ModelError, UsageError
 from constrain.runtime.kernels._kernels import release_free_memory
 
 _HUB_OPTIONS = (
@@ -29,6 +31,8 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
+_SHARE_FOR_WEIGHTS = 0.9
+"""Of a GPU's free memory. The rest is for keys and activations."""
 
 
 # The kernel that bitsandbytes misses there is for the repacked weights, which models loaded here never have.
@@ -65,10 +69,10 @@ def load(
     if isinstance(model, str | os.PathLike):
         check_path("model", model)
         name = os.path.expanduser(model)
-        _check_name(name, options)
+        config = _read_config(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
         with nullcontext() if mapped else _one_weight_at_a_time():
-            return _load_model(name, precision, int8_threshold, options), tokenizer
+            return _load_model(name, config, precision, int8_threshold, options), tokenizer
     if not all(hasattr(model, name) for name in ("generate", "modules", "config")):
         raise UsageError(
             f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
@@ -113,7 +117,7 @@ def _load_tokenizer(source: Any, options: dict[str, Any]) -> Any:
     return source
 
 
-def _check_name(name: str, options: dict[str, Any]) -> None:
+def _read_config(name: str, options: dict[str, Any]) -> Any:
     """Raise, before any weights are fetched, unless `name` is a causal language model."""
     if Path(name).is_file():
         raise ModelError(f"{name!r} is a file: give a model's folder, or use models.LlamaCpp for GGUF")
@@ -122,6 +126,7 @@ def _check_name(name: str, options: dict[str, Any]) -> None:
     with model_errors(f"load the model {name!r} (check its name or folder)"):
         config = AutoConfig.from_pretrained(name, **_hub_options(options))
     _check_decoder(config, name)
+    return config
 
 
 def _check_decoder(config: Any, name: str) -> None:
@@ -136,7 +141,7 @@ def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_model(
-    name: str, precision: str | None, int8_threshold: float | None, options: dict[str, Any]
+    name: str, config: Any, precision: str | None, int8_threshold: float | None, options: dict[str, Any]
 ) -> Any:
     """`options` are those of `from_pretrained`, and `device`."""
     options = dict(options)
@@ -144,11 +149,14 @@ def _load_model(
         options["dtype"] = options.pop("torch_dtype")
     if "device" in options and "device_map" in options:
         raise UsageError("pass device or device_map, not both")
-    device = options.pop("device", None)
-    placement = options.setdefault("device_map", _default_placement() if device is None else {"": device})
+    if (device := options.pop("device", None)) is not None:
+        options["device_map"] = {"": device}
+    elif "device_map" not in options:
+        options = _default_placement() | options
+    placement = options["device_map"]
     on_cpu = str(placement.get("") if isinstance(placement, dict) else placement) == "cpu"
     on_cpu = on_cpu or not torch.accelerator.is_available()
-    _set_precision(options, precision, int8_threshold, on_cpu)
+    _set_precision(options, precision, int8_threshold, config, on_cpu)
     with model_errors(f"load the model {name!r}" + (f" in {precision}" if precision else "")):
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
@@ -172,15 +180,33 @@ def _commit_of(name: str, options: dict[str, Any]) -> str | None:
     return Path(found).parents[len(Path(file).parts) - 1].name if isinstance(found, str) else None
 
 
-def _default_placement() -> str | dict[str, str]:
-    if torch.cuda.device_count() > 1:
-        return "auto"
+def _default_placement() -> dict[str, Any]:
+    """On CUDA, the first card. accelerate puts what does not fit on the next ones, and then on the CPU."""
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        room = {device: int(free * _SHARE_FOR_WEIGHTS) for device, free in get_max_memory().items()}
+        return {"device_map": "sequential", "max_memory": room}
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return {"": "cpu" if accelerator is None else f"{accelerator.type}:0"}
+    return {"device_map": {"": "cpu" if accelerator is None else f"{accelerator.type}:0"}}
+
+
+def pin_cuda_settings(model: Any) -> None:
+    """For the whole process, so that `generate` keeps the bits of our passes."""
+    # cuDNN plans its attention anew for each length of keys, which changes with every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if model.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        warnings.warn("TF32 was on, and is turned off for this fp32 model", ConstrainWarning, stacklevel=2)
+        torch.set_float32_matmul_precision("highest")
+
+
+def _half_type(config: Any) -> torch.dtype:
+    """A model that was trained in bf16 may overflow fp16, as Gemma 3 does."""
+    has_bf16 = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if config.dtype == torch.bfloat16 and has_bf16 else torch.float16
 
 
 def _set_precision(
-    options: dict[str, Any], precision: str | None, threshold: float | None, on_cpu: bool
+    options: dict[str, Any], precision: str | None, threshold: float | None, config: Any, on_cpu: bool
 ) -> None:
     if precision is None:
         options.setdefault("dtype", torch.float32 if on_cpu else "auto")
@@ -192,7 +218,7 @@ def _set_precision(
         options["dtype"] = DTYPES[precision]
         return
     # Most CPUs have no 16-bit arithmetic, so there the unquantized parts run several times faster in fp32.
-    dtype = options.setdefault("dtype", torch.float32 if on_cpu else torch.float16)
+    dtype = options.setdefault("dtype", torch.float32 if on_cpu else _half_type(config))
     settings: dict[str, Any]
     if precision == "int8":
         settings = {"load_in_8bit": True, "llm_int8_threshold": float(6 if threshold is None else threshold)}

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import chain, islice
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 from constrain.backends.base import Backend, Counters, Feed, Logits, Shift
 from constrain.backends.common import (
-    ArrayLogits,
     check_count,
     check_feed,
     check_ids,
@@ -21,6 +19,7 @@ from constrain.backends.common import (
 )
 from constrain.backends.transformers import saving
 from constrain.backends.transformers.loading import model_errors
+from constrain.backends.transformers.logits import logits_of
 from constrain.errors import ModelError
 from constrain.runtime.kv_pool import BlockTable, Ids
 from constrain.runtime.runner import Evaluation, Runtime
@@ -59,12 +58,11 @@ class PagedEngine:
             whole = {feed: _stand_ins(shift) + ids for feed, (shift, ids) in contexts.items()}
             found = self._run(owner, [(whole[feed] + tuple(map(int, path)), n) for feed, path, n in rows])
             holders.clear()
-        return [[ArrayLogits(row.numpy()) for row in each] for each in found.logits]
+        return [[logits_of(row) for row in each] for each in found.logits]
 
     def _run(self, owner: object, sequences: Sequence[tuple[Ids, int]]) -> Evaluation:
-        started = perf_counter()
-        evaluation = self._runtime.evaluate(owner, sequences)
-        self._counters.seconds += perf_counter() - started
+        with self._counters.timing():
+            evaluation = self._runtime.evaluate(owner, sequences)
         self._counters.passes += evaluation.passes
         self._counters.tokens += evaluation.tokens
         return evaluation

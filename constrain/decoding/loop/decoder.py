@@ -153,10 +153,9 @@ class Decoder:
         among = everything(self._vocabulary) if forced or mask is None else mask
         near = logits
         if hasattr(logits, "bring_to_host"):
-            whole = self._sampler.needs_all_logits(temperature)
-            [near] = (
-                yield PickRequest(cast(RemoteLogits, logits), None if whole else among, *forced[:1])
-            ) or ()
+            draw = self._sampler.next_draw(len(output.buffer), temperature, top_p)
+            asked = among if draw or not self._sampler.needs_all_logits(temperature) else None
+            [near] = (yield PickRequest(cast(RemoteLogits, logits), asked, (*forced, 0)[0], draw)) or ()
         pick = self._sampler.pick(near, among, output.buffer, temperature, top_p)
         kind: Kind = "chosen"
         # The model mostly agrees with forced text, and then no mask is needed.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrain._arguments import shown
-from constrain.backends.base import Logits
+from constrain.backends.base import Draw, Logits
 from constrain.backends.common import tokens_of
 from constrain.decoding.prompt.token_buffer import TokenBuffer
 from constrain.decoding.records import Entry, Mask, Trace
@@ -60,6 +60,14 @@ class Sampler:
         sampling = self._sampling
         return bool(temperature or sampling.penalises or sampling.logit_bias or sampling.trace)
 
+    def next_draw(self, position: int, temperature: float, top_p: float) -> Draw | None:
+        """What a device needs to sample the next token itself. It knows no bias, penalty or trace."""
+        if not temperature or self.needs_all_logits(0.0):
+            return None
+        sampling = self._sampling
+        number = uniform(sampling.seed, *self._next_place(position))
+        return Draw(number, temperature, sampling.top_k, top_p, sampling.min_p)
+
     def pick(
         self, logits: Logits, mask: Mask, buffer: TokenBuffer, temperature: float, top_p: float = 1.0
     ) -> Pick:
@@ -72,6 +80,9 @@ class Sampler:
             raise VocabularyError("none of the model's tokens can continue the text")
         if not self.needs_all_logits(temperature):
             return Pick(*best)
+        if (on_device := getattr(logits, "drawn", None)) is not None:
+            self.drawn = self._next_place(len(buffer))
+            return Pick(on_device, float(logits.log_probs([on_device])[0]))
         raw = logits.numpy()
         # The stages work on the tokens that are left, which ascend.
         tokens = tokens_of(mask, len(raw))
@@ -86,7 +97,8 @@ class Sampler:
                 scaled = (penalised - penalised[top]) / temperature
             kept = _truncated(scaled, sampling.top_k, top_p, sampling.min_p)
             final = scaled[kept]
-            index = draw(_softmax(final), self._next_number(len(buffer)))
+            self.drawn = self._next_place(len(buffer))
+            index = draw(_softmax(final), uniform(sampling.seed, *self.drawn))
         token, trace = int(tokens[kept[index]]), None
         if sampling.trace:
             stages = {
@@ -99,11 +111,10 @@ class Sampler:
             trace = self._trace({"raw": raw.astype(np.float64), **spread}, token)
         return Pick(token, float(logits.log_probs([token])[0]), trace)
 
-    def _next_number(self, position: int) -> float:
+    def _next_place(self, position: int) -> tuple[int, int]:
         # After a stop or an end, a position comes up again. Its old number would repeat the old outcome.
         last, lap = self.drawn
-        self.drawn = (position, lap + (position <= last))
-        return uniform(self._sampling.seed, *self.drawn)
+        return position, lap + (position <= last)
 
     def _trace(self, stages: dict[str, Values], pick: int) -> Trace:
         leaders = {pick}.union(

@@ -1,1 +1,1 @@
-"""The kernels that the runtime's model is written against: their interface, and the set for the CPU."""
+"""The kernels of the runtime's model: their interface, and the sets for a CPU and a GPU."""

@@ -86,7 +86,7 @@ class Kernels(Protocol):
     page_bytes: int
 
     def pack(self, weight: Weight, *, consume: bool = False) -> Matrix:
-        """A copy in the layout of `linear` and `embed`. With `consume`, the original may be destroyed."""
+        """The weight as `linear` and `embed` read it. With `consume`, the original may be destroyed."""
 
     def pack_vector(self, vector: Tensor) -> Vector: ...
 

@@ -14,7 +14,7 @@ from constrain.backends.base import Backend, Feed, Logits
 from constrain.backends.common import RowByRow, check_count, check_feed, check_paths
 from constrain.backends.transformers.stock.plan import Path, Plan, small_trees
 from constrain.backends.transformers.stock.runner import Runner
-from constrain.backends.transformers.stock.slots import Layout, Slots
+from constrain.backends.transformers.stock.slots import Kind, Layout, Slots
 
 _ALREADY_KNOWN = -1
 _SHORTEST_BASE = 32
@@ -98,8 +98,7 @@ class PackedBatch:
         """Start afresh, and evaluate what the feeds have in common if that is worth a pass."""
         layout = self._slots.layout
         self._slots, self._base = Slots(layout), []
-        # Attention in two parts is no fused kernel: it would round its scores to 16 bits.
-        suits = all(kind.dtype == torch.float32 for kind in layout.members) and not any(layout.windows)
+        suits = all(map(_gains_by_a_base, layout.members)) and not any(layout.windows)
         if len(feeds) < 2 or not suits or not self._runner.has_plain_attention:
             return
         heads = [feed.ids[:-wanted] for feed, wanted in zip(feeds, counts, strict=True)]
@@ -160,6 +159,11 @@ class PackedBatch:
             results.append([found.get(number, last) for number in numbers])
         self._rows = rows
         return results
+
+
+def _gains_by_a_base(kind: Kind) -> bool:
+    """Attention in two parts converts 16-bit keys to float32. Only a GPU's scarce memory is worth that."""
+    return kind.dtype == torch.float32 or kind.device.type != "cpu"
 
 
 def _claim(feed: Feed, wanted: int, rows: dict[Feed, _Row], base: list[int]) -> _Claim:

@@ -179,11 +179,14 @@ def _attend_in_two_parts(
 ) -> torch.Tensor:
     """Attention over the base and each row's own keys. The base is read once for all rows."""
     rows, heads, count, features = query.shape
-    folded = query.reshape(rows, len(base[0]), -1, features) * (features**-0.5 if scale is None else scale)
+    # This is no fused kernel, so in 16 bits it would round its scores.
+    base, own = [part.float() for part in base], [part.float() for part in own]
+    folded = query.float().reshape(rows, len(base[0]), -1, features)
+    folded = folded * (features**-0.5 if scale is None else scale)
     scores = torch.cat((torch.einsum("rhqf,hkf->rhqk", folded, base[0]), folded @ own[0].mT), 3)
     shared, private = scores.add_(mask).softmax(3).tensor_split((base[0].shape[1],), 3)
     mixed = torch.einsum("rhqk,hkf->rhqf", shared, base[1]) + private @ own[1]
-    return mixed.reshape(rows, heads, count, -1).transpose(1, 2)
+    return mixed.to(query.dtype).reshape(rows, heads, count, -1).transpose(1, 2)
 
 
 class _ThreadState(threading.local):

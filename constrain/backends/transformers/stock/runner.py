@@ -4,7 +4,6 @@ import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -106,9 +105,8 @@ class Runner:
     @contextmanager
     def counting(self, ids: Sequence[int]) -> Iterator[None]:
         check_ids(ids, self._id_count)
-        started = perf_counter()
-        yield
-        self.counters.seconds += perf_counter() - started
+        with self.counters.timing():
+            yield
         self.counters.passes += 1
         self.counters.tokens += len(ids)
 

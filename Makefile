@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find constrain -name '*.[ch]pp')
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.9.0
 
-.PHONY: install demo test lint format sanitize sanitize-threads install-check bench clean
+.PHONY: install demo test test-triton gpu-check lint format sanitize sanitize-threads install-check bench clean
 
 install: $(VENV)/.installed
 
@@ -33,12 +34,23 @@ $(VENV)/.peers: $(VENV)/.dev
 	$(PIP) --no-deps xgrammar apache-tvm-ffi
 	touch $@
 
+# A build of torch for CUDA brings the Triton that goes with it.
+$(VENV)/.triton: $(VENV)/.dev
+	$(BIN)/python -m pip show --quiet triton || $(PIP) --no-deps $(TRITON)
+	touch $@
+
 demo: install
 	$(BIN)/constrain audit intents --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--precisions fp16,int8,nf4 --limit 200 --out out/demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-triton: $(VENV)/.triton
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/runtime/triton
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m bench.gpu $(OPTIONS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

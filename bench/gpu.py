@@ -1,211 +1,237 @@
-"""The figures that depend on the device, from a seeded model and a made-up vocabulary, with no download.
+"""Tests the GPU path on this machine's card, measures it beside transformers, and writes one Markdown file.
 
     python -m bench.gpu
 
-It runs on the GPU if there is one, and else on the CPU with a small model. The model writes nonsense, so only
-times mean anything. xgrammar and llguidance are timed too, if they can be imported.
+It downloads nothing: the model has a 7B's shape and seeded weights. With no GPU it runs a tiny model on the
+CPU. Each part is a process with a time limit, so that one which crashes or hangs costs only its own figures.
 """
 
 import argparse
-import json
+import os
+import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
+import numpy as np
 import torch
 from transformers.utils import logging
 
 import constrain
-from bench import exact
 from bench.synthetic import SHAPES, save_model
 from bench.timing import print_table
-from bench.workloads import EXTRACTION, PEOPLE, PERSON
-from constrain.backends import device
-from constrain.decoding import Context, Run, Sampling, Settings
-from constrain.decoding.loop.decoder import Decoder
-from constrain.errors import ExactnessError
-from constrain.integrations.transformers import ConstrainLogitsProcessor
+from bench.workloads import EXTRACTION, PERSON
+from constrain.audit import suite
+from constrain.audit.run.environment import environment
+from constrain.backends.base import Backend, Feed
+from constrain.decoding import Context, Run, Settings
 
 # No model can finish this within a measurement.
 ENDLESS = {"type": "array", "items": PERSON, "minItems": 100}
-PROMPT = f"{EXTRACTION}\n{PEOPLE[0]}\n"
-
-Steps = Callable[[], int]
-"""Runs some steps, and says how many."""
+CHANCE = random.Random(0)
 
 
-def wait() -> None:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-
-
-def median_times(sides: dict[str, Steps], repeats: int) -> dict[str, float]:
-    """Milliseconds a step. The sides take turns, and the first round only warms up."""
-    times: dict[str, list[float]] = {name: [] for name in sides}
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The first round only warms up."""
+    times = []
     for _ in range(repeats + 1):
-        for name, side in sides.items():
-            wait()
-            started = time.perf_counter()
-            count = side()
-            wait()
-            times[name].append(1000 * (time.perf_counter() - started) / count)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
-def our_steps(backend: Any, grammar: constrain.Grammar, count: int, **sampling: float) -> int:
-    """One pass a token, as in `generate`."""
-    backend.clear_cache()
-    settings = Settings(heal=False, jump_forward=False, sampling=Sampling().updated(sampling))
-    return len(list(islice(Run(Context(backend).append(PROMPT), grammar.node, settings), count)))
-
-
-def generated_steps(backend: Any, count: int, make_processor: Callable[[], Any] | None = None) -> int:
-    ids = torch.tensor([backend.hf_tokenizer.encode(PROMPT)], device=backend.model.device)
-    output = backend.model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        do_sample=False,
-        max_new_tokens=count,
-        logits_processor=[make_processor()] if make_processor else [],
-        pad_token_id=backend.hf_tokenizer.eos_token_id,
-    )
-    return output.shape[1] - ids.shape[1]
-
-
-def xgrammar_processor(backend: Any) -> Callable[[], Any]:
-    import xgrammar
-    from xgrammar.contrib.hf import LogitsProcessor
-
-    vocabulary = xgrammar.TokenizerInfo.from_huggingface(
-        backend.hf_tokenizer, vocab_size=backend.vocabulary.size
-    )
-    compiler = xgrammar.GrammarCompiler(vocabulary)
-    return partial(LogitsProcessor, compiler.compile_json_schema(json.dumps(ENDLESS), any_whitespace=False))
-
-
-def llguidance_processor(backend: Any) -> Callable[[], Any]:
-    """llguidance has no processor of its own, so its masks are applied as ours are."""
-    from llguidance import LLMatcher, hf
-
-    tokenizer = hf.from_tokenizer(backend.hf_tokenizer)
-    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    grammar = LLMatcher.grammar_from_json_schema(ENDLESS, defaults=spacing)
-
-    def make() -> Any:
-        matcher, mask = LLMatcher(tokenizer, grammar), backend.vocabulary.new_mask()[None]
-
-        def process(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            # Every mask allows something, so an empty one means the first step.
-            if mask.any() and not matcher.consume_token(int(ids[0, -1])):
-                raise RuntimeError(matcher.get_error())
-            matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            return device.masked(scores, device.upload(mask, scores.device))
-
-        return process
-
-    return make
-
-
-def report_steps(backend: Any, args: argparse.Namespace) -> None:
-    grammar, generate = constrain.json(schema=ENDLESS), partial(generated_steps, backend, args.steps)
-    sides: dict[str, Steps] = {
-        "`generate`, free": generate,
-        "constrain, free": partial(our_steps, backend, constrain.gen(), args.steps),
-        "constrain, JSON": partial(our_steps, backend, grammar, args.steps),
-        "constrain, JSON, top-p": partial(our_steps, backend, grammar, args.steps, temperature=1, top_p=0.9),
-        "`generate` with our processor, JSON": partial(
-            generate, partial(ConstrainLogitsProcessor, grammar, backend.vocabulary)
-        ),
-    }
-    for name, processor in {"xgrammar": xgrammar_processor, "llguidance": llguidance_processor}.items():
-        if name in args.peers.split(",") and find_spec(name):
-            sides[f"`generate` with {name}, JSON"] = partial(generate, processor(backend))
-    times = median_times(sides, args.repeats)
-    rows = [[name, f"{each:.2f}", f"{each / times['`generate`, free']:.2f}"] for name, each in times.items()]
-    print_table(
-        f"One row, {args.steps} steps after a short prompt", ["Loop", "ms a step", "Against free"], rows
-    )
-
-
-def report_overlap(backend: Any, args: argparse.Namespace) -> None:
-    fill, seconds = Decoder._candidates, []
-
-    def after_the_pass(decoder: Decoder) -> Any:
-        wait()
         started = time.perf_counter()
-        mask = fill(decoder)
-        seconds.append(time.perf_counter() - started)
-        return mask
-
-    overlapped = partial(our_steps, backend, constrain.json(schema=ENDLESS), args.steps)
-    sides = {"during": overlapped, "after": patch.object(Decoder, "_candidates", after_the_pass)(overlapped)}
-    times = median_times(sides, args.repeats)
-    rows = [[name, f"{each:.2f}", f"{1000 * statistics.mean(seconds):.3f}"] for name, each in times.items()]
-    title = "The mask filled during the pass, or after waiting for it (the same thing on a CPU)"
-    print_table(title, ["Filled", "ms a step", "ms a mask"], rows)
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
 
 
-def report_batches(lm: constrain.models.Model, args: argparse.Namespace) -> None:
-    grammar = constrain.json("person", schema=PERSON, max_tokens=100)
-
-    def mapped(size: int) -> int:
-        prompts = [f"{EXTRACTION}\n{row}. {PEOPLE[row % len(PEOPLE)]}\n" for row in range(size)]
-        rows = lm.map(prompts, grammar, batch_size=size, progress=False)
-        return len([row.value("person") for row in rows])
-
-    sides: dict[str, Steps] = {size: partial(mapped, int(size)) for size in args.batches.split(",")}
-    rows = [[size, each, 1000 / each] for size, each in median_times(sides, args.repeats).items()]
-    print_table("`lm.map` of one JSON object a row", ["Rows", "ms a row", "Rows a second"], rows)
+def random_ids(backend: Backend, count: int) -> list[int]:
+    """New at each call, so that no cache has them."""
+    return CHANCE.choices(range(256, backend.vocabulary.size - 1), k=count)
 
 
-def exact_rows(folder: str, args: argparse.Namespace) -> Iterator[list[str]]:
-    for precision in args.precisions.split(","):
+def generate(backend: Backend, prompt_length: int, steps: int) -> None:
+    ids = torch.tensor([random_ids(backend, prompt_length)], device=backend.model.device)
+    lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
+    backend.model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
+    )
+
+
+def decode(backend: Backend, grammar: constrain.Grammar, steps: int) -> None:
+    """One pass a token, as in `generate`."""
+    context = Context(backend).append(f"{CHANCE.random()} {EXTRACTION}\n")
+    made = list(islice(Run(context, grammar.node, Settings(heal=False, jump_forward=False)), steps))
+    assert len(made) == steps
+
+
+def step_seconds(run: Callable[[int], None], steps: int) -> float:
+    """Without the prompt's pass."""
+    return (median_seconds(partial(run, 1 + steps)) - median_seconds(partial(run, 1))) / steps
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second. It is a little below a card's nominal bandwidth."""
+    source = torch.ones(1 << (31 if device.type == "cuda" else 26), dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / median_seconds(partial(torch.empty_like(source).copy_, source))
+
+
+def report_speed(stock: Backend, exact: Backend, args: argparse.Namespace) -> None:
+    theirs = step_seconds(partial(generate, stock, 32), args.steps)
+    ours = step_seconds(partial(decode, exact, constrain.json(schema=ENDLESS)), args.steps)
+    their_prefill = median_seconds(partial(generate, stock, args.prefill, 1))
+    our_prefill = median_seconds(lambda: exact.logits(Feed(random_ids(exact, args.prefill))).best())
+    rows = [
+        ["Decoding one stream, ours under a JSON Schema", 1 / theirs, 1 / ours, f"{theirs / ours:.2f}"],
+        [
+            f"Prefill of {args.prefill:,} tokens",
+            args.prefill / their_prefill,
+            args.prefill / our_prefill,
+            f"{their_prefill / our_prefill:.2f}",
+        ],
+    ]
+    print_table("Tokens a second:", ["", "`generate`", "constrain", "Ratio"], rows)
+    read = stock.identity.memory_bytes - stock.model.get_input_embeddings().weight.nbytes
+    bandwidth = copy_bandwidth(stock.model.device)
+    share = read / ours / bandwidth
+    print(f"\nDecoding reads the weights at {share:.0%} of a copy's {bandwidth / 1e9:,.0f} GB/s.")
+
+
+def identical_trials(backend: Backend, trials: int) -> int:
+    """A prompt in one pass, against the same in random chunks beside 0 to 63 other rows."""
+    identical = 0
+    for rows in np.linspace(1, 64, trials).round().astype(int).tolist():
+        ids = random_ids(backend, CHANCE.randint(8, 200))
+        expected = backend.stream().feed(ids).numpy()
+        batch, place = backend.batch(), CHANCE.randrange(rows)
+        feeds = [Feed(random_ids(backend, CHANCE.randint(1, 8))) for _ in range(rows)]
+        feeds[place] = Feed()
+        for start, end in pairwise(
+            [0, *sorted(CHANCE.sample(range(1, len(ids) - 1), 2)), len(ids) - 1, len(ids)]
+        ):
+            feeds = [feed.then(ids[start:end] if row == place else ids[:1]) for row, feed in enumerate(feeds)]
+            found = batch.logits(feeds)[place]
+        identical += np.array_equal(found.numpy(), expected)
+    return identical
+
+
+def select_agreement(backend: Backend, cases: int) -> tuple[int, int]:
+    """In how many cases `select` among fifty codes writes what free greedy does: alone, and in a batch."""
+    lm, recalls = constrain.models.from_backend(backend, heal=False), suite("recall", cases)
+    prompts = [case.prompt for case in recalls]
+    free = [(lm + prompt + constrain.gen("code", max_tokens=2))["code"] for prompt in prompts]
+    # Random weights recall nothing, so the codes that they write are put among the fifty.
+    codes = list(dict.fromkeys([*free, *map(str.strip, recalls[0].select)]))[: max(50, cases)]
+    select = constrain.select(sorted(codes), name="code")
+    alone = [(lm + prompt + select)["code"] for prompt in prompts]
+    batched = [row["code"] for row in lm.map(prompts, select, batch_size=8, progress=False)]
+    return sum(map(str.__eq__, free, alone)), sum(map(str.__eq__, free, batched))
+
+
+def measure(args: argparse.Namespace) -> bool:
+    """One precision. Returns whether the runtime ran it, with the bits and the picks that it promises."""
+    stock = constrain.models.Transformers(args.folder, precision=args.part, cache_bytes=1 << 30).engine
+    started = time.perf_counter()
+    exact = constrain.models.Transformers(stock.model, stock.hf_tokenizer, exact=True).engine
+    way = "the runtime" if exact.uses_runtime else "**the hooks**"
+    print(
+        f"On {exact.identity.device}. Exact mode runs on {way}, after {time.perf_counter() - started:.1f} s."
+    )
+    counts = {
+        name: (identical_trials(backend, args.trials), *select_agreement(backend, args.trials))
+        for name, backend in {"Stock": stock, "Exact": exact}.items()
+    }
+    headings = [
+        "",
+        "Identical bits, chunked in batches of 1 to 64",
+        "`select` is free greedy",
+        "In `lm.map` too",
+    ]
+    print_table(
+        f"Of {args.trials} trials:", headings, [[name, *map(str, row)] for name, row in counts.items()]
+    )
+    report_speed(stock, exact, args)
+    return exact.uses_runtime and set(counts["Exact"]) == {args.trials}
+
+
+def run_part(command: Sequence[str], seconds: float, *, is_markdown: bool) -> tuple[str, bool]:
+    """What a process printed, and whether it passed."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
         try:
-            yield [precision, *exact.cost(*exact.load(folder, precision), args)]
-        except ExactnessError as error:
-            yield [precision, str(error)]
+            status = subprocess.run(
+                [sys.executable, "-u", *command], stdout=out, stderr=errors, timeout=seconds
+            )
+            verdict = f"FAILED with status {status.returncode}" if status.returncode else "Passed"
+        except subprocess.TimeoutExpired:
+            verdict = "FAILED at its time limit"
+        out.seek(0), errors.seek(0)
+        markdown, log = (out.read(), errors.read()) if is_markdown else ("", out.read() + errors.read())
+    parts = [f"**{verdict}**, after {time.perf_counter() - started:.0f} s.", markdown.strip()]
+    parts += [f"```text\n{log.strip()[-6000:]}\n```"] if log.strip() else []
+    return "\n\n".join(filter(None, parts)), verdict == "Passed"
 
 
-def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    on_gpu, add = torch.accelerator.is_available(), parser.add_argument
-    add("--size", choices=SHAPES, default="1b" if on_gpu else "small")
-    add("--precision", default="bf16" if on_gpu else "fp32", help="for all tables but that of exact mode")
-    add("--precisions", default="fp32,fp16,bf16,int8,nf4", help="for exact mode")
-    add("--steps", type=int, default=128 if on_gpu else 32)
-    add("--batches", default="1,16,64" if on_gpu else "1,8")
-    add("--length", type=int, default=512 if on_gpu else 32, help="tokens in exact mode's prompt")
-    add("--repeats", type=int, default=5 if on_gpu else 2)
-    add("--peers", default="xgrammar,llguidance")
+    on_gpu, add = torch.cuda.is_available(), parser.add_argument
+    add("--out", type=Path, default=Path("out/gpu-check.md"))
+    add("--size", choices=SHAPES, default="7b" if on_gpu else "tiny")
+    add("--precisions", default="fp16,int8,nf4")
+    add("--steps", type=int, default=32, help="tokens to decode")
+    add("--prefill", type=int, default=2048 if on_gpu else 128, help="tokens in the long prompt")
+    add("--trials", type=int, default=12 if on_gpu else 3)
+    add("--tests", default="tests", help="where to look for the device tests, or nothing to leave them out")
+    add("--minutes", type=float, default=9.5, help="for all parts together")
+    add("--part", help=argparse.SUPPRESS)
+    add("--folder", help=argparse.SUPPRESS)
     return parser.parse_args(arguments)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def describe_machine() -> str:
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    names = [f"{card.name}, {card.total_memory / 1e9:.0f} GB, sm_{card.major}{card.minor}" for card in cards]
+    found = environment()
+    facts = {"gpu": "; ".join(names) or "none", **found.hardware, **found.libraries}
+    return "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+
+
+def main(arguments: Sequence[str]) -> int:
     args = parse_arguments(arguments)
     logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(SHAPES[args.size], Path(folder))
-        lm = constrain.models.Transformers(folder, precision=args.precision)
-        threads = torch.get_num_threads()
-        millions, size = lm.engine.model.num_parameters() / 1e6, lm.engine.vocabulary.size
-        print(f"Device: {lm.engine.identity.device}; torch {torch.__version__}, {threads} threads")
-        print(f"Model: {millions:,.1f} million seeded weights in {args.precision}, {size:,} tokens")
-        report_steps(lm.engine, args)
-        report_overlap(lm.engine, args)
-        report_batches(lm, args)
-        lm.engine.close()
-        headings = ["Precision", "Prefill, stock", "Exact", "Ratio", "Decode, stock", "Exact", "Ratio"]
-        print_table(f"Exact mode, ms, {args.length} tokens", headings, list(exact_rows(folder, args)))
+    if args.part == "model":
+        save_model(SHAPES[args.size], Path(args.folder))
+        return 0
+    if args.part:
+        return int(not measure(args))
+
+    sections, passed = [f"# GPU check, size {args.size}\n\n{describe_machine()}"], True
+    deadline = time.monotonic() + 60 * args.minutes
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=args.out.parent) as folder:
+        own = ["-m", "bench.gpu", *arguments, "--folder", folder, "--part"]
+        tests = ["-m", "pytest", args.tests, "-q", "--tb=line", "--disable-warnings", "-m", "gpu or triton"]
+        # Compiling takes most of their time, on the CPU.
+        tests += ["-n", str(min((os.cpu_count() or 1) // 2, 8))]
+        parts = {"Device tests": tests} if args.tests else {}
+        parts |= {name: [*own, name] for name in ("model", *args.precisions.split(","))}
+        for index, (title, command) in enumerate(parts.items()):
+            # A part may take half as much again as its even share of the time that is left.
+            seconds = (deadline - time.monotonic()) * min(1.5 / (len(parts) - index), 1)
+            print(f"{title}...", flush=True)
+            text, has_passed = run_part(command, seconds, is_markdown=command is not tests)
+            sections.append(f"## {title}\n\n{text}")
+            passed &= has_passed
+            args.out.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    print(f"{'Passed' if passed else 'FAILED'}: see {args.out}")
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(sys.argv[1:]))

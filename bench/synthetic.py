@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -21,10 +22,9 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "tiny": Shape(1, 64, 1024),
-    "small": Shape(4, 256, 128_256),
+    "tiny": Shape(2, 128, 1024),
     "1b": Shape(16, 2048, 128_256),
-    "7b": Shape(32, 4096, 128_256),
+    "7b": Shape(32, 4096, 32_000),
 }
 
 
@@ -52,19 +52,23 @@ def make_tokenizer(size: int) -> PreTrainedTokenizerFast:
 
 
 def save_model(shape: Shape, folder: Path) -> None:
-    """Write the model and its tokenizer, to be loaded by name in any precision."""
-    tokenizer, heads = make_tokenizer(shape.vocabulary), shape.hidden // 64
+    """Write the model and its tokenizer, to be loaded by name in any precision. It writes in capitals."""
+    tokenizer, heads = make_tokenizer(shape.vocabulary), shape.hidden // 128
     config = LlamaConfig(
         vocab_size=shape.vocabulary,
         hidden_size=shape.hidden,
-        intermediate_size=4 * shape.hidden,
+        intermediate_size=7 * shape.hidden // 2,
         num_hidden_layers=shape.layers,
         num_attention_heads=heads,
         num_key_value_heads=max(heads // 4, 1),
+        max_position_embeddings=8192,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    with torch.random.fork_rng(devices=[]):
+    # A CPU takes minutes to draw seven billion numbers.
+    with torch.random.fork_rng(devices=[]), torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))] *= 8
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from constrain.backends.base import Feed
+from constrain.backends.transformers.stock import batch as stock_batch
 from constrain.backends.transformers.stock import plan
+from constrain.backends.transformers.stock.slots import Kind
 from constrain.errors import ContextOverflowError, NumericsError
 from tests.backends.helpers import alone, assert_close, assert_same, cold, random_ids, uncached
 from tests.tiny_models import FAMILIES, tiny_backend
@@ -72,6 +74,17 @@ def test_rows_on_a_shared_base_match_plain_transformers(family):
         assert number or batch._slots.offset >= len(head)
     assert batch._slots.offset == 0
     assert backend.counters.passes == 1 + len(calls)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_16_bit_rows_share_a_base_too(monkeypatch):
+    assert stock_batch._gains_by_a_base(Kind(1, 1, torch.float16, torch.device("cuda")))
+    monkeypatch.setattr(stock_batch, "_gains_by_a_base", lambda _: True)
+    backend, shared = cold("llama", "fp16"), random_ids(200)
+    batch, feeds = backend.batch(), [Feed([*shared, token, 5]) for token in (10, 11, 12)]
+    for feed, logits in zip(feeds, batch.logits(feeds), strict=True):
+        assert_close(logits, uncached(backend.model, feed.ids), tolerance=0.03)
+    assert batch._slots.capacity < len(shared)
 
 
 @pytest.mark.gpu

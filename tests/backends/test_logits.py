@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from constrain.backends.base import Draw, PickRequest
 from constrain.backends.common import ArrayLogits
 from constrain.backends.transformers.logits import DeviceLogits
+from constrain.decoding.loop import sampling
 from constrain.errors import NumericsError
 from tests.tiny_models import DEVICE
 
@@ -46,6 +48,29 @@ def test_log_probabilities_are_those_of_float64(make, size):
     values[1::7] = -math.inf
     expected = values.astype(np.float64) - np.logaddexp.reduce(values.astype(np.float64))
     np.testing.assert_allclose(make(values).log_probs(range(size)), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 33, 70, 5000])
+def test_the_device_draws_what_the_host_draws_alone_or_in_a_batch(size):
+    random, requests, expected = np.random.default_rng(size), [], []
+    for number in (0.0, 1 - 2**-53, *random.random(60)):
+        # Many of these are tied.
+        values = (random.integers(-30, 30, size) / 8).astype(np.float32)
+        allowed = np.union1d(random.choice(size, 1), np.flatnonzero(random.random(size) < 0.6))
+        temperature = random.choice([1e-300, 0.7, 1.0, 1e300])
+        top_k = (0, 0, 1, 7, 10**400)[random.integers(5)]
+        draw = Draw(
+            number, temperature, top_k, random.choice([0, 0.537, 0.913, 1]), random.choice([0, 0.1, 1])
+        )
+        scaled = (values[allowed].astype(np.float64) - values[allowed].max()) / temperature
+        kept = sampling._truncated(scaled, *draw[2:])
+        expected.append(allowed[kept[sampling.draw(sampling._softmax(scaled[kept]), number)]])
+        logits = DeviceLogits(torch.tensor(values, device=DEVICE))
+        requests.append(PickRequest(logits, mask_of(allowed.tolist(), size), draw=draw))
+    together = DeviceLogits.bring_to_host(requests)
+    assert [each.drawn for each in together] == expected
+    for request, found in zip(requests, together, strict=True):
+        assert found.log_probs([found.drawn]) == request.logits.log_probs([found.drawn])
 
 
 def test_a_very_unlikely_valid_token_beats_a_likely_invalid_one(make):

@@ -105,8 +105,13 @@ def test_a_batch_sends_all_its_masks_at_once(logged, family):
     assert re.fullmatch("PMMMUW(PM{1,3}UW){1,3}", events), events
 
 
-def test_a_sampled_batch_fetches_its_logits_at_once(logged):
+def test_a_sampled_batch_is_drawn_on_the_device(logged):
     events = logged(lambda lm: lm.map(PROMPTS, DIGITS), sampling_params={"temperature": 1})
+    assert re.fullmatch("PMMMUW(PM{1,3}UW){1,3}", events), events
+
+
+def test_a_batch_with_a_penalty_fetches_its_logits_at_once(logged):
+    events = logged(lambda lm: lm.map(PROMPTS, DIGITS), sampling_params={"presence_penalty": 1})
     assert re.fullmatch("PMMMW(PM{1,3}W){1,3}", events), events
 
 

@@ -138,6 +138,35 @@ def test_an_operation_with_no_exact_form_is_refused_by_name(family, reason):
     refused(tiny_model(family), reason)
 
 
+@torch.library.custom_op("tests::own_kernel", mutates_args=())
+def own_kernel(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("own_kernel", own_kernel), ("expm1", torch.expm1), ("softmax", lambda x: x.softmax(-1))],
+)
+def test_an_unknown_operation_is_refused_even_if_the_logits_keep_their_bits(name, function):
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: [function(x), x][1])
+    refused(model, f"calls {name}")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float8_e4m3fn])
+def test_a_layer_with_packed_weights_of_its_own_is_refused(dtype):
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.register_buffer("qweight", torch.zeros(8, 8).to(dtype))
+    refused(model, "layers.1.mlp.up_proj .* packed weights")
+
+
+@pytest.mark.usefixtures("plain_torch")
+def test_off_the_cpu_a_change_that_needs_many_rows_is_caught_on_entry():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + 1e-4 * (x[..., 0].numel() > 1000))
+    refused(model, "batch mates")
+
+
 def test_rotary_scaling_by_call_length_is_refused():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     refused(tiny_model(rope_parameters=rope), "rotary")

@@ -25,6 +25,9 @@ CASES = [(family, precision) for family in ("llama", "gpt2") for precision in PR
     ("gemma3", "bf16"),
     ("yarn", "fp32"),
     ("cohere", "fp32"),
+    ("mixtral", "fp32"),
+    ("mixtral", "int8"),
+    ("qwen3_moe", "bf16"),
 ]
 
 
@@ -42,7 +45,9 @@ def test_logits_depend_on_the_ids_alone(family, precision):
 
 
 @pytest.mark.usefixtures("plain_torch")
-@pytest.mark.parametrize(("family", "precision"), [*CASES[:5], ("gpt2", "fp32"), ("gemma2", "fp32")])
+@pytest.mark.parametrize(
+    ("family", "precision"), [*CASES[:5], ("gpt2", "fp32"), ("gemma2", "fp32"), ("qwen3_moe", "fp32")]
+)
 def test_so_they_do_with_the_code_for_other_devices(family, precision, monkeypatch):
     monkeypatch.setattr(unrounded, "_BLOCK", 32)
     check_every_way_of_feeding(family, precision)
@@ -75,6 +80,17 @@ def test_the_thread_count_changes_no_bit(family, precision, threads):
         assert torch.equal(whole(model, ids), expected)
 
 
+def test_a_router_whose_scores_are_all_tied_takes_the_first_experts():
+    model = tiny_model("qwen3_moe")
+    router = model.model.layers[0].mlp.gate
+    router.weight.data.zero_()
+    chosen = []
+    router.register_forward_hook(lambda _module, _inputs, output: chosen.extend(output[-1].tolist()))
+    with exact(model):
+        whole(model, [5, 6, 7])
+    assert set(map(tuple, chosen)) == {(0, 1, 2, 3)}
+
+
 def test_a_float64_model_stays_in_float64():
     model, ids = tiny_model().double(), random_ids(random.Random(0), 30)
     with exact(model):
@@ -88,7 +104,8 @@ def test_the_stock_model_does_depend_on_the_chunking():
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt2", "cohere"]
+    "family",
+    ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gpt2", "cohere", "mixtral", "qwen3_moe"],
 )
 @pytest.mark.usefixtures("either_path")
 def test_it_is_the_same_model(family):

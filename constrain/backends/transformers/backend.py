@@ -88,9 +88,9 @@ class TransformersBackend:
         loaded, self.hf_tokenizer = load(model, tokenizer, mapped=not exact)
         self.context_size = describing.context_size_of(loaded, context_size)
         self.counters = Counters()
-        if cards := {each.device for each in loaded.parameters() if each.is_cuda}:
+        if cards := _cards_of(loaded):
             loading.pin_cuda_settings(loaded)
-            self.counters = CudaCounters(min(cards, key=str))
+            self.counters = CudaCounters(cards[0])
             if isinstance(cache_bytes, _Unset):
                 cache_bytes = min(map(free_bytes, cards)) // _SHARE_OF_A_CARD
         self._logits_budget = cache_bytes // _LOGITS_SHARE
@@ -259,6 +259,10 @@ class TransformersBackend:
             self._engine.close()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _cards_of(model: Any) -> list[torch.device]:
+    return [*dict.fromkeys(each.device for each in model.parameters() if each.is_cuda)]
 
 
 def _loaded(load: Callable[..., tuple[Any, Any]], name: Any, tokenizer: Any) -> Any:

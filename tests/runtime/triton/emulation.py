@@ -1,6 +1,6 @@
 """Makes Triton's interpreter stand in for a card: with bfloat16, a check of every address, and graphs."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from constrain.runtime.kernels.triton.cuda import Card
 def emulate_a_card(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", _dot)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", _cast)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
     _check_addresses(monkeypatch)
     monkeypatch.setattr(Card, "capture", partial(_capture, monkeypatch))
     for module in (runner, backend):
@@ -25,6 +26,17 @@ def emulate_a_card(monkeypatch):
     monkeypatch.setattr(logits, "_HOST", None)
     # The interpreter is slow. This length still leaves the last page of the prompt partly filled.
     monkeypatch.setattr(self_check, "_PROMPT", 18)
+
+
+@cache
+def _prepared(function):
+    interpreter._patch_lang(function.fn)
+    return function.rewrite()
+
+
+def _call(function, *arguments, **keywords):
+    """The interpreter would spend most of its time patching the language again at every inner call."""
+    return _prepared(function)(*arguments, **keywords)
 
 
 def _numbers(handle):

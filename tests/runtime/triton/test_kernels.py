@@ -1,4 +1,4 @@
-"""Each kernel against torch, at shapes that fill no tile, and a row's bits against those that it has alone."""
+"""Each kernel against torch, at shapes that fill no tile, and a row's bits against its own alone."""
 
 from types import SimpleNamespace
 
@@ -114,7 +114,7 @@ def test_attention(case):
     pages = [kernels.new_page() for _ in range(0, case.length, 16)]
     whole = attend(kernels, sequence, pages, range(case.length), *options)
     assert_near(whole, reference.attend(*sequence, case.size, *options))
-    for span in (range(0, 1), range(63, 66), range(case.length - 1, case.length)):
+    for span in (range(1), range(63, 66), range(case.length - 1, case.length)):
         assert torch.equal(attend(kernels, sequence, pages, span, *options), whole[span.start : span.stop])
     sequence[2][50] = torch.inf
     spoiled = attend(kernels, sequence, pages, range(45, 75), *options)

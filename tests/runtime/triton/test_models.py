@@ -1,4 +1,4 @@
-"""Whole models on the Triton kernels: near stock transformers, invariant, and checked before they are used."""
+"""Whole models on the Triton kernels: near stock transformers, invariant, and checked before use."""
 
 import re
 from functools import partial

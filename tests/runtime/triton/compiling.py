@@ -16,14 +16,14 @@ from constrain.runtime.kernels.interface import Batch, FloatWeight, FourBitWeigh
 from constrain.runtime.kernels.triton.kernels import TritonKernels
 
 HIDDEN, INTERMEDIATE, KEY_HEADS = 4096, 14336, 8
-# The last has Gemma's heads, soft cap and activation.
+# The last three have Gemma's heads, soft cap and activation.
 MODELS = [
     ("float", torch.float16, 128),
     ("int8", torch.float16, 128),
     ("4bit", torch.float16, 128),
-    ("int8", torch.bfloat16, 128),
-    ("4bit", torch.bfloat16, 128),
     ("float", torch.float32, 128),
+    ("int8", torch.bfloat16, 256),
+    ("4bit", torch.bfloat16, 256),
     ("float", torch.bfloat16, 256),
 ]
 
@@ -43,18 +43,16 @@ def weight(kind, outputs, inputs):
 
 def launch_a_layer(kind, dtype, size, rows, layer):
     kernels = TritonKernels(PageShape(32, KEY_HEADS, size, dtype), HIDDEN // size, torch.device("meta"))
-    is_gemma = size == 256
-
-    def linear(x, *counts):
-        return kernels.linear(x, [kernels.pack(weight(kind, count, x.shape[1])) for count in counts])
+    is_gemma, widths = size == 256, [HIDDEN, KEY_HEADS * size, KEY_HEADS * size]
 
     def forward():
         x = kernels.rms_norm(empty(rows, HIDDEN, dtype=dtype), empty(HIDDEN), 1e-5)
-        query, key, value = linear(x, HIDDEN, KEY_HEADS * size, KEY_HEADS * size)
+        query, key, value = x.new_empty(rows, sum(widths)).split(widths, 1)
         query = kernels.rotate(kernels.rms_norm(query, empty(size), 1e-5), empty(rows, size, dtype=dtype))
         kernels.attend(query, key, value, layer, 4096, 0.1, 50.0 if is_gemma else 0.0)
         gate, up = empty(rows, 2 * INTERMEDIATE, dtype=dtype).chunk(2, 1)
-        return linear(kernels.activate(gate, up, "gelu_tanh" if is_gemma else "silu"), HIDDEN)[0]
+        x = kernels.activate(gate, up, "gelu_tanh" if is_gemma else "silu")
+        return kernels.linear(x, [kernels.pack(weight(kind, HIDDEN, INTERMEDIATE))])[0]
 
     kernels.compile(forward, HIDDEN)(
         Batch([0] * rows, range(rows), [0] * rows, [kernels.new_page()], [], [0])

@@ -3,6 +3,7 @@
 import os
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,3 +19,6 @@ def card(monkeypatch):
         from tests.runtime.triton.emulation import emulate_a_card
 
         emulate_a_card(monkeypatch)
+    # The interpreter's numpy would warn of every overflow, even in a tile's padding.
+    with np.errstate(all="ignore"):
+        yield

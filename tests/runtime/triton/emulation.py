@@ -1,5 +1,6 @@
 """Makes Triton's interpreter stand in for a card: with bfloat16, a check of every address, and graphs."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import KernelInterface
 
 from constrain.backends.transformers import backend, logits
-from constrain.runtime import runner, self_check
+from constrain.runtime import runner
 from constrain.runtime.kernels.triton.cuda import Card
 
 
@@ -19,13 +20,14 @@ def emulate_a_card(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", _dot)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", _cast)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
+    # Only a debugging build acts on these checks, which would triple the cost of each integer operation.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     _check_addresses(monkeypatch)
-    monkeypatch.setattr(Card, "capture", partial(_capture, monkeypatch))
+    monkeypatch.setattr(Card, "capture", staticmethod(partial(_capture, monkeypatch)))
     for module in (runner, backend):
         monkeypatch.setattr(module, "runs_on_triton", lambda _: True)
     monkeypatch.setattr(logits, "_HOST", None)
-    # The interpreter is slow. This length still leaves the last page of the prompt partly filled.
-    monkeypatch.setattr(self_check, "_PROMPT", 18)
 
 
 @cache
@@ -61,19 +63,17 @@ def _dot(_, left, right, total, *options):
 def _check_addresses(monkeypatch):
     """A kernel may touch only the storage of tensors whose address was taken. On a card it would crash."""
     storages, data_ptr = {}, torch.Tensor.data_ptr
-
-    def noted(tensor):
-        storage = tensor.untyped_storage()
-        storages[storage.data_ptr()] = storage
-        return data_ptr(tensor)
-
     starts = ends = np.zeros(0, np.uint64)
 
-    def check(pointers, mask):
+    def noted(tensor):
         nonlocal starts, ends
-        if len(starts) != len(storages):
-            starts = np.array(sorted(storages), np.uint64)
-            ends = starts + np.array([storages[start].nbytes() for start in starts.tolist()], np.uint64)
+        storage = tensor.untyped_storage()
+        if (start := storage.data_ptr()) not in storages:
+            storages[start], at = storage, np.searchsorted(starts, start)
+            starts, ends = np.insert(starts, at, start), np.insert(ends, at, start + storage.nbytes())
+        return data_ptr(tensor)
+
+    def check(pointers, mask):
         used = pointers.data[mask.data.astype(bool)]
         index = np.searchsorted(starts, used, "right") - 1
         assert ((index >= 0) & (used < ends[index])).all(), "an address lies outside every tensor"
@@ -108,7 +108,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def _capture(monkeypatch, _card, run):
+def _capture(monkeypatch, run):
     """As in a CUDA graph, a replay runs none of our Python, and uses the same tensors and numbers."""
     recorder = _Recorder()
 

@@ -11,8 +11,7 @@ from constrain.runtime.kernels.triton import reference, rowwise
 from constrain.runtime.kernels.triton.kernels import TritonKernels
 from tests.tiny_models import DEVICE
 
-# numpy warns of the overflows that a card takes in its stride.
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = pytest.mark.triton
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

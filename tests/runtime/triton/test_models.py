@@ -3,7 +3,6 @@
 import re
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +14,7 @@ from constrain.backends.base import Feed
 from constrain.backends.transformers import TransformersBackend
 from constrain.decoding.loop import decoder
 from constrain.runtime import self_check
-from constrain.runtime.kernels.triton import attention, rowwise
+from constrain.runtime.kernels.triton import attention, kernels, rowwise
 from constrain.runtime.kernels.triton.cuda import Card
 from constrain.runtime.kernels.triton.kernels import TritonKernels
 from tests.backends.helpers import assert_close, assert_same, random_ids, uncached
@@ -27,13 +26,22 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::constrain.C
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
+@pytest.fixture(autouse=True)
+def less_work_for_the_interpreter(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(attention, "_LANES", 2)
+        monkeypatch.setattr(self_check, "_PROMPT", 18)
+        for module in (kernels, self_check):
+            monkeypatch.setattr(module, "GRAPH_SIZES", (1, 16))
+
+
 @pytest.fixture
 def unchecked(monkeypatch):
     """The self-check takes the interpreter longer than a test does. A first pass and the graphs remain."""
 
-    def capture(model, kernels):
-        self_check._logits(model, self_check.KVPool(kernels, 0), [((5,), 1)])
-        kernels.capture(model.forward)
+    def capture(model, triton_kernels):
+        self_check._logits(model, self_check.KVPool(triton_kernels, 0), [((5,), 1)])
+        triton_kernels.capture(model.forward)
 
     monkeypatch.setattr(self_check, "check_and_capture", capture)
 
@@ -59,7 +67,7 @@ def test_a_checked_model_is_invariant_keeps_one_copy_and_can_shift_and_save():
     backend, ids = tiny_backend("llama", "int8", exact=True, dtype=torch.float16), random_ids(37)
     assert backend.uses_runtime
     runtime = backend._current._runtime
-    assert len(runtime.model.kernels.graphs) == 4
+    assert len(runtime.model.kernels.graphs) == len(kernels.GRAPH_SIZES)
     ours, theirs = runtime.model.layers[0].down, backend.model.model.layers[0].mlp.down_proj
     assert ours.values.data_ptr() == theirs.weight.data_ptr()
 
@@ -106,7 +114,7 @@ def test_a_faulty_kernel_gives_way_to_the_hooks(monkeypatch, owner, name, fault,
 def test_a_model_that_overflows_is_told_so():
     model = tiny_model("llama", "fp16", **ONE_LAYER)
     model.model.layers[0].input_layernorm.weight.data[:] = 6e4
-    with pytest.warns(constrain.ConstrainWarning, match="overflows torch.float16"), np.errstate(all="ignore"):
+    with pytest.warns(constrain.ConstrainWarning, match="overflows torch.float16"):
         assert not TransformersBackend(model, tiny_tokenizer(), exact=True).uses_runtime
 
 

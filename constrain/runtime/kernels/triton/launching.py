@@ -16,5 +16,5 @@ def launch_by_rows(kernel: Any, count: int, size: int, *arguments: Any, **consta
     """For `count` rows of `size` numbers. A program takes `HEIGHT` whole rows, each padded to `WIDTH`."""
     width = triton.next_power_of_2(size)
     height = max(_NUMBERS_IN_A_TILE // width, 1)
-    shape = {"SIZE": size, "HEIGHT": height, "WIDTH": width, "num_warps": 4 if height > 1 else 16}
+    shape = {"SIZE": size, "HEIGHT": height, "WIDTH": width, "num_warps": 16}
     launch(kernel, (triton.cdiv(count, height),), *arguments, count, **constants, **shape)

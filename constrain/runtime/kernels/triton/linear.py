@@ -86,8 +86,10 @@ def _four_bit_tile(
     INPUTS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     pair = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-    packed = tl.load(values + output * (INPUTS // 2) + pair, pair < INPUTS // 2, 0).to(tl.int32)
-    levels = tl.interleave(tl.load(code + (packed >> 4)), tl.load(code + (packed & 15)))
+    packed = tl.load(values + output * (INPUTS // 2) + pair, pair < INPUTS // 2, 0)
+    indices = tl.reshape(tl.interleave(packed >> 4, packed & 15), (TILE * DEPTH,)).to(tl.int32)
+    # A load for each weight would be staged through shared memory, as the weights themselves are.
+    levels = tl.gather(code, indices, 0)
     block = start // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
     absmax = tl.load(scales + output * (INPUTS // BLOCK) + block, block < INPUTS // BLOCK, 0.0)
     return tl.reshape(tl.reshape(levels, (TILE, DEPTH // BLOCK, BLOCK)) * absmax[:, :, None], (TILE, DEPTH))
@@ -109,6 +111,7 @@ def _linear(
     output = tl.minimum(tl.arange(0, TILE), tl.load(entry + 2).to(tl.int32) - 1)[:, None]
     token = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     total, whole = tl.full((TILE, TILE), 0, tl.float32), tl.full((TILE, TILE), 0, tl.int32)
+    code = tl.load(code + tl.arange(0, 16))
     for start in range(0, INPUTS, DEPTH):
         term = start + tl.arange(0, DEPTH)
         place, inside = token * INPUTS + term[:, None], (token < rows) & (term[:, None] < INPUTS)
@@ -147,7 +150,7 @@ class Linear:
         self._tiles = torch.cat(tiles)
         """For each tile of outputs: where its weights and its scales are, and how many outputs it has."""
 
-        self._code = torch.tensor(self._format.code or [0.0], dtype=torch.float32, device=device)
+        self._code = torch.tensor(self._format.code or [0.0] * 16, dtype=torch.float32, device=device)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         (kind, inputs, threshold, block, _), rows = self._format, len(x)

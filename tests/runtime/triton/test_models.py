@@ -90,7 +90,7 @@ def norm_that_depends_on_the_rows(x, weight, epsilon):
     return rowwise.rms_norm(x, weight, epsilon) * (1 + 1e-6 * (len(x) == 1))
 
 
-def fail(*_):
+def fail(*_arguments, **_constants):
     raise RuntimeError("no kernel image is available")
 
 

@@ -190,10 +190,11 @@ class TransformersBackend:
         check_feed(feed, self.context_size)
         self._check(feed)
         check_count(feed, count)
-        with self._engine.lock:
-            key = self.exact, feed.key, count
+        engine = self._engine
+        with engine.lock:
+            key = engine.exact, feed.key, count
             if key not in self._logits:
-                self._logits[key] = self._engine.logits(feed, count)
+                self._logits[key] = engine.logits(feed, count)
                 self._logits_bytes += 4 * count * self.vocabulary.size
             self._logits.move_to_end(key)
             found = self._logits[key]
@@ -230,6 +231,12 @@ class TransformersBackend:
         other = copy(self)
         other._current, other._has_changed = self._engine.replica(), None
         other._logits, other._logits_bytes = OrderedDict(), 0
+        return other
+
+    def on_stock(self) -> "TransformersBackend":
+        """A backend that runs the same weights through transformers' own pass, with no hooks."""
+        other = self.replica()
+        other._current = other._stock(self.model, exact=False)
         return other
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:

@@ -49,11 +49,12 @@ class Runtime:
         kernels: Kernels
         if runs_on_triton(model):
             from constrain.runtime.kernels.triton.kernels import TritonKernels
-            from constrain.runtime.self_check import check_and_capture
+            from constrain.runtime.self_check import check_and_capture, check_four_bit_layout
 
             kernels = TritonKernels(self.page_shape, query_heads(model), model.device)
             # These kernels read the weights where they lie.
             self.model = read_model(model, kernels, consume=False)
+            check_four_bit_layout(model)
             check_and_capture(self.model, kernels)
         else:
             kernels = CpuKernels(self.page_shape)

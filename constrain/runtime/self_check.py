@@ -4,6 +4,7 @@ import random
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,11 +17,24 @@ from constrain.runtime.kernels.triton.linear import Matrix
 from constrain.runtime.kv_pool import Ids, KVPool
 from constrain.runtime.model import Model
 from constrain.runtime.passes import Plan
+from constrain.runtime.weights import read_weight
 
 _PROMPT = 530
 """Enough for a lane of attention to take a second block of keys."""
 
 _SHORT_WINDOW = 70
+
+
+def check_four_bit_layout(model: Any) -> None:
+    """The kernels and their reference would agree on a misreading of bitsandbytes' layout for this device."""
+    for layer in islice((each for each in model.modules() if type(each).__name__ == "Linear4bit"), 1):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight, theirs = read_weight(layer), dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        assert weight is not None
+        x = _random_like(theirs.new_empty(4, layer.in_features, dtype=torch.bfloat16), 0)
+        ours = reference.linear(x, replace(weight, bias=None)).to(x.dtype)
+        _compare("4-bit dequantizing", ours, x.double() @ theirs.double().T)
 
 
 def check_and_capture(model: Model, kernels: TritonKernels) -> None:

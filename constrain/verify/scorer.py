@@ -7,7 +7,7 @@ earlier one, since under int8 they leak backwards.
 import random
 from collections.abc import Callable, Generator, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from constrain.verify.batching import Check, Stopwatch
 if TYPE_CHECKING:
     from constrain.verify.device_log_probs import DeviceLogProbs
 
-LogProbs: TypeAlias = "NDArray[np.float64] | DeviceLogProbs"
+LogProbs: TypeAlias = Union[NDArray[np.float64], "DeviceLogProbs"]
 """Either can be indexed by tokens. What goes over a whole vocabulary is done by the functions below."""
 
 Among: TypeAlias = NDArray[np.bool_]

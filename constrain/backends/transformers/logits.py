@@ -88,7 +88,7 @@ def _choose(requests: Sequence[PickRequest[DeviceLogits]]) -> Tensor:
     """For each row: the top allowed id, the drawn id, their logits, the asked logit and the log total."""
     values = torch.stack([each.logits.values for each in requests])
     width = values.shape[1]
-    packed = np.empty((len(requests), _HEADER_WORDS + -(-width // 64) * 2), np.int32)
+    packed = np.zeros((len(requests), _HEADER_WORDS + -(-width // 64) * 2), np.int32)
     for row, request in zip(packed, requests, strict=True):
         assert request.mask is not None
         draw = request.draw or _GREEDY

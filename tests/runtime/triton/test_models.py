@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from bitsandbytes import functional as bnb
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
@@ -109,6 +110,13 @@ def test_a_faulty_kernel_gives_way_to_the_hooks(monkeypatch, owner, name, fault,
     assert backend.exact
     assert not backend.uses_runtime
     assert_close(backend.logits(Feed([5, 6, 7])), uncached(backend.model, [5, 6, 7]))
+
+
+def test_another_layout_of_4_bit_weights_is_noticed(monkeypatch):
+    dequantize = bnb.dequantize_4bit
+    monkeypatch.setattr(bnb, "dequantize_4bit", lambda values, state: dequantize(values ^ 1, state))
+    with pytest.warns(constrain.ConstrainWarning, match="4-bit dequantizing"):
+        assert not tiny_backend("llama", "nf4", exact=True, **ONE_LAYER).uses_runtime
 
 
 def test_a_model_that_overflows_is_told_so():

@@ -16,7 +16,7 @@ from constrain.runtime import runner
 from tests.tiny_models import tiny_backend, tiny_folder, tiny_model
 
 
-@pytest.mark.parametrize(("free", "places"), [(10**7, {0}), (4 * 10**5, {0, 1}), (10**5, {"cpu"})])
+@pytest.mark.parametrize(("free", "places"), [(10**7, {0}), (5 * 10**5, {0, 1}), (10**5, {"cpu"})])
 def test_a_model_leaves_the_first_card_only_if_it_does_not_fit(monkeypatch, free, places):
     from transformers.integrations import accelerate
 

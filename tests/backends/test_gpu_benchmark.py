@@ -18,7 +18,7 @@ def test_every_table_is_filled(tmp_path, capsys):
 def test_a_part_that_fails_or_hangs_costs_only_its_own_figures(tmp_path, monkeypatch):
     programs = {
         "model": "",
-        "fp16": "exit('no card')",
+        "fp16": "raise SystemExit('no card')",
         "int8": "print('so far'); __import__('time').sleep(99)",
     }
     run_part = gpu.run_part

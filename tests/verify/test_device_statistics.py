@@ -25,6 +25,7 @@ def test_an_audit_finds_the_same_on_the_device(monkeypatch, tmp_path):
             "fp32,nf4",
             out=tmp_path / name,
             max_tokens=40,
+            verify=0,
         )
         assert overview.passed, overview
         assert overview.precisions[1].figures.against.kl.mean > 0

@@ -20,14 +20,14 @@ Function = Callable[..., Any]
 _KEEP_NUMBERS = """
     __get__ __set__ __getitem__ __setitem__ __len__ __iter__ __bool__ __int__ __float__ __hash__ __repr__
     __format__ __deepcopy__ _has_compatible_shallow_copy_type as_strided as_tensor bfloat16 broadcast_tensors
-    broadcast_to cat chunk clone concat concatenate contiguous copy cpu cuda detach diag dim double
+    broadcast_to cat chunk clone concat concatenate contiguous copy cpu cuda data_ptr detach diag dim double
     element_size embedding empty_like expand expand_as fill flatten flip float full_like gather get_device
-    half index_copy index_fill index_put index_select int is_complex is_contiguous is_floating_point item long
-    masked_fill masked_scatter movedim narrow ndimension new new_empty new_full new_ones new_tensor new_zeros
-    numel ones_like pad permute repeat repeat_interleave requires_grad reshape reshape_as result_type roll
-    scatter select size split split_with_sizes squeeze stack storage_offset stride swapaxes t take_along_dim
-    tensor tensor_split tile to tolist transpose tril triu type type_as unbind unflatten unfold unsqueeze view
-    view_as where zero zeros_like
+    half index_copy index_fill index_put index_select int is_complex is_contiguous is_floating_point is_pinned
+    item long masked_fill masked_scatter movedim narrow ndimension new new_empty new_full new_ones new_tensor
+    new_zeros numel ones_like pad permute pin_memory repeat repeat_interleave requires_grad reshape reshape_as
+    result_type roll scatter select size split split_with_sizes squeeze stack storage_offset stride swapaxes t
+    take_along_dim tensor tensor_split tile to tolist transpose tril triu type type_as unbind unflatten unfold
+    unsqueeze untyped_storage view view_as where zero zeros_like
 """
 _COMPARE = """
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ abs all amax amin any argmax argmin bool clamp clamp_max

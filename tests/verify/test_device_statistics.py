@@ -12,7 +12,9 @@ pytestmark = pytest.mark.gpu
 def numbers(value):
     if isinstance(value, dict):
         return [each for name, part in value.items() if "seconds" not in name for each in numbers(part)]
-    return [each for part in value for each in numbers(part)] if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return [each for part in value for each in numbers(part)]
+    return [value] if isinstance(value, int | float) else []
 
 
 def test_an_audit_finds_the_same_on_the_device(monkeypatch, tmp_path):

@@ -109,7 +109,7 @@ def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
     path = folder / "progress.sqlite"
     make_folder(folder)
     try:
-        with _locked(folder), closing(sqlite3.connect(path)) as database:
+        with locked(folder, "audit"), closing(sqlite3.connect(path)) as database:
             database.executescript(_TABLES)
             try:
                 yield database
@@ -126,14 +126,14 @@ def open_store(folder: Path) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, command: str) -> Iterator[None]:
     """The system frees the lock when its process dies, so a killed audit leaves none behind."""
     lock = FileLock(folder / "progress.lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:
         raise ReportError(
-            f"another audit is running in {folder}; wait for it, or give another folder"
+            f"another {command} is running in {folder}; wait for it, or give another folder"
         ) from None
     except OSError as error:
         raise ReportError(f"{folder}: cannot be written: {error.strerror}") from None

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from constrain.audit import commands, doctor
 from constrain.errors import ConstrainError, ConstrainWarning
+from constrain.repair import commands as repair
 from constrain.verify.wording import printable
 
 _BAD_INPUT = 2
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _complain(f"error: {error}")
             return _BAD_INPUT
         except KeyboardInterrupt:
-            _complain("stopped" + ("; the same command resumes the audit" if args.command == "audit" else ""))
+            resumes = args.command in ("audit", "repair")
+            _complain("stopped" + f"; the same command resumes the {args.command}" * resumes)
             return _INTERRUPTED
     return status
 
@@ -49,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         ),
         ("report", "render a report.json again", commands.report_arguments, commands.run_report),
         ("replay", "run one case of a report again", commands.replay_arguments, commands.run_replay),
+        ("repair", "give a quantized model its answers back", repair.add_arguments, repair.run),
         ("doctor", "test a model's numerics on this machine", doctor.add_arguments, doctor.run),
     ):
         subparser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")

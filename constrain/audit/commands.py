@@ -39,9 +39,8 @@ _PASSED_ON = (
 
 
 def audit_arguments(parser: argparse.ArgumentParser) -> None:
+    task_arguments(parser)
     add = parser.add_argument
-    add("suite", metavar="SUITE", help=f"{', '.join(SUITES)}, or a file of cases: JSON Lines, JSON or CSV")
-    add("--model", required=True, metavar="NAME", help="a Hugging Face name, a folder, or mock")
     add("--precisions", default=PRECISIONS, metavar="LIST",
         help="the first is the reference: fp32, fp16, bf16, int8, nf4, fp4, int8:threshold=0, nf4+exact, "
         "FILE.gguf, a folder or a hub name, the last three also as LABEL=... "
@@ -50,14 +49,6 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", default="audit", type=Path, metavar="DIR", help="where the reports go (default: %(default)s)"
     )
     add("--exact", action="store_true", help="run every precision in exact mode")
-    add(
-        "--limit",
-        type=_positive,
-        metavar="N",
-        help=f"the first N cases (a built-in suite's default: {DEFAULT_COUNT})",
-    )
-    add("--seed", type=int, help="of a built-in suite or a data set's sample (default: 0)")
-    add("--entries", type=int, metavar="N", help=f"codes in each list of recall (default: {DEFAULT_ENTRIES})")
     add(
         "--baseline",
         metavar="REPORT",
@@ -68,12 +59,6 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         f"case runs on stock alone (default: {VERIFY})")  # fmt: skip
     add("--probes", type=int, default=_DEFAULTS.probes, metavar="N",
         help="other chunkings of a prompt on stock, for the noise floor (default: %(default)s)")  # fmt: skip
-    add("--max-tokens", type=_positive, default=_DEFAULTS.max_tokens, metavar="N",
-        help="for each answer but a select's (default: %(default)s)")  # fmt: skip
-    add(
-        "--no-heal", dest="heal", action="store_false", help="give the model the very ids that generate would"
-    )
-    add("--revision", help="the model's branch, tag or commit")
     add(
         "--ray",
         nargs="?",
@@ -84,14 +69,35 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--workers", type=_positive, metavar="N", help="Ray workers (default: one to a GPU, or to four cores)"
     )
+    bar_arguments(parser)
+    add("--until-decided", action="store_true", help="stop once every candidate is decided")
+
+
+def task_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that say which cases run on which model, for `task_cases` and for a repair too."""
+    add = parser.add_argument
+    add("suite", metavar="SUITE", help=f"{', '.join(SUITES)}, or a file of cases: JSON Lines, JSON or CSV")
+    add("--model", required=True, metavar="NAME", help="a Hugging Face name, a folder, or mock")
+    add(
+        "--limit",
+        type=_positive,
+        metavar="N",
+        help=f"the first N cases (a built-in suite's default: {DEFAULT_COUNT})",
+    )
+    add("--seed", type=int, help="of all that is drawn at random (default: 0)")
+    add("--entries", type=int, metavar="N", help=f"codes in each list of recall (default: {DEFAULT_ENTRIES})")
+    add("--max-tokens", type=_positive, default=_DEFAULTS.max_tokens, metavar="N",
+        help="for each answer but a select's (default: %(default)s)")  # fmt: skip
+    add(
+        "--no-heal", dest="heal", action="store_false", help="give the model the very ids that generate would"
+    )
+    add("--revision", help="the model's branch, tag or commit")
     add(
         "--method",
         choices=("greedy", "likelihood"),
         help="how every select chooses (default: as its case says)",
     )
     add("--program", metavar="FILE.py:NAME", help="a function f(lm, row) to run on each row of the file")
-    _bar_arguments(parser)
-    add("--until-decided", action="store_true", help="stop once every candidate is decided")
     add = parser.add_argument_group(
         "a data set as published", "@FILE reads a value from a file."
     ).add_argument
@@ -104,8 +110,8 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shots", type=_positive, metavar="N", help="rows to show as examples, which are then no cases")
 
 
-def _bar_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-changed", type=_share, metavar="RATE",
+def bar_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-changed", type=read_share, metavar="RATE",
         help="fail unless at most this share of answers changes, as 0.05 or 5%%")  # fmt: skip
     parser.add_argument("--max-drop", type=float, metavar="POINTS",
         help="fail unless accuracy falls by at most this")  # fmt: skip
@@ -114,10 +120,10 @@ def _bar_arguments(parser: argparse.ArgumentParser) -> None:
 def run_audit(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in _PASSED_ON}
     options |= {"title": args.suite, "command": args.command_line, "progress": True, "isolate": True}
-    return _conclude(audit(_cases(args), args.model, args.precisions, **options), args.out)
+    return _conclude(audit(task_cases(args), args.model, args.precisions, **options), args.out)
 
 
-def _cases(args: argparse.Namespace) -> list[Case]:
+def task_cases(args: argparse.Namespace) -> list[Case]:
     if args.program:
         _refuse(args, [*_OF_A_DATASET[1:], "seed", "entries", "method"], "does not apply to a program")
         return _rows(args)[: args.limit]
@@ -197,7 +203,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the pages go (default: beside it)")
     parser.add_argument("--baseline", metavar="REPORT", help="compare it with this earlier report")
-    _bar_arguments(parser)
+    bar_arguments(parser)
 
 
 def run_report(args: argparse.Namespace) -> int:
@@ -239,7 +245,7 @@ def replay_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_replay(args: argparse.Namespace) -> int:
     again = replay(read_report(args.report), args.case, args.precision, args.model)
-    run, recorded, console = again.run, again.recorded, _console()
+    run, recorded, console = again.run, again.recorded, new_console()
     console.print(
         printable(f"{again.case} at {again.precision}: {run.error or quoted(run.answer)}"), soft_wrap=True
     )
@@ -257,7 +263,7 @@ def run_replay(args: argparse.Namespace) -> int:
 
 
 def _conclude(overview: Overview, folder: Path) -> int:
-    console = _console()
+    console = new_console()
     console.print(terminal.verdict(overview), soft_wrap=True)
     console.print(terminal.figures(overview))
     # The table may have pushed the first line off the screen.
@@ -267,7 +273,7 @@ def _conclude(overview: Overview, folder: Path) -> int:
     return 0 if overview.passed else 1
 
 
-def _console() -> Console:
+def new_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
@@ -286,7 +292,7 @@ def _verify(text: str) -> int | str:
     return text if text == "all" else int(text)
 
 
-def _share(text: str) -> float:
+def read_share(text: str) -> float:
     try:
         share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:

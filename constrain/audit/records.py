@@ -80,7 +80,7 @@ class CaseRun(Record):
     """For a select, the probability of its answer, given that the model writes one of the options."""
 
     option_margin: Number | None = None
-    """For a select by likelihood, how far its answer leads the next option."""
+    """For a select by likelihood, how far its answer leads the next option; of several, the least."""
 
     generation_seconds: Number = 0
     """The constrained run and the free run."""
@@ -97,7 +97,7 @@ class CaseRun(Record):
     def least_margin(self) -> float | None:
         """The margin of its closest call."""
         margins = [step.margin for step in self.steps if step.margin is not None and not step.forced]
-        return min(margins, default=self.option_margin)
+        return min(margins if self.option_margin is None else [*margins, self.option_margin], default=None)
 
     @property
     def causes(self) -> list[Cause]:

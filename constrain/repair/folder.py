@@ -3,14 +3,12 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from constrain.audit.report.jsonfile import make_folder, write_whole
+from constrain.audit.report.jsonfile import make_folder
 from constrain.audit.run.store import locked
 from constrain.errors import ReportError, UsageError
-
-_PLAN = "repair-plan.txt"
 
 
 def check_unused(out: Path) -> None:
@@ -19,26 +17,19 @@ def check_unused(out: Path) -> None:
 
 
 @contextmanager
-def work_folder(out: Path, plan: str) -> Iterator[Path]:
-    """The folder for this `plan`, a digest of all that the result depends on. It goes once all is done."""
-    folder = out.with_name(f"{out.name}.partial")
-    make_folder(folder)
-    marker = folder / _PLAN
+def work_folder(out: Path, digest: str) -> Iterator[Path]:
+    """Named by a `digest` of all that the result depends on, so another command neither reuses nor harms it."""
+    parent = out.with_name(f"{out.name}.partial")
+    make_folder(folder := parent / f"repair-{digest}")
     try:
-        with locked(folder, "repair"):
-            if marker.exists():
-                is_ours = marker.read_bytes() == plan.encode()
-            else:
-                is_ours = {each.name for each in folder.iterdir()} <= {"progress.lock", f"{_PLAN}.partial"}
-            if not is_ours:
-                raise UsageError(
-                    f"{folder} holds something other than this repair; delete it, or give another folder as out"
-                )
-            write_whole(marker, [plan])
+        with locked(parent, "repair"):
             yield folder
-        shutil.rmtree(folder)
+            for each in parent.glob("repair-" + "[0-9a-f]" * len(digest)) if out.exists() else [folder]:
+                shutil.rmtree(each)
     except OSError as error:
         raise ReportError(f"{folder}: {error.strerror or error}; the same command resumes") from None
+    with suppress(OSError):
+        parent.rmdir()
 
 
 @contextmanager

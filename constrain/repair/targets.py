@@ -1,5 +1,7 @@
 """What a repair learns from: the ids that the reference read, and its distributions over valid tokens."""
 
+from collections.abc import Sequence
+from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
@@ -35,3 +37,18 @@ def examples_of(trace: ReferenceTrace) -> list[Example]:
         target = Target(len(ids) - 1, tokens.copy(), np.exp(values - np.logaddexp.reduce(values)))
         examples.append(Example(ids, [*earlier, target]))
     return examples
+
+
+def within_tokens(cases: Sequence[list[Example]], tokens: int) -> list[list[Example]]:
+    """The first cases, until they have about so many tokens beside the prefixes that they share."""
+    before: tuple[int, ...] = ()
+    for count, case in enumerate(cases, 1):
+        for ids, _ in case:
+            tokens, before = tokens - len(ids) + shared_length(before, ids), ids
+        if tokens <= 0:
+            return list(cases[:count])
+    return list(cases)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return len(commonprefix([list(first), list(second)]))  # noqa: RUF071

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from constrain.runtime import lora
 from constrain.runtime.kernels._kernels import release_free_memory
 from constrain.runtime.kernels.interface import Activation, Kernels, Matrix, PageShape
-from constrain.runtime.model import Attention, Layer, Model, Norm, Rotary
+from constrain.runtime.model import Adapted, Attention, Layer, Model, Norm, Rotary
 from constrain.runtime.weights import FLOAT_TYPES, read_weight
 
 _CLASSES = {
@@ -22,13 +23,13 @@ _NO_WINDOW = 1 << 40
 
 
 def is_supported(model: Any) -> bool:
-    """Whether the runtime computes what this model does. Hooks, adapters and patched layers rule it out."""
+    """Whether the runtime computes what this model does. Hooks and patched layers rule it out."""
+    model = lora.unwrapped(model)
     if type(model).__name__ not in _CLASSES or model.dtype not in FLOAT_TYPES:
         return False
     body = _body(model)
-    weighted = [
-        module for module in (*body.modules(), model.lm_head) if isinstance(module, nn.Linear | nn.Embedding)
-    ]
+    modules = [*lora.base_modules(body), *lora.base_modules(model.lm_head)]
+    weighted = [module for module in modules if isinstance(module, nn.Linear | nn.Embedding)]
     return (
         all(map(_is_stock, model.modules()))
         and all(parameter.is_cpu for parameter in model.parameters())
@@ -40,23 +41,25 @@ def is_supported(model: Any) -> bool:
 
 
 def watch(model: Any) -> Callable[[], bool]:
-    """A quick test of whether, since this call, a hook has been added or a layer added or replaced."""
+    """A quick test of whether, since this call, a hook has been added or a layer or an adapter switched."""
     modules = list(model.modules())
     hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
     children = [module._modules for module in modules if module._modules]
     known = [dict(each) for each in children]
-    return lambda: any(hooks) or children != known
+    adapted = [*filter(lora.is_lora, modules)]
+    switches = [*map(lora.switches, adapted)]
+    return lambda: any(hooks) or children != known or [*map(lora.switches, adapted)] != switches
 
 
 def page_shape(model: Any) -> PageShape:
-    body = _body(model)
+    body = _body(lora.unwrapped(model))
     size = body.layers[0].self_attn.head_dim
     return PageShape(len(body.layers), body.config.num_key_value_heads, size, model.dtype)
 
 
 def read_model(model: Any, kernels: Kernels, *, consume: bool) -> Model:
     """With `consume`, each of `model`'s weights is freed once it is packed, which leaves `model` unusable."""
-    return _Reader(model, kernels, consume).read()
+    return _Reader(lora.unwrapped(model), kernels, consume).read()
 
 
 def _body(model: Any) -> Any:
@@ -71,6 +74,8 @@ def _activation(config: Any) -> str:
 def _is_stock(module: nn.Module) -> bool:
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         return False
+    if lora.is_lora(module):
+        return not module.lora_variant
     return all(code.__module__.startswith(_STOCK_CODE) for code in (type(module), type(module).forward))
 
 
@@ -82,7 +87,7 @@ class _Reader:
 
     def read(self) -> Model:
         body, head = self._body, self._model.lm_head
-        is_tied = head.weight is body.embed_tokens.weight and head.bias is None
+        is_tied = head.weight is body.embed_tokens.weight and head.bias is None and not lora.is_lora(head)
         size, rotary = head.out_features, cache(self._rotary)
         layers = [
             self._layer(layer, rotary(getattr(layer.self_attn, "layer_type", None))) for layer in body.layers
@@ -141,6 +146,10 @@ class _Reader:
         return Norm(self._kernels.pack_vector(weight + self._is_gemma), self._config.rms_norm_eps)
 
     def _matrix(self, layer: Any) -> Matrix:
+        if lora.is_lora(layer):
+            pack = self._kernels.pack
+            adapters = [(pack(down), pack(up)) for down, up in lora.read_adapters(layer, self._model.dtype)]
+            return Adapted(self._matrix(layer.base_layer), adapters)
         weight = read_weight(layer)
         assert weight is not None
         matrix = self._kernels.pack(weight, consume=self._consume)

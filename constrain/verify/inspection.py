@@ -13,7 +13,7 @@ from constrain.decoding.loop.scoring import OptionTree
 from constrain.decoding.records import Request
 from constrain.decoding.scheduler import Job
 from constrain.grammar.nodes import Node
-from constrain.matching import Boundary, Matcher
+from constrain.matching import Boundary, Matcher, Vocabulary
 from constrain.verify.batching import Check, Stopwatch
 from constrain.verify.causes import BEYOND_ROUNDING, Finding, check_pick, check_steering
 from constrain.verify.prompts import check_prompt, spelled
@@ -219,21 +219,7 @@ class Inspection:
     def _position(self, made: decoding.Step, ids: Ids) -> Position:
         if made.kind in _WRITTEN:
             return self._position_after(ids, made.token)
-        vocabulary = self._backend.vocabulary
-        matchers = [Matcher(vocabulary, self._grammar)]
-        for move in made.moves:
-            if isinstance(move, Boundary):
-                matchers[0].commit(move)
-            elif isinstance(move, bytes):
-                matchers[0].accept_bytes(move)
-            else:
-                matchers[0].accept(move)
-        if made.overrun_grammar:
-            node, text = made.overrun_grammar
-            matchers.append(Matcher(vocabulary, node))
-            matchers[1].accept_bytes(text)
-        may_end = made.may_end if made.overrun_grammar else may_end_at(matchers[0], claimed=made.may_end)
-        return Position(vocabulary, matchers, may_end=may_end, prefix=made.prefix, own=made.own)
+        return position_of(made, self._backend.vocabulary, self._grammar)
 
     def _position_after(self, ids: Ids, token: int) -> Position:
         """Where the text of `ids` stands, for a step that does not say."""
@@ -305,6 +291,24 @@ class Inspection:
             )
             first_choice = next((index for index in steps if not self.steps[index].forced), steps[0])
             self.flag(first_choice, (Cause.MYOPIA, f"As a whole, {likeliest} is likelier than {chosen}."))
+
+
+def position_of(made: decoding.Step, vocabulary: Vocabulary, grammar: Node) -> Position:
+    """Where in the constraint a sampler made this step of an inspected run."""
+    matchers = [Matcher(vocabulary, grammar)]
+    for move in made.moves:
+        if isinstance(move, Boundary):
+            matchers[0].commit(move)
+        elif isinstance(move, bytes):
+            matchers[0].accept_bytes(move)
+        else:
+            matchers[0].accept(move)
+    if made.overrun_grammar:
+        node, text = made.overrun_grammar
+        matchers.append(Matcher(vocabulary, node))
+        matchers[1].accept_bytes(text)
+    may_end = made.may_end if made.overrun_grammar else may_end_at(matchers[0], claimed=made.may_end)
+    return Position(vocabulary, matchers, may_end=may_end, prefix=made.prefix, own=made.own)
 
 
 def _checksum(rows: Iterable[Logits]) -> int:

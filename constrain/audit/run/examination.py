@@ -1,6 +1,5 @@
 """One case on one model: the constrained run, the free run, and every check of them."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -226,6 +225,4 @@ def _check_likelihood(
         inspection.fault(
             0, (Cause.SAMPLER, "The answer is not the likeliest option by the run's own scores.")
         )
-    best, *others = sorted(scores.log_probs, reverse=True)
-    margin = best - others[0] if others and math.isfinite(others[0]) else None
-    return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": margin}
+    return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": scores.margin}

@@ -82,19 +82,23 @@ def load(settings: AuditSettings, name: str) -> Backend:
         from constrain.backends.mock import MockBackend
 
         return MockBackend(precision=precision, exact=exact or settings.exact)
+    import torch
     from transformers.utils import logging
 
     from constrain.backends.transformers import TransformersBackend
+    from constrain.backends.transformers.describing import DTYPES
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
     pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    if precision in DTYPES and torch.cuda.is_available():
+        # A reference may well be too large for the GPU that its quantized model is meant for.
+        pinned["device_map"] = "auto"
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))
-    is_adapter = source and (folder / "adapter_config.json").is_file()
     return TransformersBackend(
-        _with_adapter(folder) if is_adapter else source or settings.model,
+        source or settings.model,
         settings.model if borrows_tokenizer else None,
         precision=precision,
         exact=exact or settings.exact,
@@ -102,16 +106,6 @@ def load(settings: AuditSettings, name: str) -> Backend:
         cache_bytes=_CACHE_BYTES[exact or settings.exact],
         **pinned,
     )
-
-
-def _with_adapter(folder: Path) -> Any:
-    """The base model that a PEFT adapter names, with the adapter on it."""
-    from transformers import AutoModelForCausalLM
-
-    from constrain.backends.transformers.loading import model_errors
-
-    with model_errors(f"load the adapter {folder} (it needs peft)"):
-        return AutoModelForCausalLM.from_pretrained(str(folder), device_map="auto")
 
 
 def load_runtime(settings: AuditSettings, name: str) -> Backend | None:

@@ -14,6 +14,8 @@ from typing import Any
 from constrain._arguments import shown
 from constrain.audit.cases.case import Case
 from constrain.audit.cases.values import captures_as_json
+from constrain.audit.compare.teacher_forcing import reference_step
+from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
 from constrain.backends.common import is_out_of_memory
@@ -21,8 +23,10 @@ from constrain.dsl.lm.model import Model
 from constrain.errors import ModelError, UsageError
 from constrain.models import from_backend
 from constrain.verify.batching import Check, Stopwatch
-from constrain.verify.inspection import Inspection
+from constrain.verify.inspection import Inspection, Scored
+from constrain.verify.margins import option_margins
 from constrain.verify.records import Cause
+from constrain.verify.scorer import Ids
 from constrain.verify.wording import quoted
 
 Function = Callable[[Model, dict[str, Any]], Model]
@@ -70,8 +74,15 @@ def _globals_of(path: Path, source: bytes) -> dict[str, Any]:
 
 
 def examine_program(
-    backend: Backend, program: Program, case: Case, settings: AuditSettings, *, batched: bool
+    backend: Backend,
+    program: Program,
+    case: Case,
+    settings: AuditSettings,
+    trace: ReferenceTrace | None,
+    *,
+    batched: bool,
 ) -> Check[CaseRun]:
+    """Record the steps in `trace` if there is one."""
     stopwatch = Stopwatch()
     try:
         with stopwatch.timing("program"):
@@ -87,6 +98,15 @@ def examine_program(
         return CaseRun(error="the program captured nothing, so there is no answer to compare")
     answer = captures_as_json({name: lm[name] for name in state.captures})
     run = CaseRun(answer=answer, right=case.is_right(answer))
+    before: Ids = ()
+
+    def record(scored: Scored) -> None:
+        nonlocal before
+        if trace:
+            trace.steps.append(reference_step(scored, before))
+        before = scored.ids
+
+    leads: list[float] = []
     for output in reversed(list(state.history or ())):
         # What a step callback wrote is no pick of the model's.
         if output.given:
@@ -95,7 +115,7 @@ def examine_program(
         inspection = Inspection(
             output.context, output.node, output.settings, stopwatch, probes=probes, batched=batched
         )
-        yield from inspection.follow(output.context.text, lambda scored: None)
+        yield from inspection.follow(output.context.text, record)
         if (again := inspection.run.result.text) != output.result.text:
             detail = f"The same grammar gave {quoted(output.result.text)} and then {quoted(again)}."
             inspection.fault(0, (Cause.NUMERICS, detail))
@@ -103,6 +123,8 @@ def examine_program(
             flag.model_copy(update={"step": flag.step + len(run.steps)}) for flag in inspection.flags
         ]
         run.steps += inspection.steps
+        leads += option_margins(output.result.spans)
+    run.option_margin = min(leads, default=None)
     run.generation_seconds = run.constrained_seconds = stopwatch.seconds["program"]
     run.probe_seconds = stopwatch.seconds["probes"]
     run.audit_seconds = stopwatch.elapsed - run.generation_seconds - run.probe_seconds

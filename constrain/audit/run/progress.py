@@ -12,10 +12,12 @@ _LOG_SECONDS = 15
 
 
 @contextmanager
-def progress_bar(name: str, done: int, total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    name: str, done: int, total: int, *, shown: bool, unit: str = "cases"
+) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each case."""
     console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
-    console.print(f"{name}: resuming after {done:,} of {total:,} cases" if done else f"{name}: loading")
+    console.print(f"{name}: resuming after {done:,} of {total:,} {unit}" if done else f"{name}: loading")
     label = TextColumn("{task.description}", markup=False)
     columns = (label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
     with Progress(*columns, console=console, disable=not (shown and console.is_terminal)) as bar:

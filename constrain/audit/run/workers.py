@@ -121,7 +121,9 @@ class Worker:
         trace = ReferenceTrace() if self.is_reference and not task.verifies else None
         backend, batched = held.backend, held.model.batched
         if self.program:
-            run = yield from examine_program(backend, self.program, task.case, self.settings, batched=batched)
+            run = yield from examine_program(
+                backend, self.program, task.case, self.settings, trace, batched=batched
+            )
         else:
             run = yield from examination(backend, task.case, self.settings, reference, trace, batched=batched)
         return Outcome(task.case.digest(), held.model, run, trace.model_dump_json() if trace else None)

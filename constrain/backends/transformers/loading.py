@@ -64,11 +64,15 @@ def load(
     """
     if isinstance(model, str | os.PathLike):
         check_path("model", model)
-        name = os.path.expanduser(model)
+        name, adapter = _base_and_adapter(os.path.expanduser(model))
         _check_name(name, options)
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
         with nullcontext() if mapped else _one_weight_at_a_time():
-            return _load_model(name, precision, int8_threshold, options), tokenizer
+            loaded = _load_model(name, precision, int8_threshold, options)
+        if adapter:
+            with model_errors(f"load the adapter {adapter!r}"):
+                loaded.load_adapter(adapter)
+        return loaded.eval(), tokenizer
     if not all(hasattr(model, name) for name in ("generate", "modules", "config")):
         raise UsageError(
             f"model must be a name, a folder or a causal language model, not {type(model).__name__}"
@@ -87,6 +91,20 @@ def load(
             model.to(torch.device(device))
     # Dropout would make every pass differ.
     return model.eval(), _load_tokenizer(model.config.name_or_path if tokenizer is None else tokenizer, {})
+
+
+def _base_and_adapter(name: str) -> tuple[str, str | None]:
+    """For the folder of a PEFT adapter, the model that it goes on."""
+    folder = Path(name).resolve()
+    if not (folder / "adapter_config.json").is_file():
+        return name, None
+    # The path that such an adapter names would break when the checkpoint is moved.
+    if folder.name == "adapter" and (folder.parent / "config.json").is_file():
+        return str(folder.parent), name
+    with model_errors(f"read the adapter {name!r} (it needs peft)"):
+        from peft import PeftConfig
+
+        return str(PeftConfig.from_pretrained(name).base_model_name_or_path), name
 
 
 @contextmanager

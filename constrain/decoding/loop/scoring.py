@@ -79,6 +79,12 @@ class OptionScores:
         """The index of the likeliest option; the first, in a tie."""
         return int(np.argmax(self.log_probs))
 
+    @property
+    def margin(self) -> float | None:
+        """How far the likeliest option leads the next, if another is possible."""
+        best, *others = sorted(self.log_probs, reverse=True)
+        return best - others[0] if others and math.isfinite(others[0]) else None
+
 
 def score_options(context: Context, options: Sequence[bytes], settings: Settings) -> OptionScores:
     """Score the options as continuations of `context`, by the model's raw probabilities."""

@@ -212,6 +212,24 @@ class Model:
 
         return self._each(key, read)
 
+    def margin(self, key: str | None = None) -> Any:
+        """By how many nats the closest call of a capture was won or, by default, that of any grammar so far.
+
+        It is infinite where the constraint left no choice.
+        """
+        from constrain.verify.margins import least_margin
+
+        def of_capture(captured: Captured) -> float:
+            generated = _generated(str(key), captured)
+            select, text = generated.select(), generated.text.encode()
+            may_go_on = select is None or any(each != text and each.startswith(text) for each in select[1])
+            return least_margin(*generated.output, generated.span.start, generated.span.end + may_go_on)
+
+        if key is not None:
+            return self._each(key, of_capture)
+        self._latest(None)
+        return min(least_margin(*output) for output in self._state.history or ())
+
     def cut_short(self, key: str | None = None) -> Any:
         """Whether `max_tokens` ended this capture or, by default, any part of the latest grammar."""
         if key is None:

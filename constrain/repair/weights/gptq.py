@@ -1,13 +1,16 @@
-"""Rounds one matrix onto a grid of bitsandbytes, so that its outputs on given inputs move least.
+"""Rounds matrices onto a grid of bitsandbytes, so that their outputs on given inputs move least.
 
-This is GPTQ (Frantar et al., 2022): columns are rounded one by one, and the later ones make up for the error.
+This is GPTQ (Frantar et al., 2022): columns are rounded one by one, and the rest make up for each error.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from bitsandbytes.functional import get_4bit_type
 from torch import Tensor
+
+BLOCK_SIZE = 64
 
 _DAMPING = 0.1
 """The pull towards the original weights, in median diagonals of the Hessian. It keeps the fit general."""
@@ -16,7 +19,8 @@ _JITTER = 1e-4
 """A few features are thousands of times the rest, and float32's error in their products must not show."""
 
 _SCALE_FACTORS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)
-_COLUMNS_AT_ONCE = 128
+_TABLE_STEPS = 2048
+_COLUMNS_AT_ONCE = 48
 _TINY = 1e-12
 
 
@@ -35,7 +39,7 @@ class Grid:
         is_int8 = precision == "int8"
         levels = torch.arange(-127, 128) / 127 if is_int8 else get_4bit_type(precision, device="cpu")
         self.levels: Tensor = levels.to(device)
-        self._block = None if is_int8 else 64
+        self._block = None if is_int8 else BLOCK_SIZE
         ascending, self._codes = self.levels.sort(stable=True)
         self._edges = (ascending[1:] + ascending[:-1]) / 2
 
@@ -55,33 +59,39 @@ class Grid:
         return self.levels[rounded.codes.long()] * self.spread(rounded.scales, rounded.codes)
 
 
-def round_matrix(weight: Tensor, hessian: Tensor, drift: Tensor, grid: Grid) -> Rounded:
-    """The matrix Q on the grid that brings Q x close to the wanted outputs y.
+def round_matrices(weights: Sequence[Tensor], hessian: Tensor, drift: Tensor, grid: Grid) -> list[Rounded]:
+    """For matrices that read the same inputs x, those on the grid that come closest to the wanted outputs y.
 
-    `hessian` is the sum of x xᵀ over the inputs, and `drift` that of (y - `weight` x) xᵀ.
+    `hessian` is the sum of x xᵀ. With W the matrices one above another, `drift` is the sum of (y - W x) xᵀ.
     """
-    energy = hessian.diagonal()
+    energy, heights = hessian.diagonal(), [len(each) for each in weights]
     damped = hessian + torch.diag(_DAMPING * energy.median() + _JITTER * energy + _TINY)
-    # Columns are rounded from the last to the first, so the strongest inputs have the most left to help them.
+    # Columns are rounded from last to first, so the strongest inputs have the most left to help them.
     order = energy.argsort(stable=True)
     factor = torch.linalg.cholesky(damped[order][:, order].double()).float()
-    best = weight.clone()
+    best = torch.cat(list(weights))
     best[:, order] += torch.cholesky_solve(drift.T[order], factor).T
-    scales = _search_scales(best, damped.diagonal(), grid)
-    codes = torch.empty_like(best, dtype=torch.uint8)
-    codes[:, order] = _round_columns(best.T[order], grid.spread(scales, best).T[order], factor, grid).T
-    return Rounded(codes.contiguous(), scales)
+    parts = torch.split(best, heights)
+    scales = [_search_scales(part, damped.diagonal(), grid) for part in parts]
+    spread = torch.cat([*map(grid.spread, scales, parts)])
+    codes = _round_columns(best.T[order], spread.T[order], factor, grid)[order.argsort()].T
+    return [
+        Rounded(part.contiguous(), each)
+        for part, each in zip(torch.split(codes, heights), scales, strict=True)
+    ]
 
 
 def _search_scales(weight: Tensor, importance: Tensor, grid: Grid) -> Tensor:
     """Clipping a block's largest weight can buy a finer grid for those that matter."""
     blocks, importance = grid.blocks(weight), grid.blocks(importance.expand_as(weight))
-    candidates = blocks.new_tensor(_SCALE_FACTORS)[:, None] * blocks.abs().amax(1).clamp_min(_TINY)
-    errors = []
-    for scales in candidates[:, :, None]:
-        error = blocks - grid.levels[grid.nearest(blocks / scales)] * scales
-        errors.append((error.square_() * importance).sum(1))
-    return candidates.gather(0, torch.stack(errors).argmin(0)[None])[0]
+    largest = blocks.abs().amax(1).clamp_min(_TINY)
+    # The error of a weight depends only on its share of the largest, so a table holds it for each factor.
+    factors = blocks.new_tensor(_SCALE_FACTORS)[:, None]
+    shares = torch.linspace(-1, 1, 2 * _TABLE_STEPS + 1, device=blocks.device)
+    tables = (shares - grid.levels[grid.nearest(shares / factors)] * factors).square()
+    places = ((blocks / largest[:, None] + 1) * _TABLE_STEPS + 0.5).int().flatten()
+    errors = [(table.index_select(0, places).view_as(blocks) * importance).sum(1) for table in tables]
+    return largest * factors[torch.stack(errors).argmin(0), 0]
 
 
 def _round_columns(columns: Tensor, scales: Tensor, factor: Tensor, grid: Grid) -> Tensor:

@@ -4,7 +4,7 @@ The tokens go through the reference's layers and through the rounded ones, side 
 to give the reference's outputs from the rounded model's inputs, so it makes up for the errors before it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,14 +17,13 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from constrain.audit.run.progress import progress_bar
 from constrain.repair.folder import staged
 from constrain.repair.targets import Example
-from constrain.repair.weights.gptq import Grid, Rounded, round_matrix
+from constrain.repair.weights.gptq import Grid, Rounded, round_matrices
 from constrain.repair.weights.tree import TokenTree, pack
 
-_TOKENS_IN_A_TREE = 2048
-_ANSWER_WEIGHT = 1.0
-_RESIDUAL = True
+_TOKENS_IN_A_TREE = 4096
 _LEAST_DOUBT = 1e-3
 _CPU = torch.device("cpu")
 
@@ -48,43 +47,44 @@ class _StopForward(Exception):
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
     """The list of layers, and its name in the model."""
     decoder, count = model.get_decoder(), model.config.get_text_config().num_hidden_layers
-    layers = next(each for each in decoder.modules() if isinstance(each, nn.ModuleList) and len(each) == count)
+    layers = next(
+        each for each in decoder.modules() if isinstance(each, nn.ModuleList) and len(each) == count
+    )
     return next(name for name, module in model.named_modules() if module is layers), layers
 
 
 @torch.no_grad()
 def round_layers(
-    model: Any, examples: Sequence[Example], precision: str, folder: Path, advance: Callable[[], None]
+    model: Any, examples: Sequence[Example], precision: str, folder: Path, progress: bool
 ) -> None:
-    """Save each layer's matrices in `folder`. Layers that are there already are only run."""
+    """Save each layer's matrices in `folder`, and the hidden states after the last, to resume from."""
     device = torch.device("cuda") if torch.cuda.is_available() else _CPU
     grid, (prefix, layers) = Grid(precision, device), decoder_layers(model)
     for name, parameter in model.named_parameters():
         if not name.startswith(f"{prefix}."):
             parameter.data = parameter.data.float()
     batches = [_start(model, layers, tree) for tree in pack(examples, _TOKENS_IN_A_TREE)]
-    probe = _start(model, layers, TokenTree([0], [0], [1], [1]))
-    for index, layer in enumerate(layers):
-        pair = _LayerPair(layer, index, device)
-        if not (path := folder / f"layer-{index}.pt").exists():
-            matrices = {f"{prefix}.{index}.{name}": tuple(each) for name, each in pair.fit(batches, probe, grid)}
-            with staged(path) as partial:
-                torch.save(matrices, partial)
-        for name, rounded in _read_layer(path):
-            pair.set(name.removeprefix(f"{prefix}.{index}."), grid.values(send_to_device(rounded, device)))
+    probe, done = _start(model, layers, TokenTree([0], [0], [1], [1])), 0
+    if (states := folder / "states.pt").exists():
+        done, saved = torch.load(states)
         for batch in batches:
-            batch.reference = pair.run(pair.reference, batch.reference, batch).cpu()
-            batch.rounded = pair.run(pair.rounded, batch.rounded, batch).cpu()
-        advance()
+            batch.reference, batch.rounded = saved.pop(0)
+    with progress_bar("rounding", done, len(layers), shown=progress, unit="layers") as advance:
+        for index in range(done, len(layers)):
+            matrices = _LayerPair(layers[index], index, device).round(batches, probe, grid)
+            named = {f"{prefix}.{index}.{name}": tuple(each) for name, each in matrices.items()}
+            with staged(folder / f"layer-{index}.pt") as partial:
+                torch.save(named, partial)
+            with staged(states) as partial:
+                torch.save((index + 1, [(batch.reference, batch.rounded) for batch in batches]), partial)
+            advance()
 
 
 def read_layers(folder: Path) -> Iterator[tuple[str, Rounded]]:
     """The matrices that `round_layers` saved, by the name of their module."""
-    return (each for path in folder.glob("layer-*.pt") for each in _read_layer(path))
-
-
-def _read_layer(path: Path) -> list[tuple[str, Rounded]]:
-    return [(name, Rounded(*each)) for name, each in torch.load(path, _CPU).items()]
+    for path in folder.glob("layer-*.pt"):
+        for name, each in torch.load(path, _CPU).items():
+            yield name, Rounded(*each)
 
 
 def token_weights(tree: TokenTree) -> Tensor:
@@ -97,19 +97,19 @@ def token_weights(tree: TokenTree) -> Tensor:
     doubt = torch.zeros_like(weights)
     for node, target in tree.targets:
         doubt[node] += max(1 - float((target.probabilities**2).sum()), _LEAST_DOUBT) ** 0.5
-    return weights + doubt * _ANSWER_WEIGHT * weights.sum() / doubt.sum() if tree.targets else weights
+    return weights + doubt * weights.sum() / doubt.sum() if tree.targets else weights
 
 
 def _start(model: Any, layers: nn.ModuleList, tree: TokenTree) -> _Batch:
     """Run the model with its layers left out, to learn what each of them would be given."""
     calls: list[Call] = []
+    states: list[Tensor] = []
 
     def record(hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
         calls.append((arguments, options))
         states.append(hidden)
         return hidden
 
-    states: list[Tensor] = []
     with ExitStack() as patches:
         for layer in layers:
             patches.enter_context(patch.object(layer, "forward", record))
@@ -128,68 +128,91 @@ class _LayerPair:
 
     def __init__(self, layer: nn.Module, index: int, device: torch.device) -> None:
         self._index, self._device = index, device
-        self.reference = deepcopy(layer).to(device, torch.float32)
-        self.rounded = deepcopy(self.reference)
+        self._reference = deepcopy(layer).to(device, torch.float32)
+        self._rounded = deepcopy(self._reference)
 
-    def run(self, layer: nn.Module, hidden: Tensor, batch: _Batch) -> Tensor:
+    def round(self, batches: list[_Batch], probe: _Batch, grid: Grid) -> dict[str, Rounded]:
+        """Round the layer's matrices in the order in which they run, and take the batches past it."""
+        outputs = [self._run(self._reference, batch.reference, batch).cpu() for batch in batches]
+        groups, matrices = self._groups(probe), {}
+        for names in groups:
+            weights = [_matrix(self._rounded.get_submodule(name)) for name in names]
+            if names is groups[-1] and len(names) == 1 and self._adds_to_output(names[0], probe):
+                # This matrix can also take back the error that the residual stream has gathered.
+                hessian, drift = self._against_outputs(names[0], batches, outputs)
+            else:
+                hessian, input_drift = self._against_inputs(names[0], batches)
+                drift = torch.cat(weights) @ input_drift
+            matrices |= zip(names, round_matrices(weights, hessian, drift, grid), strict=True)
+            for name, weight in zip(names, weights, strict=True):
+                weight.copy_(grid.values(matrices[name]))
+        for batch, output in zip(batches, outputs, strict=True):
+            batch.reference, batch.rounded = output, self._run(self._rounded, batch.rounded, batch).cpu()
+        return matrices
+
+    def _against_inputs(self, name: str, batches: list[_Batch]) -> tuple[Tensor, Tensor]:
+        def errors(batch: _Batch) -> tuple[Tensor, Tensor]:
+            ours = self._inputs(self._rounded, name, batch.rounded, batch)
+            return ours, self._inputs(self._reference, name, batch.reference, batch) - ours
+
+        return _moments(batches, map(errors, batches))
+
+    def _against_outputs(
+        self, name: str, batches: list[_Batch], outputs: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        def errors(batch: _Batch, wanted: Tensor) -> tuple[Tensor, Tensor]:
+            ours = self._run(self._rounded, batch.rounded, batch)
+            return inputs.pop(), wanted.to(self._device) - ours
+
+        inputs: list[Tensor] = []
+        with self._rounded.get_submodule(name).register_forward_pre_hook(
+            lambda _, given: inputs.extend(given)
+        ):
+            return _moments(batches, map(errors, batches, outputs))
+
+    def _run(self, layer: nn.Module, hidden: Tensor, batch: _Batch) -> Tensor:
         arguments, options = send_to_device(batch.calls[self._index], self._device)
         output: Tensor = layer(hidden.to(self._device), *arguments, **options)
         return output
 
-    def set(self, name: str, values: Tensor) -> None:
-        _matrix(self.rounded.get_submodule(name)).copy_(values)
+    def _inputs(self, layer: nn.Module, name: str, hidden: Tensor, batch: _Batch) -> Tensor:
+        found: list[Tensor] = []
 
-    def fit(self, batches: list[_Batch], probe: _Batch, grid: Grid) -> Iterator[tuple[str, Rounded]]:
-        groups = self._groups(probe)
-        for names in groups:
-            weights = [_matrix(self.reference.get_submodule(name)) for name in names]
-            weight = torch.cat(weights)
-            hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
-            if _RESIDUAL and names is groups[-1]:
-                drift = torch.zeros_like(weight)
-                for batch in batches:
-                    got = []
-                    with self.rounded.get_submodule(names[0]).register_forward_pre_hook(lambda _, a: got.append(a[0][0])):
-                        error = (self.run(self.reference, batch.reference, batch) - self.run(self.rounded, batch.rounded, batch))[0]
-                    weighted = got[0] * batch.weights[:, None]
-                    hessian.addmm_(got[0].T, weighted)
-                    drift.addmm_(error.T, weighted)
-            else:
-                cross = torch.zeros_like(hessian)
-                for batch in batches:
-                    ours = self._inputs(self.rounded, names[0], batch.rounded, batch)
-                    theirs = self._inputs(self.reference, names[0], batch.reference, batch)
-                    weighted = ours * batch.weights.to(self._device)[:, None]
-                    hessian.addmm_(ours.T, weighted)
-                    cross.addmm_((theirs - ours).T, weighted)
-                drift = weight @ cross
-            for name, each, part in zip(names, weights, drift.split([len(w) for w in weights]), strict=True):
-                rounded = round_matrix(each, hessian, part, grid)
-                self.set(name, grid.values(rounded))
-                yield name, rounded
+        def stop(_: nn.Module, given: tuple[Tensor, ...]) -> None:
+            found.extend(given)
+            raise _StopForward
+
+        with layer.get_submodule(name).register_forward_pre_hook(stop), suppress(_StopForward):
+            self._run(layer, hidden, batch)
+        return found[0]
 
     def _groups(self, probe: _Batch) -> list[list[str]]:
         """The linear layers in the order in which they run. Those that read the same input are one group."""
-        names = {each: name for name, each in self.reference.named_modules() if type(each) in (nn.Linear, Conv1D)}
+        modules = self._reference.named_modules()
+        names = {module: name for name, module in modules if type(module) in (nn.Linear, Conv1D)}
         groups: dict[Tensor, list[str]] = {}
 
-        def record(module: Any, arguments: tuple[Tensor, ...]) -> None:
-            groups.setdefault(arguments[0], []).append(names[module])
+        def record(module: nn.Module, given: tuple[Tensor, ...]) -> None:
+            groups.setdefault(given[0], []).append(names[module])
 
         with ExitStack() as hooks:
             for module in names:
                 hooks.enter_context(module.register_forward_pre_hook(record))
-            self.run(self.reference, probe.reference, probe)
+            self._run(self._reference, probe.reference, probe)
         return list(groups.values())
 
-    def _inputs(self, layer: nn.Module, name: str, hidden: Tensor, batch: _Batch) -> Tensor:
-        """[token, feature] at a linear layer."""
-        found = []
+    def _adds_to_output(self, name: str, probe: _Batch) -> bool:
+        """Whether a linear layer's output is added to the decoder layer's as it is. Gemma normalizes it."""
+        before = self._run(self._reference, probe.reference, probe)
+        with self._reference.get_submodule(name).register_forward_hook(lambda _, given, output: output + 1):
+            return bool((self._run(self._reference, probe.reference, probe) - before - 1).abs().max() < 0.01)
 
-        def stop(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            found.append(arguments[0].flatten(0, -2))
-            raise _StopForward
 
-        with layer.get_submodule(name).register_forward_pre_hook(stop), suppress(_StopForward):
-            self.run(layer, hidden, batch)
-        return found[0]
+def _moments(batches: list[_Batch], pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """From each batch's inputs x and errors e, the weighted sums of x xᵀ and of e xᵀ over the tokens."""
+    hessian = drift = torch.zeros(())
+    for batch, pair in zip(batches, pairs, strict=True):
+        inputs, errors = (each.flatten(0, -2) for each in pair)
+        weighted = inputs * batch.weights.to(inputs.device)[:, None]
+        hessian, drift = hessian + inputs.T @ weighted, drift + errors.T @ weighted
+    return hessian, drift

@@ -5,17 +5,17 @@ position and an attention that lets a token see only its ancestors.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from constrain.errors import ModelError
-from constrain.repair.targets import Example, Target
+from constrain.repair.targets import Example, Target, shared_length
 
 ATTENTION = "constrain_tree"
 """The `attn_implementation` of a model that is given a tree."""
@@ -58,7 +58,7 @@ def pack(examples: Iterable[Example], tokens: int) -> Iterator[TokenTree]:
             tree, path = TokenTree(), []
         if not path:
             limit = len(ids) + tokens
-        del path[_shared_length([tree.ids[node] for node in path], ids) :]
+        del path[shared_length([tree.ids[node] for node in path], ids) :]
         for position in range(len(path), len(ids)):
             path.append(len(tree.ids))
             tree.ids.append(ids[position])
@@ -71,10 +71,6 @@ def pack(examples: Iterable[Example], tokens: int) -> Iterator[TokenTree]:
         tree.targets += [(path[target.position], target) for target in targets]
     if path:
         yield tree
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(commonprefix([list(first), list(second)]))  # noqa: RUF071
 
 
 def check_attention(model: Any) -> None:
@@ -103,7 +99,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Each block of queries gathers only the keys that some of them see, so other branches cost nothing."""
     positions, ends = token_tree
-    grouped = torch.unflatten(query[0] * (scaling or query.shape[-1] ** -0.5), 0, (key.shape[1], -1))
+    repeats, scale = query.shape[1] // key.shape[1], scaling or query.shape[-1] ** -0.5
+    key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     blocks = []
     for start in range(0, len(ends), _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, len(ends))
@@ -112,12 +109,18 @@ def _attend(
         visible = (seen <= asking) & (asking < ends[seen])
         if sliding_window:
             visible &= positions[asking] - positions[seen] < sliding_window
-        scores = grouped[:, :, start:stop] @ key[0, :, None].index_select(2, seen).mT
+        queries, keys, values = (
+            query[:, :, start:stop],
+            key.index_select(2, seen),
+            value.index_select(2, seen),
+        )
+        bias = torch.where(visible, 0.0, -math.inf).to(query.dtype)
         if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        weights = (scores + torch.where(visible, 0.0, -math.inf)).softmax(-1).to(value.dtype)
-        blocks.append(weights @ value[0, :, None].index_select(2, seen))
-    return torch.cat(blocks, 2).flatten(0, 1).transpose(0, 1)[None].contiguous(), None
+            # torch's attention has no soft cap, so what the cap takes off each score goes into the bias.
+            scores = queries @ keys.mT * scale
+            bias = bias + (torch.tanh(scores / softcap) * softcap - scores)
+        blocks.append(scaled_dot_product_attention(queries, keys, values, bias, scale=scale))
+    return torch.cat(blocks, 2).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(ATTENTION, _attend)

@@ -133,9 +133,7 @@ def main() -> None:
         pairs = list(zip(plain_answers(folder, test), final.results, strict=True))
         for name in (REFERENCE, "rounded"):
             differing = rate(sum(answer != each.runs[name].answer for answer, each in pairs), len(pairs))
-            print(
-                f"In plain transformers, the checkpoint differs from the audit's {name} on {share(differing)}."
-            )
+            print(f"Plain transformers differs from the audit's {name} on {share(differing)}.")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def check_unused(out: Path) -> None:
 
 @contextmanager
 def work_folder(out: Path, digest: str) -> Iterator[Path]:
-    """Named by a `digest` of all that the result depends on, so another command neither reuses nor harms it."""
+    """It is named by a `digest` of all that the result depends on, so no other command reuses it."""
     parent = out.with_name(f"{out.name}.partial")
     make_folder(folder := parent / f"repair-{digest}")
     try:

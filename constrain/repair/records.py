@@ -44,7 +44,7 @@ class Result(Record):
     changed: Rate
     accuracy: Rate
     against_plain: Difference
-    """The answers that it gave back to the reference (gained) and took away (lost), beside the plain model."""
+    """The reference's answers that it has and the plain model lacks (gained), and the other way round."""
 
     unrelated_kl: Number
     """From the reference, for the mean token of a text that has nothing to do with the task."""

@@ -110,9 +110,10 @@ def repair(
             names = [precision, *(step.name for step in validation if step.kept)]
             calls = [pair.call for pair in evaluator.pairs(names[-1], parts.validation)]
         divergences = unrelated_kl(settings, reference, names)
+        labelled = [f"{each}={settings.candidates[each]}" for each in names[1:]]
         audited = (checkpoint or work) / "audit"
         audit(
-            parts.test, name, [reference, precision, *(f"{each}={settings.candidates[each]}" for each in names[1:])],
+            parts.test, name, [reference, precision, *labelled],
             out=audited, title="the test cases of a repair", program=program, progress=progress,
             max_changed=max_changed, max_drop=max_drop,
             heal=heal, revision=revision, max_tokens=max_tokens, verify=verify,
@@ -160,7 +161,7 @@ def _digest(options: _Options, settings: AuditSettings, parts: Parts, source: "S
 def _run_steps(
     source: "Source", evaluator: Evaluator, options: _Options, parts: Parts, work: Path, out: Path
 ) -> tuple[list[Validation], Path | None]:
-    """How each model did, and the folder with the steps that were kept. A step whose folder exists is done."""
+    """How each model did, and the folder with the steps that were kept. A step with a folder is done."""
     progress = evaluator.progress
     evaluator.run(options.reference, parts.calibration + parts.validation)
     cases = evaluator.examples(parts.calibration)

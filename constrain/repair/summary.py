@@ -46,7 +46,8 @@ def _outcome(report: RepairReport, out: Path) -> list[str]:
     path, change = out / "adapter" if best.name == ADAPTED else out, best.against_plain
     lines = [
         f"The repaired model is {path}. On {counted(best.changed.total, 'unseen case')} it changes "
-        f"{best.changed.count:,} of {report.reference}'s answers, and plain {plain.name} {plain.changed.count:,}."
+        f"{best.changed.count:,} of {report.reference}'s answers, and plain {plain.name} changes "
+        f"{plain.changed.count:,}."
     ]
     if change.p_value >= SIGNIFICANT:
         lines.append(f"These are too few cases to show that the two differ (p = {change.p_value:.2g}).")

@@ -28,9 +28,11 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def base_modules(module: Any) -> Iterator[nn.Module]:
-    """Like `module.modules()`, without the adapters' own layers."""
+    """Like `module.modules()`, as they were before the adapters came."""
+    if is_lora(module):
+        module = module.base_layer
     yield module
-    for child in [module.base_layer] if is_lora(module) else module.children():
+    for child in module.children():
         yield from base_modules(child)
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from transformers.activations import ACT2FN
 
 from constrain.runtime import lora
 from constrain.runtime.kernels._kernels import release_free_memory
@@ -18,6 +19,9 @@ _CLASSES = {
 }
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _STOCK_CODE = ("transformers.models.", "transformers.activations", "torch.nn.", "bitsandbytes.nn.")
+_RECORDING_HOOKS = "transformers.utils.output_capturing"
+"""They stay on a model after one call with `output_hidden_states`, and change no result."""
+
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _NO_WINDOW = 1 << 40
 
@@ -33,22 +37,28 @@ def is_supported(model: Any) -> bool:
     return (
         all(map(_is_stock, model.modules()))
         and all(parameter.is_cpu for parameter in model.parameters())
-        and all(read_weight(module) is not None for module in weighted)
         and _activation(body.config) in _ACTIVATIONS
+        and _is_as_built(model)
+        and all(read_weight(module) is not None for module in weighted)
         and all(layer.self_attn.is_causal and layer.self_attn.head_dim % 2 == 0 for layer in body.layers)
         and not any(kind in str(body.rotary_emb.rope_type) for kind in LENGTH_DEPENDENT_ROPE)
     )
 
 
 def watch(model: Any) -> Callable[[], bool]:
-    """A quick test of whether, since this call, a hook has been added or a layer or an adapter switched."""
+    """A quick test of whether, since this call, hooks, layers, adapters or weights have changed."""
     modules = list(model.modules())
-    hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
-    children = [module._modules for module in modules if module._modules]
-    known = [dict(each) for each in children]
+    parts = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
+    parts += [module._modules for module in modules if module._modules]
+    # Torch counts no writes to an inference tensor, and none that go through `data`.
+    weights = [weight for weight in model.parameters() if not weight.is_inference()]
     adapted = [*filter(lora.is_lora, modules)]
-    switches = [*map(lora.switches, adapted)]
-    return lambda: any(hooks) or children != known or [*map(lora.switches, adapted)] != switches
+
+    def versions() -> list[object]:
+        return [*(weight._version for weight in weights), *map(lora.switches, adapted)]
+
+    known, before = [dict(each) for each in parts], versions()
+    return lambda: parts != known or versions() != before
 
 
 def page_shape(model: Any) -> PageShape:
@@ -71,8 +81,27 @@ def _activation(config: Any) -> str:
     return name
 
 
+def _is_as_built(model: Any) -> bool:
+    """The reader takes layers by name, so it would not see one of another kind, or a setting like these."""
+    body, config = _body(model), _body(model).config
+    kinds = nn.ModuleList, nn.Embedding, nn.Linear, type(ACT2FN[_activation(config)])
+    sources = type(body).__module__, "bitsandbytes.nn.modules"
+    return (
+        all(
+            type(each) in kinds or type(each).__module__ in sources
+            for each in (*lora.base_modules(body), *lora.base_modules(model.lm_head))
+        )
+        and len(body.layers) <= config.num_hidden_layers
+        and getattr(config, "is_causal", True)
+        and config._attn_implementation.endswith(("sdpa", "eager"))
+    )
+
+
 def _is_stock(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    if "forward" in vars(module) or any(
+        getattr(hook, "__module__", "") != _RECORDING_HOOKS for hook in hooks
+    ):
         return False
     if lora.is_lora(module):
         return not module.lora_variant
@@ -87,7 +116,7 @@ class _Reader:
 
     def read(self) -> Model:
         body, head = self._body, self._model.lm_head
-        is_tied = head.weight is body.embed_tokens.weight and head.bias is None and not lora.is_lora(head)
+        is_tied = head.weight.is_set_to(body.embed_tokens.weight) and head.bias is None
         size, rotary = head.out_features, cache(self._rotary)
         layers = [
             self._layer(layer, rotary(getattr(layer.self_attn, "layer_type", None))) for layer in body.layers
@@ -101,7 +130,7 @@ class _Reader:
             embedding_scale=body.norm.weight.new_tensor(scale, dtype=self._model.dtype).item(),
             layers=layers,
             final_norm=self._norm(body.norm),
-            head=embedding if is_tied else self._matrix(head),
+            head=embedding if is_tied and not lora.is_lora(head) else self._matrix(head),
             soft_cap=getattr(self._model.config, "final_logit_softcapping", None) or 0.0,
             vocabulary_size=size,
         )

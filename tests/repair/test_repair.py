@@ -102,7 +102,7 @@ def test_a_stopped_repair_resumes_to_the_same_bits(tmp_path, monkeypatch):
             repair(cases(40), tiny_folder(), out=tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
     assert repair(cases(40), tiny_folder(), out=tmp_path / "out", **options).test == whole.test
-    # Each of the two layers has four groups of matrices, and only the layer and the step in hand are done again.
+    # A layer has four groups of matrices. Only the layer and the step in hand are done again.
     assert (calls.count("round_matrices"), calls.count("_cross_entropy")) == (6 + 4, 3 + 1)
     for name in ("model.safetensors", "adapter/adapter_model.safetensors"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()

@@ -40,7 +40,7 @@ def test_logits_are_pefts_up_to_rounding_and_depend_on_the_ids_alone(family, pre
     assert mean_kl(backend, model, ids) < ROUNDING[precision]
     stream = backend.stream()
     stream.feed(ids[:7])
-    assert_same(stream.feed(ids[7:]), backend.logits(Feed(ids)))
+    assert_same(stream.feed(ids[7:]), backend.logits(Feed(ids)).numpy())
 
 
 def test_switching_adapters_is_noticed():

@@ -76,9 +76,9 @@ def pack(examples: Iterable[Example], tokens: int) -> Iterator[TokenTree]:
 def check_attention(model: Any) -> None:
     """Raise unless attention, by a function that can be replaced, is all that mixes the model's tokens."""
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    is_plain = set(kinds) <= {"full_attention", "sliding_attention"} and not model._is_stateful
-    has_sinks = any(hasattr(module, "sinks") for module in model.modules())
-    if has_sinks or not (is_plain and model.is_backend_compatible()):
+    is_plain = set(kinds) <= {"full_attention", "sliding_attention"} and model.is_backend_compatible()
+    modules = model.get_decoder().modules()
+    if not is_plain or any(isinstance(each, torch.nn.Conv1d) or hasattr(each, "sinks") for each in modules):
         raise ModelError(
             f"cannot repair a {type(model).__name__}: its layers must use transformers' standard attention"
         )

@@ -9,7 +9,7 @@ from constrain.errors import CaptureError, UsageError
 
 NEXT = {
     ":": {"a": 0.4, "b": 0.1, "z": 0.45},
-    "a": {"1": 0.5, "2": 0.25, "b": 0.2},
+    "a": {"1": 0.5, "2": 0.2, "b": 0.25},
     "1": {",": 0.5, "2": 0.4},
 }
 
@@ -29,7 +29,7 @@ def test_each_capture_has_the_lead_of_its_own_closest_call(lm):
 
 def test_the_choice_against_a_longer_option_counts(lm):
     done = lm + (select(["a", "ab"], name="x") + "1")
-    assert done.margin("x") == pytest.approx(math.log(5 / 2), abs=1e-5)
+    assert done.margin("x") == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_a_select_by_likelihood_leads_by_whole_options(lm):

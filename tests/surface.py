@@ -21,6 +21,7 @@ MODULES = [
     "constrain.integrations.transformers",
     "constrain.library",
     "constrain.models",
+    "constrain.repair",
     "constrain.schema",
 ]
 # What other code plugs into, with arguments that no user types.

@@ -155,12 +155,14 @@ SOUND_FOR = {
     "exact": {"model": tiny_model()},
     "suite": {"name": "recall", "count": 1},
     "audit": AUDIT,
+    "repair": {"cases": CASES, "model": "./absent", "out": "out"},
     "assert_no_regression": AUDIT | {"baseline": "baseline.json"},
     **{name: {"grammar": "csv"} for name in ("load", "samples", "source")},
 }
 
 # The library makes these, and users only read them.
 RECORDS = {"Cause", "Explanation", "Match", "Model", "Overview", "Program", "Report", "Samples", "explain"}
+RECORDS |= {"RepairReport"}
 LEFT_OUT = {
     # These would try an address or start processes, or each run a whole audit.
     *(("audit", key) for key in ("ray", "isolate", "progress")),
@@ -181,7 +183,7 @@ LEFT_OUT = {
 # Their sound calls are refused too, or need a file.
 NEVER_SUCCEED = {
     *("commit_point", "Grammar.__getitem__", "assert_no_regression"),
-    *("LlamaCpp", "Model.load", "read_cases", "read_report"),
+    *("LlamaCpp", "Model.load", "read_cases", "read_report", "repair"),
 }
 
 # What goes into `**options`, and the defaults of the flags among them.

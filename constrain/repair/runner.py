@@ -22,7 +22,7 @@ from constrain.audit.run.programs import Program, describe_program
 from constrain.audit.run.runner import VERIFY, audit, make_bar
 from constrain.audit.run.store import open_store
 from constrain.errors import MissingDependencyError, UsageError
-from constrain.repair import testing
+from constrain.repair import final_audit
 from constrain.repair.evaluation import Evaluator, helps, validate
 from constrain.repair.folder import check_unused, work_folder
 from constrain.repair.margin import check_threshold, fit_threshold
@@ -127,13 +127,15 @@ def repair(
             seed=seed,
             split=Split(**ids, repeated=len(listed) - sum(map(len, parts))),
             validation=validation,
-            test=testing.results(final, reference, divergences),
+            test=final_audit.results(final, reference, divergences),
             margin_rate=margin_rate,
-            margin=None if threshold is None else check_threshold(testing.calls(final, names[-1]), threshold),
-            passed=checkpoint is not None and testing.passed(final.overview),
+            margin=None
+            if threshold is None
+            else check_threshold(final_audit.calls(final, names[-1]), threshold),
+            passed=checkpoint is not None and final_audit.passed(final.overview),
         )
         if checkpoint:
-            testing.relocate(final, checkpoint, folder)
+            final_audit.relocate(final, checkpoint, folder)
             write_whole(checkpoint / "repair.json", [report.model_dump_json(indent=1), "\n"])
             check_unused(folder)
             checkpoint.rename(folder)

@@ -202,7 +202,7 @@ def test_experts_that_stay_unquantized_are_named(tmp_path):
 
 
 def test_an_adapter_is_a_candidate(tmp_path):
-    peft = pytest.importorskip("peft")
+    import peft
     from transformers import AutoModelForCausalLM
 
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)

@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from constrain import cli, gen, models, select
 from constrain.audit import read_report
+from constrain.audit.report.files import write_pages
 from constrain.errors import CaseError, ModelError, ReportError, UsageError
-from constrain.repair import RepairReport, repair, runner, unrelated
+from constrain.repair import RepairReport, final_audit, repair, runner, unrelated
 from constrain.repair.folder import work_folder
 from constrain.repair.weights import adapter, layers
 from tests.tiny_models import tiny_folder, tiny_tokenizer
@@ -40,17 +41,22 @@ def keeping(monkeypatch, *names):
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
+    """Plots and collections would take most of the time."""
     monkeypatch.setattr("constrain.audit.run.runner.write_pages", lambda *arguments: None)
+    monkeypatch.setattr(final_audit, "write_pages", lambda *arguments: None)
+    monkeypatch.setattr("gc.collect", lambda: 0)
     monkeypatch.setattr(unrelated, "PASSAGES", ["The cat and the dog are pets."])
 
 
-def test_the_command_repairs_and_its_figures_hold_in_plain_transformers(tmp_path, capsys):
+def test_the_command_repairs_and_its_figures_hold_in_plain_transformers(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(final_audit, "write_pages", write_pages)
     (file := tmp_path / "cases.json").write_text(json.dumps(cases(200)))
     out = tmp_path / "out"
     flags = ["--reference", "fp32", "--no-heal", "--verify", "1", "--seed", "3", "--margin-rate", "5%"]
     assert cli.main(["repair", str(file), "--model", tiny_folder(), "--out", str(out), *flags]) == 0
     assert f"The repaired model is {out}." in capsys.readouterr().out
     assert sorted(each.name for each in tmp_path.iterdir()) == ["cases.json", "out"]
+    assert ".partial" not in (out / "audit/report.html").read_text(encoding="utf-8")
 
     report, final = (
         RepairReport.model_validate_json((out / "repair.json").read_bytes()),

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from constrain.audit.records import AuditSettings
 from constrain.errors import ModelError
 from constrain.repair.targets import Example, Target, within_tokens
-from constrain.repair.weights import gptq, layers, tree
+from constrain.repair.weights import adapter, gptq, layers, tree
 from constrain.repair.weights.checkpoint import Source
 from tests.tiny_models import tiny_folder, tiny_model, tiny_tokenizer
 
@@ -127,6 +127,22 @@ def test_plain_transformers_loads_the_rounded_weights(family, precision, tmp_pat
         wanted = last_log_probs(tiny_model(family), unseen)
         ours, theirs = ((wanted.exp() * (wanted - last_log_probs(m, unseen))).sum() for m in (rounded, plain))
         assert ours < theirs / 2
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_adapters_loss_has_the_gradient_of_kl_over_the_valid_tokens(recomputes):
+    some, wide = examples(4), Target(3, np.array([7, 8, 9], np.int32), np.array([0.7, 0.2, 0.1], np.float32))
+    some[0].targets.append(wide)
+    plain, packed = tiny_model(device="cpu"), tiny_model(device="cpu", attn_implementation=tree.ATTENTION)
+    for ids, targets in some:
+        for position, tokens, probabilities in targets:
+            ours = plain(torch.tensor([ids])).logits[0, position, tokens.tolist()].log_softmax(0)
+            torch.nn.functional.kl_div(ours, torch.tensor(probabilities), reduction="sum").backward()
+    if recomputes:
+        adapter._recompute_activations(packed)
+    adapter._cross_entropy(packed, *tree.pack(some, 1000)).backward()
+    for wanted, found in zip(plain.parameters(), packed.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, wanted.grad, atol=1e-3, rtol=1e-3)
 
 
 def test_a_16_bit_model_is_saved_in_16_bits(tmp_path):

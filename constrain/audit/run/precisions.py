@@ -82,18 +82,13 @@ def load(settings: AuditSettings, name: str) -> Backend:
         from constrain.backends.mock import MockBackend
 
         return MockBackend(precision=precision, exact=exact or settings.exact)
-    import torch
     from transformers.utils import logging
 
     from constrain.backends.transformers import TransformersBackend
-    from constrain.backends.transformers.describing import DTYPES
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
     pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
-    if precision in DTYPES and torch.cuda.is_available():
-        # A reference may well be too large for the GPU that its quantized model is meant for.
-        pinned["device_map"] = "auto"
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))

@@ -66,6 +66,8 @@ def load(
         check_path("model", model)
         name, adapter = _base_and_adapter(os.path.expanduser(model))
         _check_name(name, options)
+        if tokenizer is None and adapter and any(Path(adapter).glob("tokenizer*")):
+            tokenizer = adapter
         tokenizer = _load_tokenizer(name if tokenizer is None else tokenizer, options)
         with nullcontext() if mapped else _one_weight_at_a_time():
             loaded = _load_model(name, precision, int8_threshold, options)
@@ -96,7 +98,7 @@ def load(
 def _base_and_adapter(name: str) -> tuple[str, str | None]:
     """For the folder of a PEFT adapter, the model that it goes on."""
     folder = Path(name).resolve()
-    if not (folder / "adapter_config.json").is_file():
+    if not (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
         return name, None
     # The path that such an adapter names would break when the checkpoint is moved.
     if folder.name == "adapter" and (folder.parent / "config.json").is_file():

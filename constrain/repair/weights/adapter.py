@@ -50,14 +50,18 @@ def save_adapter(
 def _with_new_adapter(base: Path, seed: int) -> Any:
     model, _ = load(base, None, None, None, {"attn_implementation": ATTENTION})
     if model.device.type != "cpu":
-        # Recomputing activations saves the device's memory. Only the layers train, so dropout stays off.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in decoder_layers(model)[1]:
-            layer.training = True
+        _recompute_activations(model)
     config = LoraConfig(r=_RANK, lora_alpha=_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return get_peft_model(model, config)
+
+
+def _recompute_activations(model: Any) -> None:
+    """That saves a GPU's memory. Only the decoder layers are set to train, so dropout stays off."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in decoder_layers(model)[1]:
+        layer.training = True
 
 
 def _batches(cases: Sequence[list[Example]], steps: int | None, seed: int) -> list[list[Example]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import os
 import shutil
 import time
@@ -109,7 +110,8 @@ def repair(
             validation, checkpoint = _run_steps(source, evaluator, options, parts, work, folder)
             names = [precision, *(step.name for step in validation if step.kept)]
             calls = [pair.call for pair in evaluator.pairs(names[-1], parts.validation)]
-        divergences = unrelated_kl(settings, reference, names)
+        if not (saved := work / "unrelated.json").exists():
+            write_whole(saved, [json.dumps(unrelated_kl(settings, reference, names))])
         labelled = [f"{each}={settings.candidates[each]}" for each in names[1:]]
         audited = (checkpoint or work) / "audit"
         audit(
@@ -127,7 +129,7 @@ def repair(
             seed=seed,
             split=Split(**ids, repeated=len(listed) - sum(map(len, parts))),
             validation=validation,
-            test=final_audit.results(final, reference, divergences),
+            test=final_audit.results(final, reference, json.loads(saved.read_bytes())),
             margin_rate=margin_rate,
             margin=None
             if threshold is None

@@ -1,6 +1,5 @@
 """One case on one model: the constrained run, the free run, and every check of them."""
 
-import math
 from typing import Any
 
 from constrain import decoding
@@ -219,6 +218,4 @@ def _check_likelihood(
         may_round = not context.backend.exact and len(tree.paths) > SMALL_TREE
         cause = Cause.NUMERICS if may_round else Cause.SAMPLER
         inspection.flag(0, (cause, "The answer is not the likeliest option by the run's own scores."))
-    best, *others = sorted(scores.log_probs, reverse=True)
-    margin = best - others[0] if others and math.isfinite(others[0]) else None
-    return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": margin}
+    return {"confidence": min(scores.probabilities[scores.best], 1.0), "option_margin": scores.margin}

@@ -128,7 +128,9 @@ class Worker:
         if task.case.tools and not task.case.reply_format:
             note_fallback(backend, task.case, held.model)
         if self.program:
-            run = yield from examine_program(backend, self.program, task.case, self.settings, batched=batched)
+            run = yield from examine_program(
+                backend, self.program, task.case, self.settings, trace, batched=batched
+            )
         else:
             run = yield from examination(backend, task.case, self.settings, reference, trace, batched=batched)
         return Outcome(task.case.digest(), held.model, run, trace.model_dump_json() if trace else None)

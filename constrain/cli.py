@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from constrain.audit import commands, doctor
 from constrain.errors import ConstrainError, ConstrainWarning
+from constrain.server import command as serve
 from constrain.verify.wording import printable
 
 _BAD_INPUT = 2
@@ -50,8 +51,11 @@ def _parser() -> argparse.ArgumentParser:
         ("report", "render a report.json again", commands.report_arguments, commands.run_report),
         ("replay", "run one case of a report again", commands.replay_arguments, commands.run_replay),
         ("doctor", "test a model's numerics on this machine", doctor.add_arguments, doctor.run),
+        ("serve", "answer OpenAI's API with a model", serve.add_arguments, serve.run),
     ):
-        subparser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser = subparsers.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         add_arguments(subparser)
         subparser.set_defaults(run=run)
     return parser

@@ -79,12 +79,19 @@ class ReplyGrammar:
         parallel: bool,
         in_reasoning: bool,
         in_content: bool,
+        answer: Node | None = None,
+        reasons: bool = True,
     ) -> Node:
-        """The whole turn, without its end token."""
+        """The whole turn, without its end token. Its content is `answer`, or else free text."""
         format = self.format
         opener, closer = reasoning_markers(format)
         calls = sequence((blanks(), self.calls(tools, None if parallel else 1), self._after_calls()))
-        rest = calls if required else choice((calls, self._content(calls, in_content)))
+        content = self._content(calls) if answer is None else answer
+        if format.content_opener and not in_content:
+            content = sequence((blanks(), self.fixed(format.content_opener), content))
+        rest = calls if required else choice((calls, content))
+        if not reasons:
+            return sequence((self.fixed(closer), rest)) if in_reasoning else rest
         thought = sequence((self.thought(), self.fixed(closer.lstrip()), rest))
         if in_reasoning:
             return choice((thought, calls if format.skips_reasoning else NOTHING))
@@ -106,7 +113,7 @@ class ReplyGrammar:
         closer = reasoning_markers(self.format)[1]
         return [text.encode() for text in dict.fromkeys(spelled) if text not in closer]
 
-    def _content(self, calls: Node, begun: bool) -> Node:
+    def _content(self, calls: Node) -> Node:
         format = self.format
         opener, triggers = reasoning_markers(format)[0].strip(), triggers_in_content(format)
         starts = [] if format.content_opener else [opener, *map(trigger, format.heads)]
@@ -115,9 +122,7 @@ class ReplyGrammar:
         if format.before_calls is not None:
             text = text_without([*triggers, opener], starts=starts)
             ways.append(sequence((text, self.fixed(format.before_calls.strip()), calls)))
-        if begun or not format.content_opener:
-            return choice(ways)
-        return sequence((blanks(), self.fixed(format.content_opener), choice(ways)))
+        return choice(ways)
 
     def _after_calls(self) -> Node:
         return sequence((repeat(self.fixed(self.format.calls_end), 0, 1), blanks()))

@@ -4,6 +4,7 @@ Calls are read by their own grammar, so a parsed call is always valid. One that 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from typing import Any
 
 from constrain._arguments import shown
@@ -38,13 +39,23 @@ class ReplyParser:
         self._triggers = triggers_in_content(format) if tools else []
         bridge = repeat(grammar.fixed((format.before_calls or "").strip()), 0, 1)
         self._calls = sequence((bridge, blanks(), grammar.calls(tools))) if tools else None
+        self._in_reasoning = in_reasoning
+        self._reset()
+
+    def _reset(self) -> None:
         self._buffer, self._finished = "", False
         self._new: Reply = {"content": "", "reasoning": "", "tool_calls": []}
         # For the content and the reasoning, once begun, the whitespace that waits for more of them.
         self._gaps: dict[str, str] = {}
         self._matcher: Matcher | None = None
         self._matched = 0
-        self._state: _State = self._first_thought if in_reasoning else self._start
+        self._state: _State = self._first_thought if self._in_reasoning else self._start
+
+    def for_another_reply(self) -> "ReplyParser":
+        """A new parser like this one, which need not compile the tools again."""
+        parser = copy(self)
+        parser._reset()
+        return parser
 
     def feed(self, text: str) -> Reply:
         """Take the next piece of the reply."""

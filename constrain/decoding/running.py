@@ -110,6 +110,11 @@ class Run:
     def __iter__(self) -> Iterator[Step]:
         return steps_alone(self._driver.decoder.context.backend, self.job())
 
+    @property
+    def decoder(self) -> Decoder:
+        """Where the run stands."""
+        return self._driver.decoder
+
     def job(self) -> Job[None]:
         """The rest of the run, for a scheduler that runs it beside others."""
         return self._driver.steps()

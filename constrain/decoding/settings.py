@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from hashlib import blake2b
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -88,6 +89,11 @@ class Sampling:
     @property
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    def for_sample(self, index: int) -> "Sampling":
+        """The first of several samples is the usual one. The others get seeds that no nearby seed shares."""
+        seed = blake2b(f"{self.seed} {index}".encode(), digest_size=7).digest()
+        return replace(self, seed=int.from_bytes(seed)) if index else self
 
     def updated(self, changes: Mapping[str, Any]) -> "Sampling":
         """These settings with some changed. A value of None puts back the default."""

@@ -70,7 +70,7 @@ def check_name(name: str, settings: AuditSettings) -> None:
         raise UsageError(f"{name}: a GGUF file has no exact mode; ask for it by precision, as in int8+exact")
 
 
-def load(settings: AuditSettings, name: str) -> Backend:
+def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
     source = _checkpoint(settings, name)
     if source and is_gguf(source):
@@ -99,7 +99,7 @@ def load(settings: AuditSettings, name: str) -> Backend:
         precision=precision,
         exact=exact or settings.exact,
         int8_threshold=threshold,
-        cache_bytes=_CACHE_BYTES[exact or settings.exact],
+        cache_bytes=_CACHE_BYTES[exact or settings.exact] if cache_bytes is None else cache_bytes,
         **pinned,
     )
 

@@ -50,6 +50,17 @@ def close_within_budget(backend: Backend, cursor: Cursor, output: Output, span: 
     raise _too_small(backend.vocabulary, span.matcher, limit)
 
 
+def keeps_text(vocabulary: Vocabulary, cursor: Cursor, output: Output) -> bool:
+    """Whether an ending fits from here, so that the text so far stays. With several budgets it says no."""
+    if sum(isinstance(node.label, Limit) for node in cursor.nodes) > 1:
+        return False
+    for span, label in cursor.active(Limit):
+        ending = shortest_ending(vocabulary, span.matcher)
+        if ending is None or output.count(span.start, cursor.offset) + len(ending) > label.max_tokens:
+            return False
+    return not _inside_character(output.data, cursor.offset)
+
+
 def write_tokens(vocabulary: Vocabulary, cursor: Cursor, output: Output, ids: list[int]) -> None:
     """Write valid tokens that the model has no say in."""
     for token in ids:

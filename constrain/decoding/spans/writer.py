@@ -56,6 +56,12 @@ class Writer:
         """How many bytes of the output are not the beginning of a stop."""
         return self._begun_stop.start if self._begun_stop and not self.done else len(self._output.data)
 
+    @property
+    def settled(self) -> int:
+        """How many bytes of the output nothing can take back, or 0 where that is not known."""
+        is_safe = not self.overhanging and budget.keeps_text(self._vocabulary, self._cursor, self._output)
+        return self.visible if is_safe else 0
+
     def overrun_grammar(self) -> tuple[Node, bytes] | None:
         """Where a token may run past a span's end: what the model may write there, and has written."""
         if (overrun_grammar := self._overrun_grammar()) and overrun_grammar[0] is not self._spellable:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from hashlib import blake2b
 from typing import Any
 
 from constrain._arguments import shown
@@ -213,17 +212,14 @@ def _stop_name(name: str | None, save_stop_text: bool | str, has_stop: bool) -> 
 
 
 def _samples(lm: Model, grammar: Grammar, name: str, count: int, list_append: bool) -> Model:
-    """The first sample is the one that `n=1` gives. The others get seeds that no nearby seed shares."""
+    """The first sample is the one that `n=1` gives."""
     if not list_append and name in lm:
         lm = lm.remove(name)
     first = lm + grammar
     state = lm._state._replace(captures={})
     others = []
     for index in range(1, count):
-        seed = blake2b(f"{state.settings.sampling.seed} {index}".encode(), digest_size=7).digest()
-        settings = replace(
-            state.settings, sampling=replace(state.settings.sampling, seed=int.from_bytes(seed))
-        )
+        settings = replace(state.settings, sampling=state.settings.sampling.for_sample(index))
         sampled = add_grammar(state._replace(settings=settings), grammar, None).captures[name]
         others.append((name, sampled[0] if isinstance(sampled, tuple) else sampled, True))
     return first._with(first._state.with_captures(others))

@@ -44,7 +44,7 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="NAME", help="a Hugging Face name, a folder, or mock")
     add("--precisions", default=PRECISIONS, metavar="LIST",
         help="the first is the reference: fp32, fp16, bf16, int8, nf4, fp4, int8:threshold=0, nf4+exact, "
-        "FILE.gguf, a folder or a hub name, the last three also as LABEL=... "
+        "FILE.gguf, a folder, a hub name or a server's URL, the last four also as LABEL=... "
         "(default: %(default)s)")  # fmt: skip
     add(
         "--out", default="audit", type=Path, metavar="DIR", help="where the reports go (default: %(default)s)"

@@ -57,6 +57,22 @@ class StockRun(Record):
     seconds: Number
 
 
+class ServedRun(Record):
+    """What is known of a case that a server answered. It has no steps and no free run."""
+
+    repeats_agree: bool | None
+    """Whether the same request got the same text again. None if it was not repeated."""
+
+    noise: Number | None
+    """The largest move of a top log-probability between those requests."""
+
+    shifts: list[Number]
+    """The largest such move from the reference, at each step where both had written the same text."""
+
+    same_top: list[bool]
+    """Whether the two had the same top token there."""
+
+
 class CaseRun(Record):
     """One case at one precision. If `error` is set, nothing else is."""
 
@@ -76,6 +92,7 @@ class CaseRun(Record):
     flags: list[Flag] = []
     observed: Observation | None = None
     stock: StockRun | None = None
+    served: ServedRun | None = None
     confidence: Annotated[Number, Field(ge=0, le=1)] | None = None
     """For a select, the probability of its answer, given that the model writes one of the options."""
 
@@ -199,6 +216,15 @@ class Verified(Record):
     """Of all cases, those with a margin of at most twice that, which stock might answer otherwise."""
 
 
+class Served(Record):
+    """The cases that a server answered. The fields add up those of `ServedRun`."""
+
+    repeats_agree: Rate
+    noise: Spread | None
+    shift: Spread | None
+    same_top: Rate
+
+
 class Labels(Record):
     """The cases with a select. Labels stand without their outer whitespace."""
 
@@ -242,6 +268,7 @@ class Figures(Record):
     against: Against | None
     observed: Observations | None = None
     verified: Verified | None = None
+    served: Served | None = None
     labels: Labels | None = None
     fields: dict[str, FieldFigures] = {}
     fault_causes: dict[Cause, Count] | None = None

@@ -23,7 +23,7 @@ class Constraint(NamedTuple):
     """A schema or a list of options as JSON, a regex, or a grammar in GBNF or Lark."""
 
     method: str = "greedy"
-    whitespace_flexible: bool = False
+    compact: bool = False
     whitespace_pattern: str | None = None
 
     def read(self) -> Node:
@@ -35,7 +35,7 @@ class Constraint(NamedTuple):
         if self.kind == "json":
             return formats.json(
                 schema=self.source,
-                whitespace_flexible=self.whitespace_flexible,
+                separators=(",", ":") if self.compact else None,
                 whitespace_pattern=self.whitespace_pattern,
             ).node
         read = formats.gbnf if _GBNF_RULE.search(self.source) else formats.lark_from_outside

@@ -1,12 +1,10 @@
 """A logits processor for vLLM's V2 model runner. A request names its constraint in `extra_args`.
 
 One request must never stop the server: bad constraints are refused on admission, and a later error ends only
-the request that caused it.
+the request that caused it. Where `vllm_plugin` is enabled, it takes those requests over and this stays idle.
 """
 
-import json
 import logging
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.dsl.values.grammars import Grammar
-from constrain.dsl.verbs import formats
-from constrain.dsl.verbs.combinators import select, text
-from constrain.dsl.verbs.generation import regex
-from constrain.errors import ConstrainError, MissingDependencyError, UsageError, VocabularyError
-from constrain.integrations.masking import Follower, allow_only, check_maskable, masked
-from constrain.matching import Matcher, Vocabulary, text_matcher
+from constrain.errors import ConstrainError, MissingDependencyError, UsageError
+from constrain.integrations.masking import Follower, allow_only, masked, read_maskable
+from constrain.integrations.vllm_plugin import SWITCH, is_enabled, keyed_constraint, read_vocabulary
+from constrain.matching import Matcher, text_matcher
 
 try:
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
@@ -32,24 +28,22 @@ __all__ = ["ConstrainLogitsProcessor"]
 
 _log = logging.getLogger(__name__)
 
-_KEYS = ("constrain_select", "constrain_regex", "constrain_schema", "constrain_lark", "constrain_gbnf")
-_CLASHING = (
-    "allowed_token_ids",
-    "bad_words",
-    "ignore_eos",
-    "min_tokens",
-    "structured_outputs",
-    "thinking_token_budget",
-)
-"""These can forbid every token that the grammar allows, or force one that it does not."""
-
 
 class ConstrainLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
     """Load it with `--logits-processors constrain.integrations.vllm:ConstrainLogitsProcessor`."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        self._states = req_states
-        self._vocabulary = _vocabulary(vllm_config.model_config, req_states.vocab_size)
+        from vllm.tokenizers import cached_tokenizer_from_config
+
+        if not is_enabled():
+            _log.warning(
+                "set %s=1, or constraints do not wait for reasoning to end, and beam search drops them",
+                SWITCH,
+            )
+        self._states, config = req_states, vllm_config.model_config
+        self._vocabulary = read_vocabulary(
+            cached_tokenizer_from_config(config), config, req_states.vocab_size
+        )
         self._followers: dict[int, Follower | None] = {}
         """By request slot. None for a request that failed."""
 
@@ -111,49 +105,9 @@ class ConstrainLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
         self._followers[slot] = None
 
 
-def _vocabulary(model_config: Any, size: int) -> Vocabulary:
-    from vllm.tokenizers import cached_tokenizer_from_config
-
-    tokenizer = cached_tokenizer_from_config(model_config)
-    if tokenizer is None:
-        raise VocabularyError("constraints need the model's tokenizer; do not skip its initialisation")
-    stops = model_config.try_get_generation_config().get("eos_token_id")
-    eos_ids = [] if stops is None else np.ravel(stops).tolist()
-    return Vocabulary.from_tokenizer(tokenizer, eos_ids=eos_ids, size=max(size, len(tokenizer)))
-
-
 def _grammar_of(params: Any) -> Grammar | None:
-    given = {key: value for key, value in (params.extra_args or {}).items() if key.startswith("constrain_")}
-    if not given:
+    if (constraint := keyed_constraint(params)) is None:
         return None
-    if len(given) > 1 or given.keys().isdisjoint(_KEYS):
-        raise UsageError(f"give exactly one of {', '.join(_KEYS)}, not {', '.join(given)[:200]}")
-    for name in _CLASHING:
-        if getattr(params, name, None):
-            raise UsageError(f"{name} cannot be combined with a constraint")
-    ((key, value),) = given.items()
-    try:
-        return _read(key, json.dumps(value))
-    except TypeError as error:
-        raise UsageError(f"{key} must be plain JSON data: {error}") from error
-
-
-@lru_cache(maxsize=256)
-def _read(key: str, source: str) -> Grammar:
-    """Requests with one constraint share the grammar, and so its compiled form."""
-    value = json.loads(source)
-    if key == "constrain_select":
-        if not isinstance(value, list) or not all(isinstance(option, str) for option in value):
-            raise UsageError(f"{key} must be a list of strings")
-        grammar = select([text(option) for option in value])
-    elif key == "constrain_schema" and isinstance(value, str | dict | bool):
-        grammar = formats.json(schema=value)
-    elif not isinstance(value, str):
-        raise UsageError(f"{key} must be text, not {type(value).__name__}")
-    elif key == "constrain_regex":
-        grammar = regex(value)
-    else:
-        grammar = formats.lark_from_outside(value) if key == "constrain_lark" else formats.gbnf(value)
     # Compiling finds what reading does not, such as a grammar that nothing matches.
-    text_matcher(check_maskable(grammar))
+    text_matcher(grammar := read_maskable(constraint))
     return grammar

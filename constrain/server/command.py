@@ -9,11 +9,11 @@ from dataclasses import fields
 
 from constrain.audit.records import AuditSettings
 from constrain.audit.run.precisions import check_name, load
+from constrain.audit.run.remote.client import KEY_VARIABLE
 from constrain.decoding import check_count
 from constrain.errors import ConstrainWarning, MissingDependencyError, UsageError
 from constrain.server.options import ServerOptions
 
-_KEY_VARIABLE = "CONSTRAIN_API_KEY"
 _LIMITS = {
     "batch_size": (1, "answers that are decoded side by side"),
     "max_queue": (0, "answers that may wait for a row; past that, 429"),
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="what requests call the model (default: as in --model)")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE}, or none)")
     add("--cache-bytes", type=int, metavar="N", help="for shared prefixes (default: 1 GiB)", default=1 << 30)
     for name, (_, meaning) in _LIMITS.items():
         default = getattr(ServerOptions, name)
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     # A port that is taken should not cost the time of loading a model.
     with listen(args.host, args.port) as listener:
         if not (options.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            message = f"anyone who can reach {args.host} may use the model; set {_KEY_VARIABLE}"
+            message = f"anyone who can reach {args.host} may use the model; set {KEY_VARIABLE}"
             warnings.warn(message, ConstrainWarning, stacklevel=1)
         serve(load(settings, args.precision, args.cache_bytes), listener, options)
     return 0
@@ -79,7 +79,7 @@ def _options(args: argparse.Namespace) -> ServerOptions:
     for name, (least, _) in _LIMITS.items():
         if given[name] is not None:
             check_count(_flag(name), given[name], least)
-    key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not (key.strip() == key != "" and key.isascii() and key.isprintable()):
         raise UsageError("the API key must be printable ASCII, not empty and with no space around it")
     return ServerOptions(**given | {"name": args.name or args.model, "api_key": key})

@@ -47,6 +47,7 @@ class TurnSource(NamedTuple):
     required: bool
     parallel: bool
     in_reasoning: bool
+    in_content: bool
     reasons: bool
 
 
@@ -74,7 +75,7 @@ def compile_turn(source: TurnSource) -> Turn:
         required=source.required,
         parallel=source.parallel,
         in_reasoning=source.in_reasoning,
-        in_content=False,
+        in_content=source.in_content,
         answer=answer,
         reasons=source.reasons,
     )

@@ -171,6 +171,8 @@ class ChatRequest(GenerationRequest):
     top_logprobs: _TopCount = 0
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     # These labels ask nothing of the answer, and the other fields may say what is so anyway.
     metadata: dict[str, str] = {}
@@ -184,6 +186,8 @@ class ChatRequest(GenerationRequest):
     def _check(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError("add_generation_prompt must be the opposite of continue_final_message")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ")
         self.max_tokens = self.max_tokens or self.max_completion_tokens

@@ -117,7 +117,8 @@ class Service:
         )
         if request.reasoning_effort not in (None, "none"):
             template = _with_effort(template, request)
-        context = Context(self._backend).chat(request.messages, template)
+        continues = request.continue_final_message
+        context = Context(self._backend).chat(request.messages, template, continue_last=continues)
         grammar, format, constraint = template.grammar(), template.format, request.constraint()
         functions = [tool["function"] for tool in tools]
         names, required = read_tool_choice(request.tool_choice, [each["name"] for each in functions])
@@ -125,13 +126,16 @@ class Service:
         in_reasoning = context.in_reasoning(format)
         # A template turns reasoning off by closing it in the prompt.
         can_reason = in_reasoning or (
-            bool(format.reasoning_opener) and not context.text.rstrip().endswith(closer.strip())
+            bool(format.reasoning_opener)
+            and not (continues or context.text.rstrip().endswith(closer.strip()))
         )
         reasons = can_reason and request.reasoning_effort != "none"
         if not (constraint or tools) and reasons == can_reason:
             markers = (*grammar.specials_in_thought(), *map(str.encode, grammar.specials.findall(closer)))
             free = _free_text(tuple(request.stop), markers)
-            return context, Turn(free, ReplyParser(grammar, (), in_reasoning, ends))
+            # The parser would trim the space that continues a sentence.
+            is_plain = continues and not in_reasoning
+            return context, Turn(free, None if is_plain else ReplyParser(grammar, (), in_reasoning, ends))
         _refuse_stop(request)
         return context, TurnSource(
             format,
@@ -142,6 +146,7 @@ class Service:
             required=required,
             parallel=request.parallel_tool_calls,
             in_reasoning=in_reasoning,
+            in_content=context.in_content(format),
             reasons=reasons,
         )
 

@@ -40,6 +40,11 @@ class TopKLogProbs(Packed):
             tokens=head.astype("<i4").tobytes(), values=values[head].astype("<f4").tobytes(), tail=tail
         )
 
+    def leading(self, count: int) -> list[int]:
+        """Up to this many of the likeliest tokens, best first."""
+        tokens: list[int] = np.frombuffer(self.tokens, "<i4")[:count].tolist()
+        return tokens
+
     def divergence(self, other: LogProbs) -> float:
         """KL(this distribution, `other`)."""
         head = np.frombuffer(self.tokens, "<i4")

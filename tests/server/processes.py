@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import openai
 import requests
+import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
@@ -61,3 +63,29 @@ def running(module, *arguments, key=None):
                 yield server
         finally:
             process.terminate()
+
+
+@contextmanager
+def llama_server(program, model, *arguments):
+    """The URL of llama.cpp's server on a GGUF file, once that has loaded."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "--model", model, "--host", "127.0.0.1", "--port", port, "--offline", *arguments]
+    root = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(
+        [*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            while not _is_healthy(root):
+                assert process.poll() is None, f"llama-server ended with status {process.returncode}"
+                time.sleep(0.2)
+            yield f"{root}/v1"
+        finally:
+            process.terminate()
+
+
+def _is_healthy(root):
+    try:
+        return urllib3.request("GET", f"{root}/health", retries=False, timeout=60).status == 200
+    except urllib3.exceptions.HTTPError:
+        return False

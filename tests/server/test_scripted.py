@@ -88,6 +88,13 @@ def test_reasoning_can_be_turned_off_or_given_a_level(server):
     assert low.prompt_tokens < high.prompt_tokens
 
 
+def test_the_last_message_can_be_continued(server):
+    messages = [{"role": "user", "content": "One two"}, {"role": "assistant", "content": "One"}]
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
+    assert reply(server, messages, extra=extra)[1] == " two"
+    assert reply(server, messages, {"choice": [" one", " two"]}, extra)[1] == " two"
+
+
 def test_tool_calls_follow_tool_choice(server):
     text, both = "«think»Hm.«/think»Wait." + call("double", 2) + call("halve", 8), [{"a": 2}, {"a": 8}]
     calls = list(zip(["double", "halve"], both, strict=True))

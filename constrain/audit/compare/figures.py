@@ -18,6 +18,8 @@ from constrain.audit.records import (
     Observation,
     Observations,
     Rate,
+    Served,
+    ServedRun,
     Spread,
     Verified,
 )
@@ -80,6 +82,8 @@ class _Tally:
         if run.stock:
             self._count("stock differs", run.stock.answer != run.answer)
             self._keep(stock_shift=run.stock.shift)
+        if run.served:
+            self._add_served(run.served)
         self._count("untimed", bool(run.generation_seconds) and not run.constrained_seconds)
         self._keep(
             generation=run.generation_seconds,
@@ -94,6 +98,14 @@ class _Tally:
                 self._keep(shift=step.noise.shift, noise_kl=step.noise.kl)
                 self._count("noise flip", step.noise.flipped)
 
+    def _add_served(self, run: ServedRun) -> None:
+        self._count("served", True)
+        self._count("repeats agree", run.repeats_agree)
+        self._keep(served_noise=run.noise)
+        self._values["served_shift"].extend(run.shifts)
+        for is_same in run.same_top:
+            self._count("served same top", is_same)
+
     def observe(self, case: str, observation: Observation) -> None:
         seen = self._observed
         seen.total += 1
@@ -105,7 +117,9 @@ class _Tally:
 
     def compare(self, case: Case, run: CaseRun, base: CaseRun) -> None:
         self._count("changed", not case.same_answer(run.answer, base.answer))
-        self._count("other tokens", case.row is None and bool(base.steps) and not run.on_reference)
+        self._count(
+            "other tokens", case.row is None and bool(base.steps) and not (run.on_reference or run.served)
+        )
         if run.right is not None:
             self._count("gained", run.right and not base.right)
             self._count("lost", bool(base.right) and not run.right)
@@ -138,6 +152,7 @@ class _Tally:
             labels=self.breakdown.labels(),
             fields=self.breakdown.fields(),
             verified=self._verified(),
+            served=self._served() if self._totals["served"] else None,
             fault_causes=dict(sorted(self._fault_causes.items())),
             generation_seconds=sum(self._values["generation"]),
             # A resumed audit may hold runs that were saved without this time.
@@ -154,6 +169,14 @@ class _Tally:
         ran = self._totals["error"] - self._counts["error"]
         return Verified(
             changed=self._rate("stock differs"), shift=shift, noise=noise, within_noise=rate(close, ran)
+        )
+
+    def _served(self) -> Served:
+        return Served(
+            repeats_agree=self._rate("repeats agree"),
+            noise=self._spread("served_noise"),
+            shift=self._spread("served_shift"),
+            same_top=self._rate("served same top"),
         )
 
     def _against(self) -> Against:

@@ -1,6 +1,6 @@
 """Scores one precision on the reference's own token ids, and records the trace that makes that possible."""
 
-from constrain.audit.compare.traces import ReferenceStep, ReferenceTrace
+from constrain.audit.compare.traces import TOP_TOKENS, ReferenceStep, ReferenceTrace
 from constrain.audit.records import Comparison
 from constrain.grammar.nodes import Node
 from constrain.matching import Matcher, Vocabulary
@@ -16,6 +16,7 @@ from constrain.verify.wording import nats, quoted
 def reference_step(scored: Scored, ids_before: Ids) -> ReferenceStep:
     position, top = scored.position, scored.step.top_valid
     kept = len(ids_before) if scored.ids[: len(ids_before)] == ids_before else 0
+    everything, spellings = TopKLogProbs.of(scored.values), position.vocabulary.tokens
     return ReferenceStep(
         kept=kept,
         added=list(scored.ids[kept:]),
@@ -26,7 +27,12 @@ def reference_step(scored: Scored, ids_before: Ids) -> ReferenceStep:
         may_end=position.may_end,
         forced=scored.step.forced,
         top_valid=top,
-        everything=TopKLogProbs.of(scored.values),
+        top={
+            spellings[token].decode(errors="backslashreplace"): float(scored.values[token])
+            for token in everything.leading(TOP_TOKENS)
+            if token < len(spellings)
+        },
+        everything=everything,
         valid=TopKLogProbs.of(scored.values, position.valid),
     )
 

@@ -10,6 +10,9 @@ from constrain.verify.records import ScoredToken
 from constrain.verify.scorer import Ids
 from constrain.verify.topk import Packed, TopKLogProbs
 
+TOP_TOKENS = 5
+"""How many tokens of a step are compared with a server's. OpenAI's completions give no more."""
+
 
 class ReferenceStep(Packed):
     """One step of the reference."""
@@ -29,6 +32,8 @@ class ReferenceStep(Packed):
     top_valid: ScoredToken
     everything: TopKLogProbs
     valid: TopKLogProbs
+    top: dict[str, float] = {}
+    """The likeliest tokens by their text, which is all that a server tells of one."""
 
 
 class ReferenceTrace(Packed):

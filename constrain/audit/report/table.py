@@ -13,9 +13,11 @@ from constrain.audit.records import (
     Overview,
     Precision,
     Rate,
+    Served,
     Spread,
     Verified,
 )
+from constrain.verify.records import Cause
 from constrain.verify.wording import nats, percent
 
 MOST_CHANGES = 20
@@ -23,6 +25,8 @@ MOST_CHANGES = 20
 
 MOST_LABELS = 20
 """More labels than this get no row each."""
+
+_SEEN_ON_A_SERVER = (Cause.MASK, Cause.NUMERICS, Cause.PRECISION)
 
 Rows = list[tuple[str, list[str]]]
 
@@ -61,6 +65,7 @@ def _headings(overview: Overview) -> list[str]:
         "By field: right, and changed",
         "Cases by cause",
         "Steps",
+        "On a server",
         "Verified on stock",
         noise,
         "Cost",
@@ -77,20 +82,22 @@ def _column(precision: Precision) -> Iterator[dict[str, str]]:
         "Accuracy, constrained": _rate(figures.accuracy),
         "Accuracy, free": _rate(figures.free_accuracy),
         "Same as free, where valid": _fraction(figures.agreement)
-        or "none valid" * bool(figures.free_accuracy.total or not figures.fields),
+        or "none valid" * bool(figures.free_accuracy.total or not (figures.fields or figures.served)),
         "Calibration error (ECE)": "" if calibration is None else f"{calibration:.3f}",
         "Errors": str(figures.errors or ""),
-        "Run on": ("runtime" if precision.model.batched else "stock") if precision.model else "",
+        "Run on": _engine(precision.model) if precision.model else "",
     }
     yield _against(figures.against) if figures.against else {}
     yield _labels(figures.labels) if figures.labels else {}
     yield {name: _pair(each.right, each.changed) for name, each in figures.fields.items()}
-    yield {str(cause): f"{count:,}" for cause, count in figures.causes.items()}
+    checked = _SEEN_ON_A_SERVER if figures.served else figures.causes
+    yield {str(cause): f"{count:,}" * (cause in checked) for cause, count in figures.causes.items()}
     mass, margin, noise = figures.valid_mass, figures.margin, figures.noise
     yield {
         "Valid mass: median / p10": f"{percent(mass.median)} / {percent(mass.p10)}" if mass else "",
         "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
     }
+    yield _served(figures.served) if figures.served else {}
     yield _verified(figures.verified) if figures.verified else {}
     yield {
         "Shift: mean / p99 / max": _tail(noise.shift) if noise else "",
@@ -130,6 +137,19 @@ def _labels(labels: Labels) -> dict[str, str]:
 def _pair(right: Rate, changed: Rate) -> str:
     counts = [f"{each.count:,}/{each.total:,}" if each.total else "-" for each in (right, changed)]
     return ", ".join(counts).removesuffix(", -").removeprefix("-" * (not changed.total))
+
+
+def _engine(model: Loaded) -> str:
+    return "server" if model.device == "server" else "runtime" if model.batched else "stock"
+
+
+def _served(served: Served) -> dict[str, str]:
+    return {
+        "Same text when asked again": _fraction(served.repeats_agree),
+        "Shift when asked again: mean / p99 / max": _tail(served.noise),
+        "Same top token as the reference": _rate(served.same_top),
+        "Shift from the reference: mean / p99 / max": _tail(served.shift),
+    }
 
 
 def _verified(verified: Verified) -> dict[str, str]:

@@ -10,6 +10,7 @@ from constrain.audit.records import (
     Observations,
     Overview,
     Precision,
+    Served,
 )
 from constrain.audit.run.precisions import is_gguf
 from constrain.verify.records import Cause
@@ -153,6 +154,8 @@ def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
         sentences.append(
             f"In {counted(differing, 'case')} the free answer was valid, yet the constrained one differs."
         )
+    if figures.served:
+        return sentences + _served(figures.served)
     if noisy := figures.causes.get(Cause.NUMERICS, 0) - faults.get(Cause.NUMERICS, 0):
         shift = (
             f" (log-probabilities moved by up to {nats(figures.noise.shift.max)})" if figures.noise else ""
@@ -171,6 +174,21 @@ def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
     if figures.valid_mass and figures.valid_mass.p10 < 0.05:
         sentences.append("At one step in ten or more, under 5% of the probability was on valid tokens.")
     return sentences
+
+
+def _served(served: Served) -> list[str]:
+    again, noise, shift = served.repeats_agree, served.noise, served.shift
+    unchecked = "Not checked, since a server does not show them: its masks, picks, token ids and free answers"
+    sentences = [f"{unchecked}{'' if shift else ', and its log-probabilities against the reference'}."]
+    if shift:
+        sentences.append(f"Its top log-probabilities lie up to {nats(shift.max)} nats from the reference's.")
+    if not again.total:
+        return [*sentences, "No request was repeated."]
+    moved = f", and log-probabilities moved by up to {nats(noise.max)} nats" if noise else ""
+    return [
+        *sentences,
+        f"Asked again, it gave the same text in {again.count:,} of {counted(again.total, 'case')}{moved}.",
+    ]
 
 
 def _baseline(baseline: Baseline) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from constrain.audit.records import AuditSettings
+from constrain.audit.run.remote.client import check_url, is_url
 from constrain.backends.base import Backend
 from constrain.backends.precisions import PRECISIONS, check_precision
 from constrain.errors import ExactnessError, UsageError
@@ -54,12 +55,22 @@ def _checkpoint(settings: AuditSettings, name: str) -> str | None:
 
 
 def runs_on_transformers(settings: AuditSettings, name: str) -> bool:
-    return not is_gguf(_checkpoint(settings, name) or "")
+    return not (is_gguf(_checkpoint(settings, name) or "") or url_of(settings, name))
+
+
+def url_of(settings: AuditSettings, name: str) -> str | None:
+    """The URL of an entry that is a server."""
+    source = settings.candidates.get(name, name)
+    return source if is_url(source) and not settings.by_function else None
 
 
 def check_name(name: str, settings: AuditSettings) -> None:
     """Raise unless `load` would understand `name`. Loads nothing."""
-    if (source := _checkpoint(settings, name)) is None:
+    if url := url_of(settings, name):
+        check_url(url)
+        if settings.program or settings.exact:
+            raise UsageError(f"{name}: a server can neither run a program nor be asked for exact mode")
+    elif (source := _checkpoint(settings, name)) is None:
         _parse(name)
     elif not is_gguf(source):
         if source.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(source)):
@@ -72,6 +83,8 @@ def check_name(name: str, settings: AuditSettings) -> None:
 
 def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
+    if url_of(settings, name):
+        raise UsageError("a server cannot be loaded as a model; only the audit takes a URL")
     source = _checkpoint(settings, name)
     if source and is_gguf(source):
         from constrain.backends.llamacpp import LlamaCppBackend

@@ -19,9 +19,14 @@ class Replay(NamedTuple):
 
     @property
     def reproduced(self) -> bool:
-        """Whether the picks and the flags are those of the report."""
+        """Whether the answer, the picks and the flags are those of the report."""
         recorded, now = (
-            (run.error, [step.pick.id for step in run.steps], [(flag.step, flag.cause) for flag in run.flags])
+            (
+                run.error,
+                run.answer,
+                [step.pick.id for step in run.steps],
+                [(flag.step, flag.cause) for flag in run.flags],
+            )
             for run in (self.recorded, self.run)
         )
         return recorded == now

@@ -232,7 +232,7 @@ class Sweep:
 
 
 def _divergence(case: Case, run: CaseRun, base: CaseRun) -> list[Flag]:
-    """The `precision` flag of a program or a select by likelihood, which get none by teacher forcing."""
+    """The `precision` flag of a program, a server or a select by likelihood, which teacher forcing misses."""
     if run.error or base.error or case.same_answer(run.answer, base.answer):
         return []
     if case.row is not None:
@@ -243,6 +243,8 @@ def _divergence(case: Case, run: CaseRun, base: CaseRun) -> list[Flag]:
         detail = (
             f"The likeliest option is {quoted(run.answer)}, and the reference's is {quoted(base.answer)}."
         )
+    elif run.served or base.served:
+        detail = f"The answer is {quoted(run.answer)}, and the reference's is {quoted(base.answer)}."
     else:
         return []
     pairs = enumerate(zip(run.steps, base.steps, strict=False))

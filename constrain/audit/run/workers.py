@@ -4,7 +4,8 @@ import gc
 import multiprocessing
 import signal
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -23,8 +24,11 @@ from constrain.audit.run.precisions import (
     load_runtime,
     load_stock,
     runs_on_transformers,
+    url_of,
 )
 from constrain.audit.run.programs import Program, examine_program
+from constrain.audit.run.remote.client import CONNECTIONS
+from constrain.audit.run.remote.examination import RemoteModel
 from constrain.audit.run.weights import describe_weights
 from constrain.backends.base import Backend
 from constrain.errors import ConstrainError, ModelError
@@ -108,6 +112,9 @@ class Worker:
     def work(self, tasks: list[Task]) -> Iterator[Outcome]:
         """Any failure that is not a case's own, such as running out of memory, becomes a `ModelError`."""
         try:
+            if url := url_of(self.settings, self.precision):
+                yield from _ask_server(RemoteModel(url, self.settings), tasks)
+                return
             held = self._hold(verifies=tasks[0].verifies)
             checks = (self._check(held, task) for task in tasks)
             yield from run_checks(checks, held.backend, held.replica, _rows(tasks) if held.replica else None)
@@ -134,6 +141,15 @@ class _Held(NamedTuple):
     backend: Backend
     replica: Backend | None
     model: Loaded
+
+
+def _ask_server(server: RemoteModel, tasks: list[Task]) -> Iterator[Outcome]:
+    def examine(task: Task) -> Outcome:
+        reference = ReferenceTrace.model_validate_json(task.trace or "{}")
+        return Outcome(task.case.digest(), server.loaded, server.examine(task.case, reference), None)
+
+    with closing(server.client), ThreadPoolExecutor(CONNECTIONS) as pool:
+        yield from pool.map(examine, tasks)
 
 
 def _rows(tasks: list[Task]) -> int:

@@ -1,0 +1,65 @@
+"""One answer's job, with no HTTP around it."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+import constrain
+from constrain.decoding import Context, Sampling, Settings, generate, limited
+from constrain.decoding.scheduler import run_alone
+from constrain.server import rows
+from constrain.server.compiling import Turn
+
+NESTED = {
+    "type": "array",
+    "items": {"type": "object", "properties": {"é": {"type": "string", "minLength": 2}}, "required": ["é"]},
+}
+GRAMMARS = [
+    constrain.json(schema=NESTED),
+    constrain.regex("[aé🦉]+(zzz)"),
+    constrain.gen(stop=["ab", "éa"]),
+    constrain.lark('start: word ";" word\nword[max_tokens=3]: /[aé]+z/'),
+]
+
+
+def model():
+    """Random logits over few tokens, among them halves of characters."""
+    pieces = [*(bytes([byte]) for byte in 'abz;[]{}":, é🦉'.encode()), "ab", "é", '[{"', '"}', "zz"]
+
+    def script(context):
+        rng = random.Random(context.data)
+        return {piece: rng.random() / len(pieces) for piece in pieces}
+
+    return constrain.models.Mock(tokens=list(dict.fromkeys(pieces)), script=script, exact=True).engine
+
+
+def streamed(context, node, settings):
+    deltas = []
+    row = rows.Row(0, context, Turn(node), settings, rows.Wanted(0, False, False, True))
+    last = run_alone(context.backend, row.job(deltas.append))
+    return [*deltas, last]
+
+
+@pytest.mark.parametrize("grammar", GRAMMARS, ids=["json", "regex", "stops", "inner budgets"])
+def test_the_deltas_add_up_to_the_librarys_answer(grammar):
+    context, taken_back = Context(model()).append("Go:"), 0
+    for seed in range(40):
+        node, settings = limited(grammar.node, 6 + seed % 17), Settings(sampling=Sampling(1, seed=seed))
+        deltas, result = streamed(context, node, settings), generate(context, node, settings)
+        assert "".join(delta.content for delta in deltas) == result.text
+        assert [each.data for delta in deltas for each in delta.logprobs] == [
+            each.data for each in result.tokens
+        ]
+        taken_back += b"".join(step.data for step in result.steps) != result.text.encode()
+        if grammar is GRAMMARS[0]:
+            jsonschema.validate(json.loads(result.text), NESTED)
+    assert taken_back
+
+
+def test_a_constraint_that_is_slow_at_one_token_fails(monkeypatch):
+    clock = iter(range(0, 1000, 2))
+    monkeypatch.setattr(rows, "thread_time", lambda: next(clock))
+    with pytest.raises(constrain.LimitError, match="for one token"):
+        streamed(Context(model()), GRAMMARS[1].node, Settings())

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from constrain.audit import commands, doctor
 from constrain.errors import ConstrainError, ConstrainWarning
 from constrain.repair import commands as repair
+from constrain.server import command as serve
 from constrain.verify.wording import printable
 
 _BAD_INPUT = 2
@@ -53,8 +54,11 @@ def _parser() -> argparse.ArgumentParser:
         ("replay", "run one case of a report again", commands.replay_arguments, commands.run_replay),
         ("repair", "give a quantized model its answers back", repair.add_arguments, repair.run),
         ("doctor", "test a model's numerics on this machine", doctor.add_arguments, doctor.run),
+        ("serve", "answer OpenAI's API with a model", serve.add_arguments, serve.run),
     ):
-        subparser = subparsers.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser = subparsers.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         add_arguments(subparser)
         subparser.set_defaults(run=run)
     return parser

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from constrain import decoding
+from constrain.errors import UsageError
 from constrain.grammar.nodes import Node
 from constrain.verify.inspection import position_of
 from constrain.verify.scorer import log_probs
@@ -19,6 +20,10 @@ def least_margin(
     stop: float = math.inf,
 ) -> float:
     """Repeat a run, and look at the picks that begin before the byte `stop` and reach `start`."""
+    if any(span.found and span.start < stop and span.end > start for span in result.spans):
+        raise UsageError(
+            "a search or particles may miss the runner-up, so there is no margin; see lm.answers"
+        )
     margins = option_margins(span for span in result.spans if start <= span.start and span.end <= stop)
     for made in decoding.Run(context, grammar, settings, given=given, inspect=True):
         if made.logits is None or made.kind == "forced":

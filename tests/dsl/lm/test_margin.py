@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from constrain import gen, models, select
+from constrain import gen, models, regex, select
 from constrain.errors import CaptureError, UsageError
 
 NEXT = {
@@ -45,3 +45,11 @@ def test_no_choice_and_no_run(lm):
         lm.set("x", "a").margin("x")
     with pytest.raises(UsageError, match="not generated"):
         lm.margin()
+
+
+@pytest.mark.parametrize("how", [{"method": "likelihood"}, {"particles": 4}])
+def test_a_searched_answer_is_not_called_safe(how):
+    lm = models.Mock() + "Code: " + regex("[ab]{2}", name="code", **how)
+    for key in ("code", None):
+        with pytest.raises(UsageError, match="no margin"):
+            lm.margin(key)

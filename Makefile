@@ -65,7 +65,7 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 sanitize: $(VENV)/.dev
-	tests/sanitize.sh $(BIN) address,undefined tests/matching tests/exact/test_native.py tests/runtime/test_kernels.py
+	tests/sanitize.sh $(BIN) address,undefined tests/matching tests/backends/exact/test_native.py tests/runtime/test_kernels.py
 
 sanitize-threads: $(VENV)/.dev
 	tests/sanitize.sh $(BIN) thread tests/matching -k threads

@@ -54,7 +54,7 @@ def bandwidth():
 def write_f16(name, path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from tests.llamacpp.gguf_files import write_gguf
+    from tests.backends.llamacpp.gguf_files import write_gguf
 
     write_gguf(
         path, AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name), "smollm"

@@ -48,7 +48,7 @@ def test_stale_keys_in_a_real_cache_are_caught():
 def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):
     pytest.importorskip("llama_cpp")
     pytest.importorskip("gguf")
-    from tests.llamacpp.gguf_files import quantize, write_gguf
+    from tests.backends.llamacpp.gguf_files import quantize, write_gguf
 
     half = write_gguf(tmp_path / "tiny.gguf", tiny_model(), tiny_tokenizer())
     names = ["fp32", str(half), str(quantize(half, "Q4_0"))]

@@ -71,7 +71,7 @@ def test_llama_server_is_close_to_transformers(tmp_path, smollm):
     if program is None:
         pytest.skip("llama-server is neither on the path nor in LLAMA_SERVER")
     pytest.importorskip("gguf")
-    from tests.llamacpp.gguf_files import write_gguf
+    from tests.backends.llamacpp.gguf_files import write_gguf
 
     write_gguf(tmp_path / "model.gguf", smollm.model, smollm.hf_tokenizer, "smollm")
     given = cases(PETS, {"schema": AGE | {"additionalProperties": False}}, {"regex": "[0-9]"})

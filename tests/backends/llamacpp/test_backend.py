@@ -20,7 +20,7 @@ from tests.tiny_models import VOCABULARY_SIZE, tiny_backend, tiny_model, tiny_to
 pytest.importorskip("llama_cpp")
 pytest.importorskip("gguf")
 
-from tests.llamacpp.gguf_files import quantize, write_gguf
+from tests.backends.llamacpp.gguf_files import quantize, write_gguf
 
 KINDS = ["F16", "Q8_0", "Q4_0"]
 IDS = list(range(10, 80))

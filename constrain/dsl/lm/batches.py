@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from constrain.decoding.functions import function_job
 from constrain.decoding.running import generation, row_error
@@ -13,23 +13,18 @@ from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl.lm import running
 from constrain.dsl.lm.blocks import entered_blocks
 from constrain.dsl.lm.captures import Output
+from constrain.dsl.lm.protocol import AnyLm, Messages
 from constrain.dsl.values.grammars import Addable, Grammar, Program, as_grammar, read_string
 from constrain.errors import ConstrainError, ConstrainWarning, UsageError
 
-if TYPE_CHECKING:
-    from constrain.dsl.lm.model import Model
-
-Messages = Sequence[Mapping[str, Any]]
-_Model = TypeVar("_Model", bound="Model")
-
 
 def map_prompts(
-    lm: _Model,
+    lm: AnyLm,
     prompts: Iterable[Addable | Messages],
     grammar: Addable,
     batch_size: int,
     progress: bool | None,
-) -> list[_Model | ConstrainError]:
+) -> list[AnyLm | ConstrainError]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise UsageError(f"map takes a list of prompts, not one {type(prompts).__name__}")
     check_count("batch_size", batch_size, 1)
@@ -58,16 +53,16 @@ def map_prompts(
 
 
 def _rows(
-    lm: _Model, prompts: Sequence[Addable | Messages], value: Grammar | Program, batch_size: int
-) -> Iterator[tuple[int, _Model | ConstrainError]]:
+    lm: AnyLm, prompts: Sequence[Addable | Messages], value: Grammar | Program, batch_size: int
+) -> Iterator[tuple[int, AnyLm | ConstrainError]]:
     """Each row with its index, as it finishes."""
     between_turns = cache(lambda: lm._with(running.end_turn(lm._state, entered_blocks.get(), None)))
 
-    def begin(prompt: Any) -> _Model:
-        row: _Model = between_turns().chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt
+    def begin(prompt: Any) -> AnyLm:
+        row: AnyLm = between_turns().chat(prompt) if isinstance(prompt, list | tuple) else lm + prompt
         return row + value if isinstance(value, Program) or row._state.steps is not None else row
 
-    def job(prompt: Addable | Messages) -> Job[_Model]:
+    def job(prompt: Addable | Messages) -> Job[AnyLm]:
         row = yield from function_job(lm.engine, partial(begin, prompt))
         if isinstance(value, Program) or row._state.steps is not None:
             return row

@@ -13,7 +13,7 @@ from constrain.chat.tools import ToolChoice
 from constrain.decoding import Context, Run, Settings, Trace
 from constrain.decoding.settings import check_count
 from constrain.dsl.lm import display, running
-from constrain.dsl.lm.batches import Messages, map_prompts
+from constrain.dsl.lm.batches import map_prompts
 from constrain.dsl.lm.blocks import Block, OpenBlock, entered_blocks
 from constrain.dsl.lm.captures import (
     Answers,
@@ -25,6 +25,7 @@ from constrain.dsl.lm.captures import (
     Stretch,
     check_name,
 )
+from constrain.dsl.lm.protocol import Messages
 from constrain.dsl.lm.running import State, Watcher
 from constrain.dsl.lm.steps import read_step_config
 from constrain.dsl.lm.streams import ModelStream, listener
@@ -134,7 +135,7 @@ class Model:
         """
         return parse_reply(replies.reply_parser(self._state.context, tools), text)
 
-    def stream(self) -> ModelStream:
+    def stream(self) -> ModelStream[Self]:
         """Something to add to and then iterate over, for the partial results."""
         return ModelStream(self)
 

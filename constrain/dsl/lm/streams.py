@@ -4,14 +4,12 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import Generic
 
 from constrain.dsl.lm.blocks import Block, entered_blocks
+from constrain.dsl.lm.protocol import AnyLm
 from constrain.dsl.lm.running import Source, State, Watcher
 from constrain.dsl.values.grammars import Addable, Grammar, Program, read_string
-
-if TYPE_CHECKING:
-    from constrain.dsl.lm.model import Model
 
 listener: ContextVar[Watcher | None] = ContextVar("listener", default=None)
 
@@ -22,22 +20,22 @@ class _Abandoned(BaseException):
     """Unwinds a program whose reader has gone. A user's `except Exception` must not catch it."""
 
 
-class ModelStream:
+class ModelStream(Generic[AnyLm]):
     """Add to it, then iterate: each item is an `lm` with more text, and the last is the result."""
 
-    def __init__(self, lm: "Model", additions: tuple[_Addition, ...] = ()) -> None:
+    def __init__(self, lm: AnyLm, additions: tuple[_Addition, ...] = ()) -> None:
         self._lm, self._additions = lm, additions
 
-    def __add__(self, other: Addable) -> "ModelStream":
+    def __add__(self, other: Addable) -> "ModelStream[AnyLm]":
         if not isinstance(other, str | Grammar | Program):
             return NotImplemented
         addition = entered_blocks.get(), read_string(other) if isinstance(other, str) else other
         return ModelStream(self._lm, (*self._additions, addition))
 
-    def __iter__(self) -> Iterator["Model"]:
+    def __iter__(self) -> Iterator[AnyLm]:
         # A stateful function cannot be paused from outside, so it gets a thread. That runs only while the
         # reader waits for the next item, and thus stops when the reader does.
-        items: SimpleQueue[tuple[Model | BaseException, bool]] = SimpleQueue()
+        items: SimpleQueue[tuple[AnyLm | BaseException, bool]] = SimpleQueue()
         go_on: SimpleQueue[bool] = SimpleQueue()
 
         def hand_over(state: State, _taken_back: int, _text: str, _source: Source) -> None:
@@ -67,7 +65,7 @@ class ModelStream:
         finally:
             go_on.put(False)
 
-    def _run(self) -> "Model":
+    def _run(self) -> AnyLm:
         lm, around_reader = self._lm, entered_blocks.get()
         for blocks, value in self._additions:
             entered_blocks.set(blocks or around_reader)

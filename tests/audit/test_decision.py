@@ -62,6 +62,7 @@ def test_each_candidate_gets_a_decision_and_only_a_given_bar_fails_the_audit(tmp
             "constrain repair a.csv --model mock --prompt '{text} -' --answer pet --max-drop 1 "
             "--reference fp32 --precision nf4 --out audit-repaired-nf4",
         ),
+        ("constrain audit it's", "constrain replay audit n0 --precision nf4"),
         ("", "constrain.repair.repair(cases, 'mock', 'nf4', out='audit-repaired-nf4')"),
     ],
 )

@@ -113,18 +113,18 @@ def _repair(overview: Overview, name: str, folder: Path) -> str | None:
         return None
     out = f"{folder}-repaired-{precision}"
     if not overview.command.startswith("constrain audit "):
-        program = (
-            f", program={settings.program!r}" if ":" in (settings.program or "") else ", program=program"
-        )
-        arguments = f"cases, {settings.model!r}, {precision!r}, out={out!r}{program * bool(settings.program)}"
-        return f"constrain.repair.repair({arguments})"
+        program = ", program=program" if settings.program else ""
+        return f"constrain.repair.repair(cases, {settings.model!r}, {precision!r}, out={out!r}{program})"
     # What is left without the audit's own flags names the cases, the model, the task and the bar.
-    own = argparse.ArgumentParser(add_help=False)
+    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in ("--precisions", "--out", "--baseline", "--verify", "--probes", "--workers", "--ray"):
         own.add_argument(flag, nargs="?")
     for flag in ("--exact", "--until-decided"):
         own.add_argument(flag, action="store_true")
-    task = own.parse_known_args(shlex.split(overview.command)[2:])[1]
+    try:
+        task = own.parse_known_args(shlex.split(overview.command)[2:])[1]
+    except (ValueError, argparse.ArgumentError):  # In Python, any text can be given as the command.
+        return None
     reference = ["--reference", overview.reference] * (overview.reference in ("fp32", "bf16"))
     return shlex.join(["constrain", "repair", *task, *reference, "--precision", precision, "--out", out])
 

@@ -1,20 +1,22 @@
-"""From a context and a grammar to text: healing, sampling, the decode loop and the scoring of options."""
+"""From a context and a grammar to text: healing, sampling, the decode loop and whole-answer search."""
 
 from constrain.chat.escaping import special_spellings
 from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Step, Token, Trace
-from constrain.decoding.running import Run, generate, generate_many
+from constrain.decoding.running import Run, generate
 from constrain.decoding.scheduler import Scheduler
 from constrain.decoding.settings import Sampling, Settings, check_choice, check_count, check_number
 from constrain.decoding.spans.labels import (
     Gen,
     Limit,
     SamplingOverride,
+    Search,
     Select,
     gen_node,
     limited,
+    searched,
     select_node,
     tempered,
 )
@@ -29,6 +31,7 @@ __all__ = [
     "Sampling",
     "SamplingOverride",
     "Scheduler",
+    "Search",
     "Select",
     "Settings",
     "SpanResult",
@@ -40,9 +43,9 @@ __all__ = [
     "check_number",
     "gen_node",
     "generate",
-    "generate_many",
     "limited",
     "score_options",
+    "searched",
     "select_node",
     "special_spellings",
     "tempered",

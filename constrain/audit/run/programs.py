@@ -7,22 +7,28 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from constrain._arguments import shown
 from constrain.audit.cases.case import Case
 from constrain.audit.cases.values import captures_as_json
+from constrain.audit.compare.teacher_forcing import reference_step
+from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.backends.base import Backend
 from constrain.backends.common import is_out_of_memory
+from constrain.decoding.functions import function_job
 from constrain.dsl.lm.model import Model
 from constrain.errors import ModelError, UsageError
+from constrain.grammar.nodes import Capture
 from constrain.models import from_backend
 from constrain.verify.batching import Check, Stopwatch
-from constrain.verify.inspection import Inspection
+from constrain.verify.inspection import Inspection, Scored
+from constrain.verify.margins import option_margins
 from constrain.verify.records import Cause
+from constrain.verify.scorer import Ids
 from constrain.verify.wording import quoted
 
 Function = Callable[[Model, dict[str, Any]], Model]
@@ -70,12 +76,22 @@ def _globals_of(path: Path, source: bytes) -> dict[str, Any]:
 
 
 def examine_program(
-    backend: Backend, program: Program, case: Case, settings: AuditSettings, *, batched: bool
+    backend: Backend,
+    program: Program,
+    case: Case,
+    settings: AuditSettings,
+    trace: ReferenceTrace | None,
+    *,
+    batched: bool,
 ) -> Check[CaseRun]:
+    """Record the steps in `trace` if there is one."""
     stopwatch = Stopwatch()
     try:
+        call = partial(
+            _function(program), from_backend(backend, heal=settings.heal), deepcopy(case.row or {})
+        )
         with stopwatch.timing("program"):
-            lm = _function(program)(from_backend(backend, heal=settings.heal), deepcopy(case.row or {}))
+            lm = yield from stopwatch.wait_for(function_job(backend, call))
     except Exception as error:
         if isinstance(error, ModelError) or is_out_of_memory(error):
             raise
@@ -87,6 +103,15 @@ def examine_program(
         return CaseRun(error="the program captured nothing, so there is no answer to compare")
     answer = captures_as_json({name: lm[name] for name in state.captures})
     run = CaseRun(answer=answer, right=case.is_right(answer))
+    before: Ids = ()
+
+    def record(scored: Scored) -> None:
+        nonlocal before
+        if trace:
+            trace.steps.append(reference_step(scored, before))
+        before = scored.ids
+
+    leads: list[float] = []
     for output in reversed(list(state.history or ())):
         # What a step callback wrote is no pick of the model's.
         if output.given:
@@ -95,14 +120,19 @@ def examine_program(
         inspection = Inspection(
             output.context, output.node, output.settings, stopwatch, probes=probes, batched=batched
         )
-        yield from inspection.follow(output.context.text, lambda scored: None)
+        yield from inspection.follow(output.context.text, record)
         if (again := inspection.run.result.text) != output.result.text:
             detail = f"The same grammar gave {quoted(output.result.text)} and then {quoted(again)}."
             inspection.fault(0, (Cause.NUMERICS, detail))
+        for span in inspection.run.result.spans:
+            if isinstance(span.label, Capture):
+                yield from inspection.check_myopia(span, inspection.steps_of(span.start, span.end))
         run.flags += [
             flag.model_copy(update={"step": flag.step + len(run.steps)}) for flag in inspection.flags
         ]
         run.steps += inspection.steps
+        leads += option_margins(output.result.spans)
+    run.option_margin = min(leads, default=None)
     run.generation_seconds = run.constrained_seconds = stopwatch.seconds["program"]
     run.probe_seconds = stopwatch.seconds["probes"]
     run.audit_seconds = stopwatch.elapsed - run.generation_seconds - run.probe_seconds

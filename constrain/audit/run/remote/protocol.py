@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from constrain.audit.cases.case import Case, first_problem
+from constrain.audit.cases.case import OF_A_CHAT, Case, first_problem
 from constrain.audit.compare.traces import TOP_TOKENS
 from constrain.errors import CaseError, ModelError
 
@@ -86,6 +86,9 @@ def request_for(
     case: Case, model: ListedModel, max_tokens: int, *, logprobs: bool
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body. It raises `CaseError` if this server has no way to take the constraint."""
+    for name in OF_A_CHAT:
+        if getattr(case, name) is not None:
+            raise CaseError(f"a case with {name} cannot be sent to a server")
     # As on our own models, a select has room for any option.
     max_tokens = max([max_tokens, *(len(option.encode()) + 1 for option in case.select or ())])
     body = {"model": model.id, "temperature": 0, "seed": 0, "max_tokens": max_tokens}

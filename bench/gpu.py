@@ -218,7 +218,7 @@ def main(arguments: Sequence[str]) -> int:
         own = ["-m", "bench.gpu", *arguments, "--folder", folder, "--part"]
         tests = ["-m", "pytest", args.tests, "-q", "--tb=line", "--disable-warnings", "-m", "gpu or triton"]
         # Compiling takes most of their time, on the CPU.
-        tests += ["-n", str(min((os.cpu_count() or 1) // 2, 8))]
+        tests += ["-n", str(min((os.cpu_count() or 1) // 4 * 2, 8))]
         parts = {"Device tests": tests} if args.tests else {}
         parts |= {name: [*own, name] for name in ("model", *args.precisions.split(","))}
         for index, (title, command) in enumerate(parts.items()):

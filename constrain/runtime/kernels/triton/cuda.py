@@ -35,7 +35,7 @@ class Card:
         """A function that repeats the launches of `run`, and the tensor that each repetition fills."""
         # A graph that is collected during a capture would end it.
         gc.collect()
-        graph = torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+        graph = torch.cuda.CUDAGraph()
         # When a capture fails, torch does not leave its stream. The outer context does.
         with (
             torch.cuda.stream(torch.cuda.current_stream()),

@@ -34,7 +34,7 @@ def test_the_choice_against_a_longer_option_counts(lm):
 
 def test_a_select_by_likelihood_leads_by_whole_options(lm):
     done = lm + select(["a2", "b"], name="x", method="likelihood", list_append=True)
-    assert done.margin("x") == [pytest.approx(0, abs=1e-5)]
+    assert done.margin("x") == [pytest.approx(math.log(0.1 / (0.4 * 0.2)), abs=1e-5)]
 
 
 def test_no_choice_and_no_run(lm):

@@ -14,7 +14,7 @@ from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 from constrain.verify.causes import Finding
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Ids, LogProbs, Walk
+from constrain.verify.scorer import Ids, LogProbs, Walk, first_best
 from constrain.verify.wording import quoted
 
 _LOOK_AHEAD = 2
@@ -78,18 +78,24 @@ class FreeRun:
     def _best(self, values: LogProbs) -> int:
         """The top token, but for empty ones and the padding of the logits."""
         tokens, ends = self._vocabulary.tokens, self._vocabulary.eos_ids
-        values = values[: len(tokens)].copy()
-        while not tokens[top := int(values.argmax())] and top not in ends:
-            values[top] = -np.inf
+        among = np.arange(len(values)) < len(tokens)
+        while not tokens[top := first_best(values, among)] and top not in ends:
+            among[top] = False
         return top
 
     def _write(self, ids: Ids, token: int, healed: int) -> bool:
         """Add a token less its first `healed` bytes, and say whether to go on."""
-        ends = token in self._vocabulary.special_ids or token in self._vocabulary.eos_ids
+        is_special, ends = token in self._vocabulary.special_ids, token in self._vocabulary.eos_ids
+        # The markers around a tool call may be special tokens, and are then part of the text.
+        is_marker = is_special and self._matcher is not None and self._matcher.allows(token)
+        is_marker &= not (ends and self._matcher is not None and self._matcher.can_end)
+        ends = (ends or is_special) and not is_marker
         data = b"" if ends else self._vocabulary.tokens[token][healed:]
         self._picks.append(_Pick(ids, token, data))
         self.text, self._left = self.text + data, self._left - 1
-        if self._matcher and not self._matcher.accept_bytes(data):
+        if self._matcher and not (
+            self._matcher.accept(token) if is_marker else self._matcher.accept_bytes(data)
+        ):
             self.trimmed = bool(self._matcher.viable_length(data))
             self.answer, self._matcher = _ended(self._matcher, data), None
         if self._matcher:

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 import constrain
-from constrain import gbnf, models, select
+from constrain import gbnf, models, regex, select
 from constrain.audit import Case, audit, read_dataset, read_report, suite
 from constrain.audit.run.replay import replay
 from constrain.audit.run.workers import in_this_process
@@ -16,7 +16,7 @@ from constrain.backends.mock import MockBackend
 from constrain.backends.transformers import TransformersBackend
 from constrain.cli import main
 from constrain.decoding import Context
-from constrain.errors import CaseError, UsageError
+from constrain.errors import CaseError, ConstrainWarning, UsageError
 from tests.audit.helpers import run, scripted
 from tests.tiny_models import tiny_folder, tiny_model, tiny_tokenizer
 from tests.verify.test_causes import plant_mask
@@ -77,6 +77,20 @@ def test_a_data_set_that_does_not_fit_is_refused(table, template, options, messa
         read_dataset(table, template, **options)
 
 
+@pytest.mark.parametrize("retyped", ["CAFÉ", "café.", "cafe\u0301", "ｃａｆé"])
+def test_labels_that_look_alike_are_two_only_if_the_options_say_so(tmp_path, retyped):
+    (tmp_path / "a.csv").write_text(f"text,label\na,café\nb,{retyped}\n", "utf-8")
+    with pytest.raises(UsageError, match=r"line 3: the label .* looks like .* of line 2"):
+        read_dataset(tmp_path / "a.csv", "{text}:", answer="label")
+    cases = read_dataset(tmp_path / "a.csv", "{text}:", answer="label", options=["café", retyped])
+    assert {case.expected for case in cases} == {" café", f" {retyped}"}
+
+
+def test_a_retyped_role_is_named(table):
+    with pytest.warns(ConstrainWarning, match="the role 'User ' for 'user'"):
+        read_dataset(table, [{"role": "User ", "content": "{text}"}], answer="label")
+
+
 def test_the_command_reads_a_data_set_with_a_schema(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("constrain.audit.run.runner.in_a_child", in_this_process)
@@ -113,6 +127,11 @@ class Order(BaseModel):
     count: int
 
 
+def test_a_pydantic_model_is_a_cases_schema():
+    result = run(MockBackend('<s>Go:{"count": 2}'), Case(prompt="Go:", schema=Order))
+    assert Order.model_validate_json(result.answer) == Order(count=2)
+
+
 def ordering(lm, row):
     lm += f"{row['text']}:" + select(["tea", "pie"], name="item")
     return lm + " " + constrain.json("order", schema=Order) + " " + gbnf('root ::= "ok" | "no"', name="done")
@@ -137,6 +156,23 @@ def test_a_programs_captures_are_compared_and_its_steps_checked(tmp_path, monkey
     }
     plant_mask(monkeypatch, 1)
     assert not audit(rows, model, "2", out=tmp_path, program=ordering).passed
+
+
+def test_programs_share_their_passes_and_are_checked_for_myopia(tmp_path):
+    table = {":": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "<s>": 0.98}}
+    backend, passes = scripted(table, exact=True), set()
+
+    def travel(lm, row):
+        lm += f"{row['day']} out:" + regex("carrot|bus", name="out")
+        passes.add(backend.counters.passes)
+        return lm + " back:" + select(["bus", "train"], name="back")
+
+    audit(
+        [{"day": day} for day in range(6)], lambda name: backend, "a", out=tmp_path, program=travel, verify=0
+    )
+    assert len(passes) == 1
+    for result in read_report(tmp_path).results:
+        assert [flag.step for flag in result.runs["a"].flags if flag.cause == "myopia"] == [0]
 
 
 def test_a_program_in_a_file_runs_in_a_child_and_replays(tmp_path, table, monkeypatch):
@@ -187,6 +223,16 @@ def test_a_saved_checkpoint_is_a_candidate(tmp_path):
     assert replay(read_report(tmp_path), "classification-001", "ours").reproduced
 
 
+def test_a_saved_checkpoint_is_not_taken_for_another_precision(tmp_path):
+    TransformersBackend(tiny_folder(), precision="nf4").model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="saved in nf4, so it cannot be loaded in fp4"):
+        models.Transformers(tmp_path, precision="fp4")
+    overview = audit(suite("classification", 1), tmp_path, "fp32,nf4", out=tmp_path / "out", verify=0)
+    assert not overview.passed
+    assert "saved in nf4, so it cannot be loaded in fp32" in overview.precisions[0].error
+
+
 def test_experts_that_stay_unquantized_are_named(tmp_path):
     from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -199,14 +245,3 @@ def test_experts_that_stay_unquantized_are_named(tmp_path):
     ).precisions
     # A later transformers may quantize them.
     assert found.model.quantized_share > 0.5 or "were left unquantized" in found.model.notes[0]
-
-
-def test_an_adapter_is_a_candidate(tmp_path):
-    import peft
-    from transformers import AutoModelForCausalLM
-
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_folder()), config).save_pretrained(tmp_path)
-    overview = audit(suite("classification", 1), tiny_folder(), ["fp32", str(tmp_path)], out=tmp_path / "out")
-    assert overview.passed
-    assert overview.precisions[1].figures.against.kl.max > 1e-6

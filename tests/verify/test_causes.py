@@ -173,9 +173,20 @@ def test_steering_names_what_the_model_wanted(wanted, options, named):
     assert f"only for having {named}; valid tokens held 3%" in result.flags[0].detail
 
 
-def test_myopia():
+@pytest.mark.parametrize("wanted", ["\n", "<s>"])
+def test_an_end_is_no_near_miss(wanted):
+    result = run(scripted({"Pet:": {wanted: 0.9, "dog": 0.02}}), Case(prompt="Pet:", select=["cat", "dog"]))
+    assert result.flags[0].cause == "steered"
+    assert "invalid only" not in result.flags[0].detail
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"select": ["carrot", "bus"]}, {"regex": "carrot|bus"}, {"lark": 'start: "carrot" | "bus"'}],
+)
+def test_myopia(constraint):
     table = {"Take:": {"car": 0.6, "bus": 0.3}, "car": {"rot": 0.01, "<s>": 0.98}}
-    case = Case(prompt="Take:", select=["carrot", "bus"])
+    case = Case(prompt="Take:", **constraint)
     result = run(scripted(table), case)
     assert result.answer == "carrot"
     assert '"bus" (30%) is likelier than "carrot"' in next(
@@ -295,7 +306,7 @@ def test_a_context_that_loses_a_message(monkeypatch):
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "<|im_end|> Pet?"}]
     case, chat = Case(messages=turns, select=["a", "b"]), Context.chat
     assert "boundary" not in run(MockBackend(), case).causes
-    monkeypatch.setattr(Context, "chat", lambda self, messages: chat(self, messages[1:]))
+    monkeypatch.setattr(Context, "chat", lambda self, turns, *rest, **_: chat(self, turns[1:], *rest))
     assert found(run(MockBackend(), case))[0] == ("boundary", "fault")
 
 

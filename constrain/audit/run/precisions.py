@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from constrain.audit.records import AuditSettings
+from constrain.audit.run.remote.client import check_url, is_url
 from constrain.backends.base import Backend
 from constrain.backends.precisions import PRECISIONS, check_precision
 from constrain.errors import ExactnessError, UsageError
@@ -17,11 +18,16 @@ MOCK = "mock"
 Loader = Callable[[str], Backend]
 """Makes the model for a precision's name."""
 
-_CACHE_BYTES = {False: 64 << 20, True: 1 << 30}
-"""For cached prefixes, by exactness. The rows of the runtime's batch wait there between their passes."""
+_STOCK_CACHE_BYTES = 64 << 20
+"""The runtime keeps its larger default, since the rows of its batch wait there between their passes."""
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 _LABELLED = re.compile(r"([\w.-]+)=(.+)")
-_NAME = re.compile(r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?P<exact>\+exact)?")
+_NAME = re.compile(
+    r"(?P<base>[^:+]*)(?::threshold=(?P<threshold>\d+(?:\.\d*)?))?(?::dtype=(?P<dtype>fp32|fp16|bf16))?"
+    r"(?P<exact>\+exact)?"
+)
 
 
 def split_precisions(precisions: str | Sequence[str]) -> list[str]:
@@ -54,12 +60,22 @@ def _checkpoint(settings: AuditSettings, name: str) -> str | None:
 
 
 def runs_on_transformers(settings: AuditSettings, name: str) -> bool:
-    return not is_gguf(_checkpoint(settings, name) or "")
+    return not (is_gguf(_checkpoint(settings, name) or "") or url_of(settings, name))
+
+
+def url_of(settings: AuditSettings, name: str) -> str | None:
+    """The URL of an entry that is a server."""
+    source = settings.candidates.get(name, name)
+    return source if is_url(source) and not settings.by_function else None
 
 
 def check_name(name: str, settings: AuditSettings) -> None:
     """Raise unless `load` would understand `name`. Loads nothing."""
-    if (source := _checkpoint(settings, name)) is None:
+    if url := url_of(settings, name):
+        check_url(url)
+        if settings.program or settings.exact:
+            raise UsageError(f"{name}: a server can neither run a program nor be asked for exact mode")
+    elif (source := _checkpoint(settings, name)) is None:
         _parse(name)
     elif not is_gguf(source):
         if source.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(source)):
@@ -70,25 +86,32 @@ def check_name(name: str, settings: AuditSettings) -> None:
         raise UsageError(f"{name}: a GGUF file has no exact mode; ask for it by precision, as in int8+exact")
 
 
-def load(settings: AuditSettings, name: str) -> Backend:
+def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
+    if url_of(settings, name):
+        raise UsageError("a server cannot be loaded as a model; only the audit takes a URL")
     source = _checkpoint(settings, name)
     if source and is_gguf(source):
         from constrain.backends.llamacpp import LlamaCppBackend
 
         return LlamaCppBackend(str(Path(source).expanduser()))
-    precision, threshold, exact = (None, None, False) if source else _parse(name)
+    precision, threshold, dtype, exact = (None, None, None, False) if source else _parse(name)
     if precision and settings.model == MOCK:
         from constrain.backends.mock import MockBackend
 
         return MockBackend(precision=precision, exact=exact or settings.exact)
+    import torch
     from transformers.utils import logging
 
     from constrain.backends.transformers import TransformersBackend
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
-    pinned: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    options: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    if dtype:
+        options["dtype"] = getattr(torch, _DTYPES[dtype])
+    if cache_bytes is not None or not (exact or settings.exact):
+        options["cache_bytes"] = _STOCK_CACHE_BYTES if cache_bytes is None else cache_bytes
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))
@@ -98,8 +121,7 @@ def load(settings: AuditSettings, name: str) -> Backend:
         precision=precision,
         exact=exact or settings.exact,
         int8_threshold=threshold,
-        cache_bytes=_CACHE_BYTES[exact or settings.exact],
-        **pinned,
+        **options,
     )
 
 
@@ -127,13 +149,17 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _parse(name: str) -> tuple[str, float | None, bool]:
+def _parse(name: str) -> tuple[str, float | None, str | None, bool]:
     match = _NAME.fullmatch(name)
     if match is None:
         raise UsageError(
-            f"cannot read the precision {name!r}; write nf4, int8:threshold=0, int8+exact or a path"
+            f"cannot read the precision {name!r}; write nf4, nf4:dtype=bf16, int8:threshold=0, int8+exact "
+            "or a path"
         )
     check_precision(match["base"])
     if match["threshold"] and match["base"] != "int8":
         raise UsageError(f"{name}: only int8 has a threshold")
-    return match["base"], float(match["threshold"]) if match["threshold"] else None, bool(match["exact"])
+    if match["dtype"] and match["base"] in _DTYPES:
+        raise UsageError(f"{name}: only int8, nf4 and fp4 have a dtype for their other parts")
+    threshold = float(match["threshold"]) if match["threshold"] else None
+    return match["base"], threshold, match["dtype"], bool(match["exact"])

@@ -40,7 +40,8 @@ class Grid:
         levels = torch.arange(-127, 128) / 127 if is_int8 else get_4bit_type(precision, device="cpu")
         self.levels: Tensor = levels.to(device)
         self._block = None if is_int8 else BLOCK_SIZE
-        ascending, self._codes = self.levels.sort(stable=True)
+        self._codes = self.levels.argsort(stable=True)
+        ascending = self.levels[self._codes]
         self._edges = (ascending[1:] + ascending[:-1]) / 2
 
     def nearest(self, values: Tensor) -> Tensor:

@@ -134,7 +134,7 @@ class _LayerPair:
     def round(self, batches: list[_Batch], probe: _Batch, grid: Grid) -> dict[str, Rounded]:
         """Round the layer's matrices in the order in which they run, and take the batches past it."""
         outputs = [self._run(self._reference, batch.reference, batch).cpu() for batch in batches]
-        groups, matrices = self._groups(probe), {}
+        groups, matrices = self._groups(probe), dict[str, Rounded]()
         for names in groups:
             weights = [_matrix(self._rounded.get_submodule(name)) for name in names]
             if names is groups[-1] and len(names) == 1 and self._adds_to_output(names[0], probe):

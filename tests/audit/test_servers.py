@@ -110,6 +110,8 @@ def fake(answer, models=("m",), owner="someone"):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        # A reply to a client that has given up fails.
+        server.handle_error = lambda *arguments: None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1"

@@ -10,7 +10,8 @@ if [ ! -f "$folder/.installed" ]; then
   "$bin/python" -m pip install --quiet --no-deps --no-compile --only-binary :all: --upgrade --target "$folder" \
     "vllm==$vllm" sglang==1.0.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 triton \
     aiohappyeyeballs aiohttp aiosignal cachetools cbor2 cloudpickle frozenlist llguidance meteorjson msgspec \
-    multidict openai-harmony orjson partial-json-parser propcache py-cpuinfo pybase64 pyzmq yarl
+    multidict openai-harmony orjson partial-json-parser propcache py-cpuinfo pybase64 python-multipart pyzmq \
+    uvloop xxhash yarl
   touch "$folder/.installed"
 fi
 # The tests would skip an engine that cannot be found.

@@ -13,6 +13,11 @@ from constrain.audit.cases.case import Case, first_problem
 from constrain.audit.compare.traces import TOP_TOKENS
 from constrain.errors import CaseError, ModelError
 
+_UNDERSTOOD = {
+    *("id", "expected", "observed", "prompt", "as_text", "messages"),
+    *("select", "method", "regex", "schema", "lark"),
+}
+
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 
@@ -86,6 +91,8 @@ def request_for(
     case: Case, model: ListedModel, max_tokens: int, *, logprobs: bool
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body. It raises `CaseError` if this server has no way to take the constraint."""
+    if unsent := sorted(case.model_dump(exclude_none=True).keys() - _UNDERSTOOD):
+        raise CaseError(f"a case's {unsent[0]} cannot be sent to a server")
     # As on our own models, a select has room for any option.
     max_tokens = max([max_tokens, *(len(option.encode()) + 1 for option in case.select or ())])
     body = {"model": model.id, "temperature": 0, "seed": 0, "max_tokens": max_tokens}

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
+from constrain.runtime import lora
 from constrain.runtime.kernels._kernels import release_free_memory
 from constrain.runtime.kernels.interface import Activation, Kernels, Matrix, PageShape
-from constrain.runtime.model import Attention, Layer, Model, Norm, Rotary
+from constrain.runtime.model import Adapted, Attention, Layer, Model, Norm, Rotary
 from constrain.runtime.weights import FLOAT_TYPES, read_weight
 
 _CLASSES = {
@@ -26,16 +28,17 @@ _NO_WINDOW = 1 << 40
 
 
 def is_supported(model: Any) -> bool:
-    """Whether the runtime computes what this model does. Hooks, adapters and patched layers rule it out."""
+    """Whether the runtime computes what this model does. Hooks and patched layers rule it out."""
+    model = lora.unwrapped(model)
     if type(model).__name__ not in _CLASSES or model.dtype not in FLOAT_TYPES:
         return False
     body = _body(model)
-    weighted = [
-        module for module in (*body.modules(), model.lm_head) if isinstance(module, nn.Linear | nn.Embedding)
-    ]
+    modules = [*lora.base_modules(body), *lora.base_modules(model.lm_head)]
+    weighted = [module for module in modules if isinstance(module, nn.Linear | nn.Embedding)]
     return (
         all(map(_is_stock, model.modules()))
-        and all(parameter.is_cpu for parameter in model.parameters())
+        and model.device.type in ("cpu", "cuda")
+        and all(parameter.device == model.device for parameter in model.parameters())
         and _activation(body.config) in _ACTIVATIONS
         and _is_as_built(model)
         and all(read_weight(module) is not None for module in weighted)
@@ -45,25 +48,35 @@ def is_supported(model: Any) -> bool:
 
 
 def watch(model: Any) -> Callable[[], bool]:
-    """A quick test of whether, since this call, hooks or layers have changed, or a weight in place."""
+    """A quick test of whether, since this call, hooks, layers, adapters or weights have changed."""
     modules = list(model.modules())
     parts = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks)]
     parts += [module._modules for module in modules if module._modules]
     # Torch counts no writes to an inference tensor, and none that go through `data`.
     weights = [weight for weight in model.parameters() if not weight.is_inference()]
-    known, versions = [dict(each) for each in parts], [weight._version for weight in weights]
-    return lambda: parts != known or [weight._version for weight in weights] != versions
+    adapted = [*filter(lora.is_lora, modules)]
+
+    def versions() -> list[object]:
+        return [*(weight._version for weight in weights), *map(lora.switches, adapted)]
+
+    known, before = [dict(each) for each in parts], versions()
+    return lambda: parts != known or versions() != before
 
 
 def page_shape(model: Any) -> PageShape:
-    body = _body(model)
+    body = _body(lora.unwrapped(model))
     size = body.layers[0].self_attn.head_dim
     return PageShape(len(body.layers), body.config.num_key_value_heads, size, model.dtype)
 
 
+def query_heads(model: Any) -> int:
+    count: int = _body(model).config.num_attention_heads
+    return count
+
+
 def read_model(model: Any, kernels: Kernels, *, consume: bool) -> Model:
     """With `consume`, each of `model`'s weights is freed once it is packed, which leaves `model` unusable."""
-    return _Reader(model, kernels, consume).read()
+    return _Reader(lora.unwrapped(model), kernels, consume).read()
 
 
 def _body(model: Any) -> Any:
@@ -83,7 +96,7 @@ def _is_as_built(model: Any) -> bool:
     return (
         all(
             type(each) in kinds or type(each).__module__ in sources
-            for each in (*body.modules(), model.lm_head)
+            for each in (*lora.base_modules(body), *lora.base_modules(model.lm_head))
         )
         and len(body.layers) <= config.num_hidden_layers
         and getattr(config, "is_causal", True)
@@ -97,6 +110,8 @@ def _is_stock(module: nn.Module) -> bool:
         getattr(hook, "__module__", "") != _RECORDING_HOOKS for hook in hooks
     ):
         return False
+    if lora.is_lora(module):
+        return not module.lora_variant
     return all(code.__module__.startswith(_STOCK_CODE) for code in (type(module), type(module).forward))
 
 
@@ -122,7 +137,7 @@ class _Reader:
             embedding_scale=body.norm.weight.new_tensor(scale, dtype=self._model.dtype).item(),
             layers=layers,
             final_norm=self._norm(body.norm),
-            head=embedding if is_tied else self._matrix(head),
+            head=embedding if is_tied and not lora.is_lora(head) else self._matrix(head),
             soft_cap=getattr(self._model.config, "final_logit_softcapping", None) or 0.0,
             vocabulary_size=size,
         )
@@ -159,7 +174,7 @@ class _Reader:
         """Gemma 3 has one for each type of layer."""
         rotary = self._body.rotary_emb
         prefix = "" if hasattr(rotary, "inv_freq") else f"{layer_type}_"
-        frequencies = getattr(rotary, f"{prefix}inv_freq").float().clone()
+        frequencies = getattr(rotary, f"{prefix}inv_freq").to("cpu", torch.float32, copy=True)
         return Rotary(frequencies, getattr(rotary, f"{prefix}attention_scaling"))
 
     def _norm(self, norm: Any) -> Norm:
@@ -167,6 +182,10 @@ class _Reader:
         return Norm(self._kernels.pack_vector(weight + self._is_gemma), self._config.rms_norm_eps)
 
     def _matrix(self, layer: Any) -> Matrix:
+        if lora.is_lora(layer):
+            pack = self._kernels.pack
+            adapters = [(pack(down), pack(up)) for down, up in lora.read_adapters(layer, self._model.dtype)]
+            return Adapted(self._matrix(layer.base_layer), adapters)
         weight = read_weight(layer)
         assert weight is not None
         matrix = self._kernels.pack(weight, consume=self._consume)

@@ -1,6 +1,7 @@
 """JSON answers as values: 20.0 is 20, layout and key order do not count, and 1 is not true."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,11 @@ def leading_json(text: str) -> str | None:
         return None
 
 
+def folded(word: str) -> str:
+    """What is left of a label or a role without the ways in which people retype one."""
+    return unicodedata.normalize("NFKC", word).casefold().strip().removesuffix(".")
+
+
 def fields_of(text: str) -> dict[str, str]:
     """Each field of a JSON object in one spelling, in order. A nested one is named `outer.inner`."""
 
@@ -37,12 +43,6 @@ def fields_of(text: str) -> dict[str, str]:
     except (ValueError, RecursionError):
         return {}
     return fields
-
-
-def first_difference(left: str, right: str) -> str | None:
-    """The name of the first field that two JSON objects differ in."""
-    ours, theirs = fields_of(left), fields_of(right)
-    return next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
 
 
 def captures_as_json(captures: Mapping[str, Any]) -> str:

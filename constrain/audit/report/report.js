@@ -182,6 +182,7 @@ function findings(item, runs) {
     const notes = gravestFirst.filter((flag) => !isShared(flag)).map(note);
     const shared = gravestFirst.filter(isShared).map(note);
     if (shared.length) notes.push(make("details", "", make("summary", "quiet", `${shared.length} that the reference has too`), shared));
+    if (run.reply) notes.unshift(make("details", "", make("summary", "quiet", "The reply as it was written"), prose(run.reply)));
     if (run.observed) notes.unshift(make("div", "", tag("observed", "note"), ` ${run.observed}`));
     const free = !item.runs[column].error && visible(run.free, 400);
     return make("tr", "", [label(names[column]), answer(item.runs[column], Infinity), free, make("div", "notes", notes)].map((cell) => make("td", "", cell)));
@@ -200,10 +201,15 @@ function openCase(item, row) {
   row.tabIndex = 0;
   const { kind, constraint, observed, runs } = JSON.parse(item.rest);
   const block = (title, text) => make("div", "", make("h3", "", title), prose(text));
+  const question = [
+    item.prompt && block("Prompt", item.prompt),
+    block(kind === "row" ? "Row" : `Constraint: ${kind}`, constraint),
+    item.expected && block("Expected", item.expected),
+  ];
   const parts = [
     make("h2", "", label(item.id)),
     divergences(item, runs),
-    make("div", "question", item.prompt && block("Prompt", item.prompt), block(kind === "row" ? "Row" : `Constraint: ${kind}`, constraint)),
+    make("div", "question", question),
     observed !== null && make("p", "", "Observed elsewhere: ", visible(observed)),
     make("h3", "", "Why"),
     findings(item, runs),

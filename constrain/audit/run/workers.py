@@ -27,9 +27,10 @@ from constrain.audit.run.precisions import (
     url_of,
 )
 from constrain.audit.run.programs import Program, examine_program
+from constrain.audit.run.questions import note_fallback
 from constrain.audit.run.remote.client import CONNECTIONS
 from constrain.audit.run.remote.examination import RemoteModel
-from constrain.audit.run.weights import describe_weights
+from constrain.audit.run.weights import describe_weights, note_unpacked
 from constrain.backends.base import Backend
 from constrain.errors import ConstrainError, ModelError
 from constrain.verify.batching import Check, can_batch, run_checks
@@ -103,6 +104,8 @@ class Worker:
         # The runtime has taken its model apart, and would load it again.
         if not getattr(backend, "uses_runtime", True) and hasattr(backend, "model"):
             describe_weights(backend.model, model)
+        if not self.loader and hasattr(backend, "hf_tokenizer"):
+            note_unpacked(model)
         if self.tries_runtime and not (batched or verifies):
             model.notes.append("The runtime cannot run this model here, so every case ran alone.")
         replica = backend.replica() if batched and hasattr(backend, "replica") else None
@@ -129,8 +132,12 @@ class Worker:
         reference = ReferenceTrace.model_validate_json(task.trace) if task.trace else None
         trace = ReferenceTrace() if self.is_reference and not task.verifies else None
         backend, batched = held.backend, held.model.batched
+        if task.case.tools and not task.case.reply_format:
+            note_fallback(backend, task.case, held.model)
         if self.program:
-            run = yield from examine_program(backend, self.program, task.case, self.settings, batched=batched)
+            run = yield from examine_program(
+                backend, self.program, task.case, self.settings, trace, batched=batched
+            )
         else:
             run = yield from examination(backend, task.case, self.settings, reference, trace, batched=batched)
         return Outcome(task.case.digest(), held.model, run, trace.model_dump_json() if trace else None)
@@ -153,12 +160,14 @@ def _ask_server(server: RemoteModel, tasks: list[Task]) -> Iterator[Outcome]:
 
 
 def _rows(tasks: list[Task]) -> int:
-    # A program's prompts are not known, so few are kept waiting.
+    # A program's prompts are not known, so it gets the batch of `lm.map`.
     if tasks[0].case.row is not None:
-        return 4
-    texts = [task.case.prompt or str(task.case.messages) for task in tasks]
+        return 16
+    texts = [task.case.prompt or f"{task.case.tools}{task.case.messages}" for task in tasks]
     own = sum(map(len, texts)) // len(texts) - common_length(min(texts), max(texts))
-    return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // (own + 100)))
+    # A template explains the tools in words of its own, and a call is longer than most answers.
+    own += 400 if tasks[0].case.tools else 100
+    return max(4, min(_MOST_ROWS, _CHARACTERS_IN_A_BATCH // own))
 
 
 def in_lists(tasks: Iterator[Task], size: int) -> Iterator[list[Task]]:

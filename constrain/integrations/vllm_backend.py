@@ -25,8 +25,8 @@ class ConstrainBackend(StructuredOutputBackend):  # type: ignore[misc]
     def compile_grammar(
         self, request_type: Any, grammar_spec: str, stop_token_ids: Set[int] | None = None
     ) -> "ConstrainGrammar":
-        kind = request_type.name.lower()
-        kind, source = ("json", ANY_OBJECT) if kind == "json_object" else (kind, grammar_spec)
+        kind = request_type.name.lower().removesuffix("_object")
+        source = ANY_OBJECT if request_type.name == "JSON_OBJECT" else grammar_spec
         compact = self.vllm_config.structured_outputs_config.disable_any_whitespace
         try:
             matcher = Matcher(self._vocabulary, read_maskable(Constraint(kind, source, compact=compact)))
@@ -35,7 +35,7 @@ class ConstrainBackend(StructuredOutputBackend):  # type: ignore[misc]
         return ConstrainGrammar(RequestMatcher(matcher, stop_token_ids or ()))
 
     def destroy(self) -> None:
-        vars(self).pop("_vocabulary", None)
+        """All that it holds goes with its last reference."""
 
 
 class ConstrainGrammar(StructuredOutputGrammar):  # type: ignore[misc]

@@ -82,7 +82,8 @@ def _options(args: argparse.Namespace) -> ServerOptions:
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not (key.strip() == key != "" and key.isascii() and key.isprintable()):
         raise UsageError("the API key must be printable ASCII, not empty and with no space around it")
-    return ServerOptions(**given | {"name": args.name or args.model, "api_key": key})
+    given.update(name=args.name or args.model, api_key=key)
+    return ServerOptions(**given)
 
 
 def _flag(name: str) -> str:

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -132,13 +131,13 @@ class Compiler:
             return compiled
 
     async def _in_a_process(self, function: Callable[[Any], object], source: object) -> Any:
-        run = partial(anyio.to_process.run_sync, _pickled, limiter=self._processes)
+        run, limiter = anyio.to_process.run_sync, self._processes
         async with self._turns:
             # A client that leaves should not cost a process, so only the deadline kills one. The time that
             # a new process takes to start does not count toward it.
             with anyio.CancelScope(shield=True):
-                await run(str, "")
+                await run(_pickled, str, "", limiter=limiter)
             with anyio.move_on_after(self._seconds, shield=True):
-                data = await run(function, source, cancellable=True)
+                data = await run(_pickled, function, source, cancellable=True, limiter=limiter)
                 return await anyio.to_thread.run_sync(pickle.loads, data)
         raise LimitError(f"the constraint takes more than {self._seconds} s to compile")

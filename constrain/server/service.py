@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import anyio.to_thread
@@ -129,7 +129,8 @@ class Service:
             bool(format.reasoning_opener)
             and not (continues or context.text.rstrip().endswith(closer.strip()))
         )
-        reasons = can_reason and request.reasoning_effort != "none"
+        # With tools alone, the turn is that of `lm.reply_grammar` and the audit, where any model may reason.
+        reasons = (can_reason or (bool(tools) and not constraint)) and request.reasoning_effort != "none"
         if not (constraint or tools) and reasons == can_reason:
             markers = (*grammar.specials_in_thought(), *map(str.encode, grammar.specials.findall(closer)))
             free = _free_text(tuple(request.stop), markers)
@@ -174,7 +175,11 @@ class Service:
         self, request: GenerationRequest, rows: list[Row], cleanup: ExitStack
     ) -> AsyncIterator[Delta]:
         reports: asyncio.Queue[Delta | Task[Delta]] = asyncio.Queue()
-        report: Any = partial(asyncio.get_running_loop().call_soon_threadsafe, reports.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def report(news: Delta | Task[Delta]) -> None:
+            loop.call_soon_threadsafe(reports.put_nowait, news)
+
         for row in rows:
             job = row.job(report if request.stream else None)
             self.engine.submit(job, report)

@@ -1,15 +1,20 @@
 """One case on a server. Only its text and its top log-probabilities can be seen."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from time import perf_counter
 
+from constrain.audit.cases.calls import calls_as_json, calls_problem
 from constrain.audit.cases.case import Case, takes_whole, validate
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun, Loaded, ServedRun
 from constrain.audit.run.remote.client import Client, Refused
 from constrain.audit.run.remote.protocol import Choice, Completion, ListedModel, ModelList, parse, request_for
-from constrain.errors import CaseError, ModelError
+from constrain.chat.messages import plain_json, read_call
+from constrain.chat.tools import read_tool_choice
+from constrain.dsl.tools.definitions import read_tools
+from constrain.errors import CaseError, ModelError, UsageError
 from constrain.matching import text_matcher
 from constrain.verify.records import Cause, Flag
 from constrain.verify.wording import quoted
@@ -45,11 +50,11 @@ class RemoteModel:
             repeats = [self._ask(case) for _ in range(self._settings.probes)]
         except (CaseError, Refused) as error:
             return CaseRun(error=str(error))
-        # A chat server trims its answers, and lays JSON out in its own way.
-        answer, tops = case.respell(first.answer), first.top_tokens()
-        other = next((each.answer for each in repeats if each.answer != first.answer), None)
+        answer, problem = (_read_calls if case.kind == "tools" else _read_text)(case, first)
+        texts = ["".join([each.answer, *map(json.dumps, each.calls)]) for each in (first, *repeats)]
+        other, tops = next((text for text in texts if text != texts[0]), None), first.top_tokens()
         flags = []
-        if problem := _problem(case, answer):
+        if problem:
             why = "it was cut off" if first.finish_reason == "length" else "the server may have ignored that"
             detail = f"The answer does not satisfy the constraint ({problem}); {why}."
             flags.append(Flag(cause=Cause.MASK, kind="fault", step=0, detail=detail))
@@ -60,6 +65,7 @@ class RemoteModel:
         pairs = list(_pairs(_top_tokens(reference), tops))
         return CaseRun(
             answer=answer,
+            reply=texts[0] if case.kind == "tools" else None,
             right=case.is_right(answer),
             flags=flags,
             served=ServedRun(
@@ -101,12 +107,28 @@ def _chosen(listed: list[ListedModel], name: str) -> ListedModel:
     raise ModelError(f"the server has no model {quoted(name)}, but {names}; name one after a # in the URL")
 
 
-def _problem(case: Case, answer: str) -> str | None:
-    """JSON is left to `jsonschema`, since our grammar takes only one of a value's spellings."""
+def _read_text(case: Case, choice: Choice) -> tuple[str, str | None]:
+    """The answer, and what is wrong with it."""
+    # A chat server trims its answers, and lays JSON out in its own way.
+    answer = case.respell(choice.answer)
     if problem := validate(case, answer):
-        return problem
+        return answer, problem
+    # JSON is left to `jsonschema`, since our grammar takes only one of a value's spellings.
     is_valid = case.is_structured or takes_whole(text_matcher(case.grammar()), answer)
-    return None if is_valid else "the grammar rejects it"
+    return answer, None if is_valid else "the grammar rejects it"
+
+
+def _read_calls(case: Case, choice: Choice) -> tuple[str, str | None]:
+    tools = read_tools(case.tools)
+    names, required = read_tool_choice(case.tool_choice or "auto", [tool.name for tool in tools])
+    try:
+        calls = [plain_json(read_call(call)["function"], "a call") for call in choice.calls]
+    except UsageError as error:
+        return "[]", str(error)
+    answer = calls_as_json(calls)
+    if any(call["name"] not in names for call in calls) or (case.parallel_tool_calls is False and calls[1:]):
+        return answer, "it makes a call that the request rules out"
+    return answer, calls_problem(answer, [tool._signature() for tool in tools], required=required)
 
 
 def _top_tokens(reference: ReferenceTrace) -> dict[str, _Top]:

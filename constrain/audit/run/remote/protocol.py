@@ -1,9 +1,10 @@
 """A case as a request, and the parts of a response that the audit reads.
 
-OpenAI's API has a field only for a JSON Schema. For other constraints each server has its own, and the
-`owned_by` of its model says which it is.
+OpenAI's API has fields only for tools and for a JSON Schema. For other constraints each server has its own,
+and the `owned_by` of its model says which it is.
 """
 
+import json
 import re
 from typing import Any, TypeVar
 
@@ -11,12 +12,9 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from constrain.audit.cases.case import Case, first_problem
 from constrain.audit.compare.traces import TOP_TOKENS
+from constrain.chat.tools import read_tool_choice
+from constrain.dsl.tools.definitions import read_tools
 from constrain.errors import CaseError, ModelError
-
-_UNDERSTOOD = {
-    *("id", "expected", "observed", "prompt", "as_text", "messages"),
-    *("select", "method", "regex", "schema", "lark"),
-}
 
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
@@ -49,6 +47,7 @@ class _LogProbs(BaseModel):
 
 class _Message(BaseModel):
     content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Choice(BaseModel):
@@ -60,6 +59,11 @@ class Choice(BaseModel):
     @property
     def answer(self) -> str:
         return self.text or self.message.content or ""
+
+    @property
+    def calls(self) -> list[Any]:
+        """Without their ids, which may differ each time."""
+        return [call.get("function") for call in self.message.tool_calls or ()]
 
     def top_tokens(self) -> dict[str, dict[str, float]]:
         """The likeliest next tokens, with their log-probabilities, by the text that came before them."""
@@ -91,19 +95,41 @@ def request_for(
     case: Case, model: ListedModel, max_tokens: int, *, logprobs: bool
 ) -> tuple[str, dict[str, Any]]:
     """The path and the body. It raises `CaseError` if this server has no way to take the constraint."""
-    if unsent := sorted(case.model_dump(exclude_none=True).keys() - _UNDERSTOOD):
-        raise CaseError(f"a case's {unsent[0]} cannot be sent to a server")
+    if case.reply_format:
+        raise CaseError("a server has its own reply_format, and cannot be sent another")
     # As on our own models, a select has room for any option.
     max_tokens = max([max_tokens, *(len(option.encode()) + 1 for option in case.select or ())])
     body = {"model": model.id, "temperature": 0, "seed": 0, "max_tokens": max_tokens}
     body |= _constraint(case, model.owned_by)
     if not case.messages:
         return "/completions", body | {"prompt": case.prompt} | ({"logprobs": TOP_TOKENS} if logprobs else {})
-    body["messages"] = [message.model_dump(exclude_none=True) for message in case.messages]
+    body |= _conversation(case)
     return "/chat/completions", body | ({"logprobs": True, "top_logprobs": TOP_TOKENS} if logprobs else {})
 
 
+def _conversation(case: Case) -> dict[str, Any]:
+    messages = [message.model_dump(exclude_none=True) for message in case.messages or ()]
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    fields: dict[str, Any] = {"messages": messages}
+    if case.tools:
+        # Beside another constraint, tools are only described.
+        tools = [tool._for_template() for tool in read_tools(case.tools)]
+        fields |= {"tools": tools} | ({} if case.kind == "tools" else {"tool_choice": "none"})
+    if case.template_variables:
+        fields["chat_template_kwargs"] = case.template_variables
+    if case.continue_final_message:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    return fields
+
+
 def _constraint(case: Case, server: str | None) -> dict[str, Any]:
+    if case.kind == "tools":
+        choice = case.tool_choice or "auto"
+        if choice not in ("auto", "none", "required"):
+            [name], _ = read_tool_choice(choice, [tool.name for tool in read_tools(case.tools)])
+            choice = {"type": "function", "function": {"name": name}}
+        return {"tool_choice": choice, "parallel_tool_calls": case.parallel_tool_calls is not False}
     if case.method == "likelihood" and server != "constrain":
         raise CaseError("only constrain's own server can select by likelihood")
     if case.kind == "schema":

@@ -26,6 +26,18 @@ PROMPTS = [
     {"messages": [{"role": "user", "content": "Ada, 36, has a cat."}]},
 ]
 PETS = {"select": [" cat", ' "dog"\\', " émeu"]}
+TOOLS = [{"name": "note_age", "inputSchema": AGE}, {"name": "wait"}]
+CALLED = [
+    {"role": "user", "content": "Ada is 36."},
+    {"role": "assistant", "tool_calls": [{"name": "note_age", "arguments": {"age": 36}}]},
+    {"role": "tool", "content": "Noted."},
+]
+CHATS = [
+    {"messages": CALLED, "tools": TOOLS, "tool_choice": "note_age", "parallel_tool_calls": False},
+    {"messages": CALLED, "tools": TOOLS},
+    {"messages": CALLED, "tools": TOOLS, "template_variables": {"unused": 1}, **PETS},
+    {"messages": [CALLED[0], {"role": "assistant", "content": "A"}], "continue_final_message": True, **PETS},
+]
 PET = {"prompt": "Pet:", "select": ["cat", "dog"]}
 
 
@@ -43,19 +55,19 @@ def test_our_own_server_gives_the_references_answers_and_the_key_is_not_written(
         {"schema": AGE},
         {"lark": 'start: "a"~1..3'},
     ]
-    (tmp_path / "cases.json").write_text(json.dumps(cases(*kinds)))
+    (tmp_path / "cases.json").write_text(json.dumps(cases(*kinds) + CHATS))
     with running(*SERVE, "--model", "mock", key=KEY) as server:
         monkeypatch.delenv("CONSTRAIN_API_KEY", raising=False)
         with pytest.raises(ModelError, match=r"401.*set CONSTRAIN_API_KEY"):
             audit([PET], "mock", server.url, out=tmp_path / "refused")
         monkeypatch.setenv("CONSTRAIN_API_KEY", KEY)
-        arguments = ["--precisions", f"fp32,ours={server.url}", "--max-tokens", "30", "--out", str(tmp_path)]
+        arguments = ["--precisions", f"fp32,ours={server.url}", "--max-tokens", "90", "--out", str(tmp_path)]
         assert main(["audit", str(tmp_path / "cases.json"), "--model", "mock", *arguments]) == 0
         report = read_report(tmp_path)
         assert replay(report, report.results[0].case.id, "ours").reproduced
     figures = report.precisions[1].figures
-    assert (figures.cases, figures.errors, figures.against.changed.count) == (10, 0, 0)
-    assert figures.served.repeats_agree.count == 10
+    assert (figures.cases, figures.errors, figures.against.changed.count) == (14, 0, 0)
+    assert figures.served.repeats_agree.count == 14
     assert figures.served.noise.max == 0
     assert figures.served.shift.max < 1e-4
     assert figures.served.same_top.count == figures.served.same_top.total > 10
@@ -189,6 +201,22 @@ def test_the_report_tells_of_invalid_changing_and_refused_answers(tmp_path, monk
     assert overview.precisions[1].decision.verdict == "do not ship"
     assert "and its log-probabilities against the reference" in findings(overview)[1]
     assert "the same text in 1 of 2 cases" in findings(overview)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "words"),
+    [
+        ("wait", "{}", "rules out"),
+        ("note_age", '{"age": 3', "not JSON"),
+        ("note_age", '{"age": 300}', "maximum"),
+    ],
+)
+def test_a_wrong_call_is_a_fault(tmp_path, name, arguments, words):
+    message = {"tool_calls": [{"id": "1", "function": {"name": name, "arguments": arguments}}]}
+    with fake(lambda body, count: (200, {"choices": [{"message": message}]})) as url:
+        audit(CHATS[:1], "mock", url, out=tmp_path)
+    [flag] = read_report(tmp_path).results[0].runs[url].flags
+    assert (flag.kind, words in flag.detail) == ("fault", True)
 
 
 def test_a_shift_is_the_largest_move_of_a_top_token(tmp_path):

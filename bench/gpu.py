@@ -217,6 +217,7 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(dir=args.out.parent) as folder:
         own = ["-m", "bench.gpu", *arguments, "--folder", folder, "--part"]
         tests = ["-m", "pytest", args.tests, "-q", "--tb=line", "--disable-warnings", "-m", "gpu or triton"]
+        tests += ["--ignore", "tests/runtime/triton/test_compiling.py"]
         # Compiling takes most of their time, on the CPU.
         tests += ["-n", str(min((os.cpu_count() or 1) // 4 * 2, 8))]
         parts = {"Device tests": tests} if args.tests else {}

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from threading import RLock
 from typing import TypeVar
@@ -74,7 +75,7 @@ class Driver:
         return Result(self.decoder, tail or b"", self.finish)
 
     def finish(self) -> Finished:
-        with self._lock:
+        with self._lock if self._finished is None else nullcontext():
             if self._finished is None:
                 self._run(self._job[0].backend, self.steps())
         assert self._finished is not None

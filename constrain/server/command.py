@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE}, or none)")
-    add("--cache-bytes", type=int, metavar="N", help="for shared prefixes (default: 1 GiB)", default=1 << 30)
+    add(
+        "--cache-bytes",
+        type=int,
+        metavar="N",
+        help="for shared prefixes (default: as in models.Transformers)",
+    )
     for name, (_, meaning) in _LIMITS.items():
         default = getattr(ServerOptions, name)
         meaning += "" if default is None else f" (default: {default})"
@@ -58,7 +63,9 @@ def run(args: argparse.Namespace) -> int:
         if not (options.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             message = f"anyone who can reach {args.host} may use the model; set {KEY_VARIABLE}"
             warnings.warn(message, ConstrainWarning, stacklevel=1)
-        serve(load(settings, args.precision, args.cache_bytes), listener, options)
+        # Left to itself, the audit's loader would give a stock model a cache too small to serve from.
+        cache_bytes = 1 << 30 if args.cache_bytes is None and not args.exact else args.cache_bytes
+        serve(load(settings, args.precision, cache_bytes), listener, options)
     return 0
 
 

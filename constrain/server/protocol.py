@@ -9,7 +9,7 @@ from constrain.decoding import Sampling
 from constrain.integrations.constraints import ANY_OBJECT, Constraint
 
 _MOST_ANSWERS = 128
-_MOST_SCORED_OPTIONS = 256
+_MOST_SCORED_OPTIONS, _MOST_SCORED_BYTES = 256, 8192
 """The other rows wait while the options of a choice are scored."""
 
 _SAMPLING = (
@@ -89,9 +89,11 @@ class StructuredOutputs(_Fields):
             raise ValueError("whitespace_pattern applies only to JSON")
         if self.choice is None and given & {"method", "probabilities"}:
             raise ValueError("method and probabilities apply only to a choice")
-        if len(self.choice or ()) > _MOST_SCORED_OPTIONS and (self.probabilities or self.method != "greedy"):
+        sizes = [len(option.encode(errors="replace")) for option in self.choice or ()]
+        is_large = len(sizes) > _MOST_SCORED_OPTIONS or sum(sizes) > _MOST_SCORED_BYTES
+        if is_large and (self.probabilities or self.method != "greedy"):
             raise ValueError(
-                f"at most {_MOST_SCORED_OPTIONS} options are scored; "
+                f"at most {_MOST_SCORED_OPTIONS} options, of {_MOST_SCORED_BYTES:,} bytes, are scored; "
                 'a longer choice needs "probabilities": false and the greedy method'
             )
         return self

@@ -147,12 +147,9 @@ class Row:
         """Nothing, if the model has called a tool instead of choosing."""
         for span in result.spans:
             if isinstance(span.label, Select) and (options := span.label.options):
-                if span.label.method == "likelihood":
-                    scores = span.option_scores()
-                else:
-                    before = span.before()
-                    tree = OptionTree(before, before.state, options, self._settings)
-                    scores = tree.scores((yield from tree.ask()))
+                before = span.before()
+                tree = OptionTree(before, before.state, options, self._settings)
+                scores = tree.scores((yield from tree.ask()))
                 texts = [option.decode() for option in options]
                 others = dict(zip(texts, scores.log_probs, strict=True))
                 margin = others.pop(span.text) - max(others.values(), default=-math.inf)

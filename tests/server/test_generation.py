@@ -230,6 +230,7 @@ def test_answers_are_those_that_the_audit_recorded(server, tmp_path):
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         ({"structured_outputs": {"choice": []}}, "at least one option"),
         ({"structured_outputs": {"choice": list(map(str, range(300)))}}, "at most 256"),
+        ({"structured_outputs": {"choice": ["no", "yes " * 3000]}}, "8,192 bytes"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "not supported"),
         ({"structured_outputs": {"grammar": "%import .mine.A\nstart: A"}}, "own"),
     ],

@@ -19,7 +19,7 @@ Loader = Callable[[str], Backend]
 """Makes the model for a precision's name."""
 
 _STOCK_CACHE_BYTES = 64 << 20
-"""The runtime keeps its larger default, since the rows of its batch wait there between their passes."""
+"""On a CPU. The runtime keeps its larger default, since its rows wait there between their passes."""
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -110,7 +110,7 @@ def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> 
     options: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
     if dtype:
         options["dtype"] = getattr(torch, _DTYPES[dtype])
-    if cache_bytes is not None or not (exact or settings.exact):
+    if cache_bytes is not None or not (exact or settings.exact or torch.cuda.is_available()):
         options["cache_bytes"] = _STOCK_CACHE_BYTES if cache_bytes is None else cache_bytes
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))

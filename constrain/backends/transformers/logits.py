@@ -16,6 +16,7 @@ from torch import Tensor
 from constrain.backends import device
 from constrain.backends.base import Draw, Logits, PickRequest
 from constrain.backends.common import ArrayLogits, check_finite
+from constrain.backends.transformers.loading import model_errors
 
 _HOST = "cpu"
 _TOP_WEIGHT = 2.0**40
@@ -36,6 +37,7 @@ class DeviceLogits:
         return self.values if _has_float64(self.values) else None
 
     @staticmethod
+    @model_errors("pick a token")
     def bring_to_host(requests: Sequence[PickRequest["DeviceLogits"]]) -> list[Logits]:
         masked = [each for each in requests if each.mask is not None]
         parts = [_choose(masked).flatten()] if masked else []
@@ -58,6 +60,7 @@ class DeviceLogits:
             mask = np.full(-(-len(self.values) // 32), -1, np.int32)
         return self.bring_to_host([PickRequest(self, mask)])[0].best(mask)
 
+    @model_errors("read the logits")
     def log_probs(self, tokens: Sequence[int]) -> NDArray[np.float64]:
         chosen = self.values[device.upload_indices(tokens, self.values.device)]
         values = device.download(torch.cat([chosen, self._log_total])).astype(np.float64)
@@ -65,6 +68,7 @@ class DeviceLogits:
         return values[:-1] - float(values[-1])
 
     @cached_property
+    @model_errors("read the logits")
     def _array(self) -> NDArray[np.float32]:
         array = device.download(self.values)
         array.flags.writeable = False

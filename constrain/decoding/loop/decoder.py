@@ -37,7 +37,7 @@ from constrain.decoding.spans.labels import (
 )
 from constrain.decoding.spans.output import Output
 from constrain.decoding.spans.writer import Cut, Writer
-from constrain.errors import MatchError
+from constrain.errors import ContextOverflowError, MatchError
 from constrain.grammar.nodes import Marked, Node
 
 
@@ -290,8 +290,8 @@ class Decoder:
         key = span.node, span.start
         if span.start or key not in self.scores:
             tree = OptionTree(self.context, self.state_at(span.start), options, self.settings)
-            # Under a budget, the best option may not fit.
-            if len(tree.paths) > SMALL_TREE and room == math.inf:
+            # Under a tight budget the best option may not fit. A token holds at least one byte.
+            if len(tree.paths) > SMALL_TREE and room >= max(map(len, options)):
                 return [(yield from tree.likeliest())]
             self.scores[key] = tree.scores((yield from tree.ask()))
         log_probs = self.scores[key].log_probs
@@ -304,7 +304,13 @@ class Decoder:
         drawn: list[bytes] = []
         if label.particles is None:
             search = BestFirst(tree)
-            proved, totals = (yield from search.run(label.max_nodes)), search.found
+            try:
+                proved = yield from search.run(label.max_nodes)
+            except ContextOverflowError:
+                # A rival that runs to the end of the context must not cost the answers that fit.
+                if not search.found:
+                    raise
+            totals = search.found
         else:
             number = self._sampler.next_number(len(state.buffer))
             totals, drawn = yield from sample(tree, label.particles, number)

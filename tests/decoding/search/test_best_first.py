@@ -142,10 +142,11 @@ def test_a_large_select_agrees_with_the_scores_of_its_whole_tree(heal, precision
         assert list(out.probabilities("x").values()) == pytest.approx(scores.probabilities)
 
 
-def test_a_large_select_leaves_the_rest_of_its_probabilities_for_later():
+@pytest.mark.parametrize("limit", [lambda grammar: grammar, lambda grammar: c.token_limit(grammar, 50)])
+def test_a_large_select_leaves_the_rest_of_its_probabilities_for_later(limit):
     options = [f"{first}-{second}-label" for first in "abcdefghi" for second in "abcdefghi"]
     lm = models.Mock("<s>>e-c-label", tokens=[]) + ">"
-    out = lm + c.select(options, name="x", method="likelihood")
+    out = lm + limit(c.select(options, name="x", method="likelihood"))
     assert out["x"] == "e-c-label"
     assert lm.engine.counters.tokens < 30
     assert max(out.probabilities("x"), key=out.probabilities("x").get) == "e-c-label"
@@ -179,6 +180,15 @@ def test_an_empty_prompt_and_a_full_context(how):
     assert grammar.match((toy_model(0, context_size=20, on_overflow="shift") + "." * 19 + grammar)["x"])
     with pytest.raises(c.ContextOverflowError):
         toy_model(0, context_size=4) + "." + grammar
+
+
+def test_a_rival_that_runs_out_of_context_does_not_cost_the_answer():
+    def script(context):
+        return {"a": 0.3, "b": 0.6} if context.text.endswith(".") else {"b": 0.98, "c": 0.01}
+
+    out = models.Mock(tokens=[], script=script, context_size=8) + "." + likeliest("a|b[bc]{30}")
+    assert out["x"] == "a"
+    assert not out.answers("x").proved
 
 
 def test_what_a_step_callback_wrote_is_not_searched_away():

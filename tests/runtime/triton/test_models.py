@@ -163,8 +163,8 @@ def test_a_step_is_one_graph_two_small_uploads_and_one_wait(monkeypatch, samplin
         with log, launches:
             lm.map(prompts, constrain.regex("[#$%&]{3}"))
         assert re.fullmatch(f"(IGM{{{rows}}}UW){{3}}", log.events), log.events
-        # A row's first step also clears its new page.
-        assert launches.count <= 3 * most + rows
+        # A row's first step also clears its new page. On a card, each transfer pins and copies.
+        assert launches.count <= 3 * (most + 8 * torch.cuda.is_available()) + rows
         assert max(downloaded) == 6 * rows
 
 

@@ -70,7 +70,7 @@ def page_shape(model: Any) -> PageShape:
 
 
 def query_heads(model: Any) -> int:
-    count: int = _body(model).config.num_attention_heads
+    count: int = _body(lora.unwrapped(model)).config.num_attention_heads
     return count
 
 

@@ -83,6 +83,14 @@ def test_a_checked_model_is_invariant_keeps_one_copy_and_can_shift_and_save():
     assert backend.counters.tokens == before + 2
 
 
+def test_a_lora_adapter_passes_the_self_check():
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=3, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(**ONE_LAYER), settings)
+    assert_close(on_runtime(model).logits(Feed([5, 6, 7])), uncached(model, [5, 6, 7]))
+
+
 def slightly_wrong_norm(x, weight, epsilon):
     return rowwise.rms_norm(x, weight, epsilon) * 1.01
 

@@ -158,7 +158,7 @@ def test_the_trace_shows_why_the_less_likely_token_won():
     logits = {stage: {each.text: each.logit for each in entries} for stage, entries in trace.stages.items()}
     assert logits["raw"] == {"c": 4, "a": 3, "b": 2}
     assert logits["penalties"] == {"c": -math.inf, "a": 1.5, "b": 2}
-    header, *rows = str(trace).splitlines()
+    header, _rule, *rows = str(trace).splitlines()
     assert header.split() == ["token", "raw", "mask", "penalties", "truncation", "final"]
     assert rows[2].split()[:3] == ["*", "'b'", "0.0900"]
 

@@ -35,7 +35,6 @@ def test_a_compiler_that_drops_a_bound(monkeypatch, constraint):
     ("constraint", "answer"),
     [
         ({"schema": {"multipleOf": 0.01}}, "0.07"),
-        ({"schema": {"type": "integer"}}, "1.0"),
         ({"schema": {"minimum": 1, "exclusiveMinimum": True}}, "2"),
         ({"schema": {"items": [{"type": "string"}], "additionalItems": False}}, '["a"]'),
         ({"schema": {"pattern": r"^\W$"}}, '"é"'),

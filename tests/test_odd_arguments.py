@@ -154,6 +154,7 @@ SOUND_FOR = {
     "LlamaCpp": {"model": "absent.gguf"},
     "exact": {"model": tiny_model()},
     "suite": {"name": "recall", "count": 1},
+    "read_dataset": {"template": "{text}", "answer": "label"},
     "audit": AUDIT,
     "repair": {"cases": CASES, "model": "./absent", "out": "out"},
     "assert_no_regression": AUDIT | {"baseline": "baseline.json"},
@@ -182,8 +183,8 @@ LEFT_OUT = {
 
 # Their sound calls are refused too, or need a file.
 NEVER_SUCCEED = {
-    *("commit_point", "Grammar.__getitem__", "assert_no_regression"),
-    *("LlamaCpp", "Model.load", "read_cases", "read_report", "repair"),
+    *("commit_point", "Grammar.__getitem__", "Model.answers", "assert_no_regression"),
+    *("LlamaCpp", "Model.load", "read_cases", "read_dataset", "read_report", "repair"),
 }
 
 # What goes into `**options`, and the defaults of the flags among them.

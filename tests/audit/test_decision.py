@@ -38,7 +38,7 @@ def flipping(name):
 
 def test_each_candidate_gets_a_decision_and_only_a_given_bar_fails_the_audit(tmp_path, capsys):
     overview = audit(
-        pets(200), flipping, "p0,p00,p1,p100", out=tmp_path, verify=0, command="constrain audit x"
+        pets(200), flipping, "p0,p00,p1,p100", out=tmp_path, verify=0, command="constrain audit x --limit 200"
     )
     _, same, close, broken = (each.decision for each in overview.precisions)
     assert headline(overview) == f"p00: ship. p1: run about {close.more_cases} more cases. p100: do not ship."

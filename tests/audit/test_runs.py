@@ -268,7 +268,7 @@ def test_the_pytest_helper(tmp_path, monkeypatch):
     monkeypatch.delenv("CONSTRAIN_UPDATE_BASELINE")
     assert check(leaning(0.5, 0.4)).baseline.compared == 1
     with pytest.raises(
-        AssertionError, match=r'(?s)pet at p: " cat" became " dog"\n +- cat\n +[+] dog.*BASELINE=1'
+        AssertionError, match=r'(?s)pet at p: " cat" became " dog"[^\n]*\n +- cat\n +[+] dog.*BASELINE=1'
     ):
         check(leaning(0.3, 0.6))
     plant_mask(monkeypatch, 2)

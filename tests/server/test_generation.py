@@ -141,10 +141,11 @@ def test_completions_of_several_prompts_with_a_stop(server, lm):
     for choice in response.choices:
         assert len(choice.logprobs.tokens) == len(choice.logprobs.top_logprobs) >= bool(choice.text)
         assert choice.logprobs.text_offset == sorted(choice.logprobs.text_offset)
-    stop = free[0][4:7]
-    [cut] = server.complete(prompts[0], stop=stop).choices
-    assert (cut.text, cut.finish_reason) == (free[0].partition(stop)[0], "stop")
-    chunks = server.complete(prompts[0], stop=[stop], stream=True)
+    text, prompt = max(zip(free, prompts, strict=True), key=lambda each: len(each[0]))
+    stop = text[4:7]
+    [cut] = server.complete(prompt, stop=stop).choices
+    assert (cut.text, cut.finish_reason) == (text.partition(stop)[0], "stop")
+    chunks = server.complete(prompt, stop=[stop], stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == cut.text
 
 

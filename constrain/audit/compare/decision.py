@@ -59,9 +59,9 @@ def _more_cases(against: Against, bar: Bar) -> int | None:
 
 def _reason(against: Against, bar: Bar, reference: str) -> str:
     parts = [
-        f"It changes {low:.1f} to {high:.1f}% of {reference}'s answers, and may change {most:g}%."
+        f"It changes {low:.1f} to {high:.1f}% of {reference}'s answers; the limit is {most:g}%."
         if name == "changed"
-        else f"Its accuracy moves by {-high:+.1f} to {-low:+.1f} points, and may fall by {most:g}."
+        else f"Its accuracy moves by {-high:+.1f} to {-low:+.1f} points; the limit is -{most:g}."
         for name, low, high, most in _tests(against, bar)
     ]
     if not bar.given:
@@ -96,14 +96,32 @@ def _decision(overview: Overview, precision: Precision, folder: Path, replay: st
             verdict=verdict, reason=reason, next=_repair(overview, precision.name, folder) or replay
         )
     if verdict == "ship":
-        check = shlex.join(["--out", f"{folder}-next", "--baseline", str(folder)])
-        return Decision(verdict=verdict, reason=reason, next=f"after each upgrade, {again} {check}")
+        check = _with_flags(again, {"--out": f"{folder}-next", "--baseline": str(folder)})
+        return Decision(verdict=verdict, reason=reason, next=f"after each upgrade, {check}")
     if (more := _more_cases(figures.against, overview.bar)) is None:
         reason += f" It lies too close to the bar for {_MOST_CASES:,} cases to decide."
         return Decision(verdict=verdict, reason=reason, next=replay)
-    return Decision(
-        verdict=verdict, reason=reason, more_cases=more, next=f"{again} --limit {figures.cases + more}"
-    )
+    larger = _with_flags(again, {"--limit": str(figures.cases + more)})
+    return Decision(verdict=verdict, reason=reason, more_cases=more, next=larger)
+
+
+def _without_flags(command: str, flags: Iterable[str], switches: Iterable[str] = ()) -> list[str] | None:
+    """The other words of a command, or None if it cannot be read: in Python, any text can be given as one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in flags:
+        parser.add_argument(flag, nargs="?")
+    for switch in switches:
+        parser.add_argument(switch, action="store_true")
+    try:
+        return parser.parse_known_args(shlex.split(command))[1]
+    except (ValueError, argparse.ArgumentError):
+        return None
+
+
+def _with_flags(command: str, values: dict[str, str]) -> str:
+    rest = _without_flags(command, values)
+    added = shlex.join(word for pair in values.items() for word in pair)
+    return f"{command if rest is None else shlex.join(rest)} {added}"
 
 
 def _repair(overview: Overview, name: str, folder: Path) -> str | None:
@@ -116,17 +134,11 @@ def _repair(overview: Overview, name: str, folder: Path) -> str | None:
         program = ", program=program" if settings.program else ""
         return f"constrain.repair.repair(cases, {settings.model!r}, {precision!r}, out={out!r}{program})"
     # What is left without the audit's own flags names the cases, the model, the task and the bar.
-    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for flag in ("--precisions", "--out", "--baseline", "--verify", "--probes", "--workers", "--ray"):
-        own.add_argument(flag, nargs="?")
-    for flag in ("--exact", "--until-decided"):
-        own.add_argument(flag, action="store_true")
-    try:
-        task = own.parse_known_args(shlex.split(overview.command)[2:])[1]
-    except (ValueError, argparse.ArgumentError):  # In Python, any text can be given as the command.
+    own = ("--precisions", "--out", "--baseline", "--verify", "--probes", "--workers", "--ray")
+    if (words := _without_flags(overview.command, own, ("--exact", "--until-decided"))) is None:
         return None
     reference = ["--reference", overview.reference] * (overview.reference in ("fp32", "bf16"))
-    return shlex.join(["constrain", "repair", *task, *reference, "--precision", precision, "--out", out])
+    return shlex.join(["constrain", "repair", *words[2:], *reference, "--precision", precision, "--out", out])
 
 
 def _examples(results: Iterable[CaseResult], reference: str) -> dict[str, list[str]]:

@@ -173,6 +173,7 @@ LEFT_OUT = {
         for call in [("gen", "n"), ("suite", "count")]
         for count in ("987", "10**30", "10**400")
     ),
+    ("json", "particles", "987"),
     # A function of the user's raises its own errors.
     *(
         (*call, label)

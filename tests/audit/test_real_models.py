@@ -102,7 +102,9 @@ def test_where_int8_flips_with_the_chunking_select_is_faithful_and_exact_mode_do
 
     exact = TransformersBackend(stock.model, stock.hf_tokenizer, exact=True)
     monkeypatch.setenv("CONSTRAIN_UPDATE_BASELINE", "1")
-    overview = assert_no_regression([case], lambda name: exact, "int8", baseline=tmp_path / "exact.json")
+    overview = assert_no_regression(
+        [case], lambda name: exact, "int8", baseline=tmp_path / "exact.json", verify="all"
+    )
     noise = overview.precisions[0].figures.noise
     assert (noise.flips.count, noise.shift.max) == (0, 0)
     # With no noise to excuse it, any change of the answer would fail.

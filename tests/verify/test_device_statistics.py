@@ -20,6 +20,12 @@ def numbers(value):
 def test_an_audit_finds_the_same_on_the_device(monkeypatch, tmp_path):
     cases = [*suite("recall", 1, entries=3), *suite("extraction", 1)]
 
+    def no_search(*_, **__):
+        yield from ()
+
+    # The search for a likelier answer reads its logits on the host.
+    monkeypatch.setattr("constrain.verify.inspection.find_likelier", no_search)
+
     def figures(name):
         overview = audit(
             cases,

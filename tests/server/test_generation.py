@@ -142,7 +142,7 @@ def test_completions_of_several_prompts_with_a_stop(server, lm):
         assert len(choice.logprobs.tokens) == len(choice.logprobs.top_logprobs) >= bool(choice.text)
         assert choice.logprobs.text_offset == sorted(choice.logprobs.text_offset)
     text, prompt = max(zip(free, prompts, strict=True), key=lambda each: len(each[0]))
-    stop = text[4:7]
+    stop = text[-1]
     [cut] = server.complete(prompt, stop=stop).choices
     assert (cut.text, cut.finish_reason) == (text.partition(stop)[0], "stop")
     chunks = server.complete(prompt, stop=[stop], stream=True)

@@ -1,17 +1,17 @@
 """Measures how many answers a repair gives back, on cases that it has not seen.
 
-python -m bench.repair intents snips-intents.csv --adapter --int8 --general-text wikitext.txt
-python -m bench.repair slots snips-ratings.csv --split 300,95,200 --adapter --int8 --general-text wikitext.txt
-python -m bench.repair intents snips-intents.csv --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+python -m bench.repair intents snips-intents.csv --adapter --int8 --general-text news.txt --confirm
+python -m bench.repair slots snips-ratings.csv --split 120,30,10 --unseen 100 --adapter --int8
 
-The files have the columns text and intent, or text and slots (a JSON object). The intents are confirmed with
-the saved checkpoint in plain transformers. A stopped run resumes.
+The files have the columns text and intent, or text and slots (a JSON object). The repair is not given the
+first `--unseen` cases. They run once on each model, at half the cost of an audit. A stopped run resumes.
 """
 
 import argparse
 import copy
 import csv
 import json
+import time
 from os.path import commonprefix
 from pathlib import Path
 
@@ -20,17 +20,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.audit_cost import few_shot_cases
 from constrain._tables import as_markdown, new_table
-from constrain.audit import Case, audit, read_dataset, read_report
+from constrain.audit import Case, read_dataset
 from constrain.audit.compare.statistics import rate
-from constrain.audit.records import AuditSettings, Report
+from constrain.audit.records import AuditSettings
+from constrain.audit.run.store import open_store
 from constrain.repair import RepairReport, repair
-from constrain.repair.summary import sentences, share
+from constrain.repair.evaluation import Evaluator, Pair, validate
+from constrain.repair.margin import check_threshold
+from constrain.repair.records import ADAPTED, ROUNDED
+from constrain.repair.summary import share
 from constrain.repair.targets import Example
+from constrain.repair.unrelated import unrelated_kl
 from constrain.repair.weights.checkpoint import Source
 from constrain.verify.wording import nats
 
-REFERENCE, PRECISION = "fp32", "nf4"
-GENERAL_TOKENS, WINDOW = 16384, 512
+REFERENCE, PRECISION, GENERAL = "fp16", "nf4", "rounded-on-general-text"
+GENERAL_TOKENS, WINDOW = 4096, 512
 ROWS_AT_ONCE = 30
 
 
@@ -72,68 +77,81 @@ def plain_answers(folder: Path, cases: list[Case]) -> list[str]:
     return answers
 
 
-def others(args: argparse.Namespace, cases: list[Case]) -> Report | None:
-    """The audit of the models to compare with, on the repair's test cases."""
-    names = ["int8"] * args.int8
-    if args.general_text:
-        if not (general := args.out / "general").exists():
-            round_on_text(args.model, args.general_text.read_text(encoding="utf-8"), general)
-        names.append(f"rounded-on-general-text={general}")
-    folder = args.out / f"others-{args.int8:d}{bool(args.general_text):d}"
-    if names and not (folder / "report.json").exists():
-        audit(cases, args.model, [REFERENCE, *names], out=folder, verify=0, progress=True)
-    return read_report(folder) if names else None
+def repaired(args: argparse.Namespace, cases: list[Case], folder: Path) -> RepairReport:
+    if folder.exists():
+        return RepairReport.model_validate_json((folder / "repair.json").read_bytes())
+    started, options = time.perf_counter(), {"adapter": args.adapter, "split": args.split, "verify": 0}
+    report = repair(cases, args.model, PRECISION, out=folder, reference=REFERENCE, progress=True, **options)
+    print(f"The whole repair took {time.perf_counter() - started:.0f} s.")
+    return report
+
+
+def print_results(pairs: dict[str, list[Pair]], unrelated: dict[str, float]) -> None:
+    rows, plain = [], validate(PRECISION, pairs[PRECISION]).changed.count
+    for name, each in pairs.items():
+        found, right = validate(name, each), rate(sum(bool(pair.run.right) for pair in each), len(each))
+        divergences = ["" if kl is None else nats(kl) for kl in (found.kl, unrelated.get(name))]
+        ratio = f"{found.changed.count / max(plain, 1):.2f}"
+        rows.append([name, share(found.changed), ratio, share(right), *divergences])
+    headers = ["Model", "Answers changed", "Of plain's", "Right", "KL, valid tokens", "KL, unrelated text"]
+    print(as_markdown(new_table(headers, rows)), flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("task", choices=["intents", "slots"])
+    add("csv", type=Path)
+    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    add("--split", type=lambda text: [*map(int, text.split(","))], default="200,100,10",
+        help="how many cases the repair calibrates, validates and tests on")  # fmt: skip
+    add("--unseen", type=int, default=400)
+    add("--adapter", action="store_true")
+    add("--int8", action="store_true", help="compare with plain int8")
+    add("--general-text", type=Path, help="compare with rounding on this file's text")
+    add("--confirm", action="store_true", help="run the rounded intents model in plain transformers too")
+    add("--out", type=Path, default=Path("out"))
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=["intents", "slots"])
-    parser.add_argument("csv", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--split", default="300,200,500", help="cases to calibrate, validate and test on")
-    parser.add_argument("--adapter", action="store_true")
-    parser.add_argument("--int8", action="store_true", help="compare with plain int8")
-    parser.add_argument("--general-text", type=Path, help="compare with rounding on this file's text")
-    parser.add_argument("--out", type=Path, help="by default, a folder in out/ that the arguments name")
-    args = parser.parse_args()
-    name = "-".join(["repair", args.task, Path(args.model).name, args.split, *["adapter"] * args.adapter])
-    args.out = args.out or Path("out", name)
-    split, folder = [int(count) for count in args.split.split(",")], args.out / "repaired"
-    cases = (few_shot_cases if args.task == "intents" else slot_cases)(args.csv, sum(split))
-    if folder.exists():
-        report = RepairReport.model_validate_json((folder / "repair.json").read_text(encoding="utf-8"))
-    else:
-        options = {"reference": REFERENCE, "adapter": args.adapter, "split": split, "verify": 0}
-        report = repair(cases, args.model, PRECISION, out=folder, progress=True, **options)
-    print("\n".join(sentences(report, folder)), flush=True)
+    args = parse_arguments()
+    models = args.out / f"repair-{Path(args.model).name}"
+    work = models / "-".join(map(str, [args.task, *args.split, args.unseen, *["adapter"] * args.adapter]))
+    cases = (few_shot_cases if args.task == "intents" else slot_cases)(
+        args.csv, args.unseen + sum(args.split)
+    )
+    given, folder = cases[args.unseen :], work / "repaired"
+    prompts = {case.prompt for case in given}
+    unseen = [case for case in cases[: args.unseen] if case.prompt not in prompts]
+    report = repaired(args, given, folder)
     for step in report.validation:
-        print(f"Validation, {step.name}: {share(step.changed)} changed, {step.seconds:.0f} s", flush=True)
-    if not report.helped:
-        return
+        changed = f"{share(step.changed)} changed, KL {nats(step.kl)}"
+        print(f"Validation, {step.name}: {changed}, {step.seconds:.0f} s", flush=True)
 
-    final = read_report(folder / "audit")
-    test, unrelated = [each.case for each in final.results], {each.name: each for each in report.test}
-    compared = others(args, test)
-    rows = [
-        [
-            each.name,
-            share(against.changed),
-            f"{against.changed.count / max(report.test[0].changed.count, 1):.2f}",
-            nats(against.kl_valid.mean),
-            share(each.figures.accuracy),
-            nats(unrelated[each.name].unrelated_kl) if each.name in unrelated else "",
-        ]
-        for each in final.precisions[1:] + (compared.precisions[1:] if compared else [])
-        for against in [each.figures.against]
-    ]
-    headers = ["Model", "Answers changed", "Of plain's", "KL, valid tokens", "Right", "KL, unrelated text"]
-    print(as_markdown(new_table(headers, rows)))
-    print(f"The reference is right on {share(final.precisions[0].figures.accuracy)}.", flush=True)
-    if args.task == "intents" and report.test[1].name == "rounded":
-        pairs = list(zip(plain_answers(folder, test), final.results, strict=True))
-        for name in (REFERENCE, "rounded"):
-            differing = rate(sum(answer != each.runs[name].answer for answer, each in pairs), len(pairs))
-            print(f"Plain transformers differs from the audit's {name} on {share(differing)}.")
+    paths = {ROUNDED: folder, ADAPTED: folder / "adapter"}
+    kept = {each.name: str(paths[each.name]) for each in report.test[1:]}
+    settings = AuditSettings(model=args.model, candidates=kept, verify=0)
+    unrelated = {each.name: each.unrelated_kl for each in report.test}
+    if args.general_text:
+        if not (general := models / "general").exists():
+            round_on_text(args.model, args.general_text.read_text(encoding="utf-8"), general)
+        settings.candidates[GENERAL] = str(general)
+        [unrelated[GENERAL]] = unrelated_kl(settings, REFERENCE, [GENERAL])
+    with open_store(work) as database:
+        evaluator = Evaluator(database, settings, None, REFERENCE, progress=True)
+        names = [REFERENCE, PRECISION, *settings.candidates, *["int8"] * args.int8]
+        pairs = {name: evaluator.pairs(name, unseen) for name in names}
+    print_results(pairs, unrelated)
+    if report.margin:
+        margin = check_threshold([pair.call for pair in pairs[report.test[-1].name]], report.margin.threshold)
+        print(f"A margin of {margin.threshold} defers {share(margin.deferred)}.")
+        print(f"That leaves {share(margin.changed)} changed.", flush=True)
+    if args.confirm:
+        answers = plain_answers(folder, [pair.case for pair in pairs[ROUNDED]])
+        for name in (REFERENCE, ROUNDED):
+            differing = sum(ours != pair.run.answer for ours, pair in zip(answers, pairs[name], strict=True))
+            print(f"Plain transformers differs from {name} on {share(rate(differing, len(answers)))}.")
 
 
 if __name__ == "__main__":

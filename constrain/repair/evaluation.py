@@ -50,7 +50,8 @@ class Evaluator:
         if missing := [case for case in cases if case.digest() not in done]:
             # A model is full of cycles, and this one needs the memory of the last.
             gc.collect()
-            worker = Worker(None, name, self.settings, is_reference, self.program)
+            # Only answers and distributions are wanted here. The final audit looks for faults.
+            worker = Worker(None, name, self.settings, is_reference, self.program, shares_cache=True)
             tasks = (Task(case, None if is_reference else traces.trace(case.digest())) for case in missing)
             bar = progress_bar(name, len(cases) - len(missing), len(cases), shown=self.progress)
             with in_this_process(worker) as run, bar as advance:

@@ -1,6 +1,6 @@
 """Conformance of tool-call formats: what a chat template itself writes must be accepted and parsed back.
 
-    python bench/chat_formats.py chat-templates.jsonl.xz bfcl.jsonl.xz [--quick]
+    python -m bench.chat_formats chat-templates.jsonl.xz bfcl.jsonl.xz [--quick]
 
 Each template is rendered by plain transformers, with the calls that BFCL accepts for its questions. A
 template passes if, for every question, `reply_grammar` accepts that text, `parse_reply` gives the same calls,
@@ -24,28 +24,16 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import constrain
 from constrain import models
+from examples.audit_tools import json_schema
 
 TARGET = 0.9
 QUESTION = "Please help me."
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
 def read_lines(path):
     with (lzma.open if path.endswith(".xz") else open)(path, "rt", encoding="utf-8") as file:
         return [json.loads(line) for line in file]
-
-
-def json_schema(schema):
-    """BFCL names its types as Python does."""
-    schema = dict(schema)
-    if (kind := schema.pop("type", "any")) != "any":
-        schema = {"type": JSON_TYPES.get(kind, kind)} | schema
-    if "properties" in schema:
-        schema["properties"] = {key: json_schema(each) for key, each in schema["properties"].items()}
-    if "items" in schema:
-        schema["items"] = json_schema(schema["items"])
-    return schema
 
 
 def first_choice(value):

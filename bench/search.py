@@ -4,8 +4,8 @@
 
 TASKS is a folder with banking77.csv, snips-intents.csv, snips-ratings.csv and bfcl.jsonl.xz. A measurement is
 one of those names, or `program`. Each method takes the first rows one at a time, with a cache of its own that
-already holds the instruction. Seconds are CPU time on one thread. With `--progress`, a run that was stopped
-goes on where it was.
+already holds the instruction. Seconds are CPU time on one thread, and wall time with more `--threads`. With
+`--progress`, a run that was stopped goes on where it was.
 """
 
 import argparse
@@ -23,10 +23,11 @@ import numpy as np
 import torch
 
 import constrain
-from bench.chat_formats import json_schema, read_lines
+from bench.chat_formats import read_lines
 from bench.timing import print_table
 from constrain.audit.compare.statistics import difference, interval, rate
 from constrain.backends.base import Feed
+from examples.audit_tools import json_schema
 
 METHODS: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -131,18 +132,18 @@ TASKS = {
 class Bench:
     """Measures each piece of work once, and keeps the figures in the progress file if there is one."""
 
-    def __init__(self, model: str, progress: Path | None) -> None:
-        self._name, self._progress = model, progress
+    def __init__(self, model: str, precision: str, progress: Path | None) -> None:
+        self._name, self._precision, self._progress = model, precision, progress
         self._known = dict(read_lines(str(progress))) if progress and progress.exists() else {}
         self._lms: dict[tuple[str, str], Any] = {}
 
     @cached_property
     def _model(self) -> Any:
-        return constrain.models.Transformers(self._name, exact=True)
+        return constrain.models.Transformers(self._name, precision=self._precision, exact=True)
 
     def measure(self, method: str, row: str, instruction: str, work: Callable[[Any], Any]) -> list[Any]:
         """What `work` returns for an `lm` after the instruction, and its passes, tokens and seconds."""
-        if (key := f"{self._name} {method} {row}") not in self._known:
+        if (key := f"{self._name} {self._precision} {method} {row}") not in self._known:
             lm = self._after(instruction, method)
             before, value = self._work_done(), work(lm)
             self._known[key] = [value, (self._work_done() - before).tolist()]
@@ -153,7 +154,8 @@ class Bench:
 
     def _work_done(self) -> Any:
         counters = self._model.engine.counters
-        return np.array([counters.passes, counters.tokens, time.process_time()])
+        clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+        return np.array([counters.passes, counters.tokens, clock()])
 
     def _after(self, instruction: str, method: str) -> Any:
         if (instruction, method) not in self._lms:
@@ -206,7 +208,7 @@ def compare_methods(bench: Bench, task: str, rows: list[Row]) -> None:
         passes, tokens, seconds = means.get(name, means["particles=8"])
         cost = [f"{passes:.1f}", f"{tokens:.0f}", f"{seconds:.2f}", f"{seconds / means['greedy'][2]:.1f}"]
         table.append([name, *accuracy(marks, right["greedy"]), *cost])
-    headings = ["Method", "Right", "Against greedy", "Passes", "Tokens", "CPU seconds", "Times greedy"]
+    headings = ["Method", "Right", "Against greedy", "Passes", "Tokens", "Seconds", "Times greedy"]
     print_table(f"{task}, the mean cost of a row", headings, table)
     if proved:
         print(f"\nThe search proved {sum(proved)} of {len(proved)} answers best.")
@@ -246,7 +248,7 @@ def compare_batching(bench: Bench, requests: list[str]) -> None:
         for name, (passes, tokens, seconds) in (("row by row", slow), ("`lm.map`", fast))
     ]
     title = f"A three-step program over {len(rows)} rows, of which {same} came out the same"
-    print_table(title, ["Run", "Passes", "Tokens", "CPU seconds", "Times as fast"], table)
+    print_table(title, ["Run", "Passes", "Tokens", "Seconds", "Times as fast"], table)
 
 
 def main() -> None:
@@ -258,9 +260,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--progress", type=Path)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--precision", default="fp16")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    bench = Bench(arguments.model, arguments.progress)
+    torch.set_num_threads(arguments.threads)
+    bench = Bench(arguments.model, arguments.precision, arguments.progress)
     for name in arguments.measurements:
         if name == "program":
             rows = read_csv(arguments.tasks / "snips-intents.csv")[: arguments.rows]

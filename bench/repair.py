@@ -59,7 +59,7 @@ def round_on_text(model: str, text: str, folder: Path) -> None:
 def plain_answers(folder: Path, cases: list[Case]) -> list[str]:
     """The top option of each case, by transformers alone. An option is known by its first token."""
     tokenizer, options = AutoTokenizer.from_pretrained(folder), cases[0].select
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     labels = [tokenizer.encode(option, add_special_tokens=False)[0] for option in options]
     prompts = [tokenizer.encode(case.prompt) for case in cases]
     prefix = commonprefix(prompts)  # noqa: RUF071

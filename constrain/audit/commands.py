@@ -55,7 +55,7 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REPORT",
         help="list what changed since this report.json, and fail on a regression",
     )
-    add("--verify", type=_verify, metavar="N",
+    add("--verify", type=read_verify, metavar="N",
         help="cases to run again on stock transformers, the closest calls and a random few; with all, every "
         f"case runs on stock alone (default: {VERIFY})")  # fmt: skip
     add("--probes", type=int, default=_DEFAULTS.probes, metavar="N",
@@ -295,7 +295,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _verify(text: str) -> int | str:
+def read_verify(text: str) -> int | str:
     if text != "all" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number or all, not {text!r}")
     return text if text == "all" else int(text)

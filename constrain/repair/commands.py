@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the proportions of calibration, validation and test cases (default: %(default)s)")  # fmt: skip
     add("--margin-rate", type=commands.read_share, default=MARGIN_RATE, metavar="RATE",
         help="the share of changed answers to fit the margin for (default: %(default)s)")  # fmt: skip
-    add("--verify", type=int, default=VERIFY, metavar="N",
-        help="test cases to run again on stock transformers (default: %(default)s)")  # fmt: skip
+    add("--verify", type=commands.read_verify, default=VERIFY, metavar="N",
+        help="test cases to run again on stock transformers, or all (default: %(default)s)")  # fmt: skip
     commands.bar_arguments(parser)
 
 

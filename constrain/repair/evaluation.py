@@ -90,7 +90,8 @@ def validate(name: str, pairs: Iterable[Pair]) -> Validation:
     for pair in pairs:
         changed.append(pair.call[1])
         if pair.run.on_reference:
-            divergences.append(sum(step.kl_valid for step in pair.run.on_reference))
+            steps = zip(pair.reference.steps, pair.run.on_reference, strict=False)
+            divergences.append(sum(ours.kl_valid for theirs, ours in steps if not theirs.forced))
     kl = math.fsum(divergences) / len(divergences) if divergences else None
     return Validation(name=name, changed=rate(sum(changed), len(changed)), kl=kl)
 

@@ -59,5 +59,11 @@ def relocate(audit: SavedReport, checkpoint: Path, out: Path) -> None:
             each.model.name = str(out / Path(candidates[each.name]).relative_to(checkpoint))
             candidates[each.name] = each.model.name
     decide(overview, audit, out / "audit")
+    # The audit's own advice would name commands that were never run, or a repair of this repair.
+    for each in overview.precisions:
+        if each.decision and each.name not in candidates:
+            each.decision.next = f"use {out} in its place"
+        elif each.decision and each.decision.more_cases:
+            each.decision.next = f"audit {candidates[each.name]} on cases that the repair was not given"
     write_whole(checkpoint / "audit" / "report.json", json_pieces(overview, audit))
     write_pages(checkpoint / "audit", overview, audit)

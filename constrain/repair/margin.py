@@ -22,7 +22,7 @@ def fit_threshold(calls: Sequence[Call], wanted_rate: float) -> float | None:
     changed = sorted((margin for margin, is_changed in calls if is_changed), reverse=True)
     if may_pass < 0 or math.inf in changed[may_pass:]:
         return None
-    if len(changed) <= may_pass:
+    if len(changed) <= may_pass or changed[may_pass] < 0:
         return 0.0
     return (math.floor(changed[may_pass] * _STEPS_A_NAT) + 1) / _STEPS_A_NAT
 

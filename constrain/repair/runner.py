@@ -70,7 +70,7 @@ def repair(
     heal: bool = True,
     revision: str | None = None,
     max_tokens: int = 256,
-    verify: int = VERIFY,
+    verify: int | Literal["all"] = VERIFY,
     progress: bool = False,
 ) -> RepairReport:
     """Quantize `model` so that it answers `cases` as its `reference` does, into the new folder `out`.
@@ -158,7 +158,9 @@ def _check(name: str, options: _Options, folder: Path) -> None:
 
 def _digest(options: _Options, settings: AuditSettings, parts: Parts, source: "Source") -> str:
     cases = [[case.digest() for case in part] for part in parts]
-    described = options.model_dump(), settings.model_dump(exclude={"verify"}), environment().libraries
+    # Only whether all cases run on stock changes their results.
+    decisive = settings.model_dump() | {"verify": settings.verify == "all"}
+    described = options.model_dump(), decisive, environment().libraries
     return hashlib.sha256(repr((described, cases, source.weights_hash)).encode()).hexdigest()[:16]
 
 

@@ -42,7 +42,10 @@ def sentences(report: RepairReport, out: Path) -> list[str]:
 def _outcome(report: RepairReport, out: Path) -> list[str]:
     plain, best = report.test[0], report.test[-1]
     if not report.helped:
-        return [f"Nothing helped on the validation cases, so {out} was not written."]
+        return [
+            f"Nothing helped on the validation cases, so {out} was not written. The figures here are those "
+            f"of plain {plain.name}; `constrain audit` gives its report."
+        ]
     path, change = out / "adapter" if best.name == ADAPTED else out, best.against_plain
     lines = [
         f"The repaired model is {path}. On {counted(best.changed.total, 'unseen case')} it changes "
@@ -63,6 +66,8 @@ def _margin(report: RepairReport) -> str:
     wanted, margin = f"at most {100 * report.margin_rate:g}% of answers changed", report.margin
     if margin is None:
         needed = math.ceil(1 / report.margin_rate) - 1
+        if report.validation[0].changed.total >= needed:
+            return f"No margin can be given for {wanted}, since changed answers had none to measure."
         return f"No margin can be given for {wanted}, which takes {needed:,} validation cases or more."
     left = f"{share(margin.changed)} of the test's answers"
     if not margin.threshold:

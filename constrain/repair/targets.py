@@ -30,7 +30,7 @@ def examples_of(trace: ReferenceTrace) -> list[Example]:
     examples: list[Example] = []
     for ids, step in trace.walk():
         tokens, values = np.frombuffer(step.valid.tokens, "<i4"), np.frombuffer(step.valid.values, "<f4")
-        if len(tokens) < 2:
+        if step.forced or len(tokens) < 2:
             continue
         goes_on = examples and ids[: len(examples[-1].ids)] == examples[-1].ids
         earlier = examples.pop().targets if goes_on else []

@@ -64,6 +64,7 @@ def test_the_command_repairs_and_its_figures_hold_in_plain_transformers(tmp_path
     )
     assert [each.case.id for each in final.results] == report.split.test
     assert not {*report.split.test} & {*report.split.calibration, *report.split.validation}
+    assert final.precisions[1].decision.next == f"use {out} in its place"
     prompts = [each.case.prompt for each in final.results]
     wanted, found = (
         valid_log_probs(AutoModelForCausalLM.from_pretrained(each), prompts) for each in (tiny_folder(), out)

@@ -9,12 +9,17 @@ import pytest
 from constrain.audit import Case
 from constrain.audit.cases.files import gather_rows
 from constrain.audit.compare.statistics import rate
+from constrain.audit.compare.traces import ReferenceTrace
+from constrain.audit.records import AuditSettings
+from constrain.audit.run.examination import examine
+from constrain.backends.mock import MockBackend
 from constrain.errors import CaseError
 from constrain.repair import RepairReport, summary
 from constrain.repair.evaluation import helps
 from constrain.repair.margin import check_threshold, fit_threshold
 from constrain.repair.records import Validation
 from constrain.repair.splitting import split_cases
+from constrain.repair.targets import examples_of
 
 
 def cases(count):
@@ -65,9 +70,29 @@ def test_the_margin_at_its_edges():
     assert fit_threshold([(1.0, False)] * 49, 0.02) == 0
     assert fit_threshold([(0.25, True), *[(1.0, False)] * 48], 0.02) == 0.251
     assert fit_threshold([(math.inf, True), *[(1.0, False)] * 48], 0.02) is None
+    # A call that ends in an error goes to the reference whatever the threshold is.
+    assert fit_threshold([(-math.inf, True), *[(1.0, False)] * 48], 0.02) == 0
 
 
 def test_a_report_of_version_1_opens():
     report = RepairReport.model_validate_json((Path(__file__).parent / "repair-1.json").read_bytes())
     assert [each.name for each in report.test] == ["nf4", "rounded"]
     assert "The repaired model is out." in summary.sentences(report, Path("out"))[0]
+
+
+@pytest.mark.parametrize(("count", "cause"), [(48, "takes 49 validation cases"), (49, "had none to measure")])
+def test_a_missing_margin_is_put_down_to_its_cause(count, cause):
+    report = RepairReport.model_validate_json((Path(__file__).parent / "repair-1.json").read_bytes())
+    report.margin, report.margin_rate, report.validation[0].changed = None, 0.02, rate(1, count)
+    assert cause in summary.sentences(report, Path("out"))[-1]
+
+
+def test_forced_text_is_no_choice_to_learn_from():
+    case = Case(id="0", prompt="Pet:", regex=" the answer is the (cat|dog)")
+    backend, trace = MockBackend(), ReferenceTrace()
+    examine(backend, case, AuditSettings(model="mock"), trace=trace)
+    forced = [len(ids) - 1 for ids, step in trace.walk() if step.forced and len(step.valid.tokens) > 4]
+    learnt = [target.position for example in examples_of(trace) for target in example.targets]
+    assert forced
+    assert learnt
+    assert not {*forced} & {*learnt}

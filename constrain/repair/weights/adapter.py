@@ -42,7 +42,7 @@ def save_adapter(
     with model_errors("train the adapter"):
         model = _with_new_adapter(base, seed)
         _train(model, _batches(cases, steps, seed), base.with_name(f"{base.name}-training.pt"), progress)
-        model.active_peft_config.base_model_name_or_path = str(published)
+        model.active_peft_config.base_model_name_or_path = model.config.name_or_path = str(published)
         with staged(base / "adapter") as partial:
             model.save_pretrained(partial, save_embedding_layers=False)
 

@@ -38,10 +38,7 @@ def test_audit_report_and_replay(tmp_path, capsys):
     assert "regression: recall-001 at int8" in capsys.readouterr().out
 
 
-def test_a_fault_exits_with_1(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(
-        "constrain.audit.run.runner.in_a_child", sys.modules["constrain.audit.run.runner"].in_this_process
-    )
+def test_a_fault_exits_with_1(tmp_path, monkeypatch, no_child, capsys):
     plant_mask(monkeypatch, 1)
     assert (
         main(
@@ -82,7 +79,7 @@ def test_a_fault_exits_with_1(tmp_path, monkeypatch, capsys):
 )
 def test_bad_input_exits_with_2_before_any_model_loads(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", pytest.fail)
+    monkeypatch.setattr("constrain.audit.run.workers._Child", pytest.fail)
     (tmp_path / "bad.jsonl").write_text('{"prompt": "x", "select": []}')
     assert main(arguments.split()) == 2
     [line] = capsys.readouterr().err.splitlines()

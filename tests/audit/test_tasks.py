@@ -11,7 +11,6 @@ import constrain
 from constrain import gbnf, models, regex, select
 from constrain.audit import Case, audit, read_dataset, read_report, suite
 from constrain.audit.run.replay import replay
-from constrain.audit.run.workers import in_this_process
 from constrain.backends.mock import MockBackend
 from constrain.backends.transformers import TransformersBackend
 from constrain.cli import main
@@ -91,9 +90,8 @@ def test_a_retyped_role_is_named(table):
         read_dataset(table, [{"role": "User ", "content": "{text}"}], answer="label")
 
 
-def test_the_command_reads_a_data_set_with_a_schema(tmp_path, monkeypatch):
+def test_the_command_reads_a_data_set_with_a_schema(tmp_path, monkeypatch, no_child):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", in_this_process)
     (tmp_path / "data.csv").write_text('text,slots\nfive,"{""stars"": 5}"\n')
     (tmp_path / "schema.json").write_text(json.dumps({"enum": [{"stars": 4}, {"stars": 5}]}))
     flags = r"--model mock --precisions fp32 --prompt {text}\n --answer slots --schema @schema.json"

@@ -9,7 +9,6 @@ import pytest
 from constrain import ReplyFormat, gen
 from constrain.audit import Case, audit, read_cases, read_report
 from constrain.audit.run.replay import replay
-from constrain.audit.run.workers import in_this_process
 from constrain.cli import main as command
 from constrain.errors import CaseError
 from tests.audit.helpers import found, run
@@ -178,9 +177,8 @@ def test_a_format_of_ones_own_is_used_and_saved(tmp_path):
     assert (result.case.reply_format, result.runs["fp32"].right) == (own, True)
 
 
-def test_a_data_set_may_name_the_tool_for_each_request(tmp_path, monkeypatch):
+def test_a_data_set_may_name_the_tool_for_each_request(tmp_path, monkeypatch, no_child):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", in_this_process)
     Path("data.csv").write_text("text,tool\nHalt,stop\nOn,go\n")
     Path("tools.json").write_text('[{"name": "stop"}, {"name": "go"}]')
     flags = [
@@ -221,8 +219,7 @@ def test_a_program_may_call_tools(tmp_path):
     assert bad.flags[-1].detail.endswith("is x_tool_calls.")
 
 
-def test_the_example_audits_questions_in_the_form_of_bfcl(tmp_path, monkeypatch):
-    monkeypatch.setattr("constrain.audit.run.runner.in_a_child", in_this_process)
+def test_the_example_audits_questions_in_the_form_of_bfcl(tmp_path, no_child):
     parameters = {"type": "dict", "properties": {"to": {"type": "float"}, "by": {"type": "array"}}}
     row = {"id": "simple_1", "question": [ASKED], "function": [{"name": "go.to", "parameters": parameters}]}
     truth = [{"go.to": {"to": [1.0, 2.5], "by": ["", ["a", "b"]]}}]

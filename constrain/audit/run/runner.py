@@ -21,7 +21,7 @@ from constrain.audit.run.precisions import Loader, check_name, split_labels, spl
 from constrain.audit.run.programs import Program, describe_program
 from constrain.audit.run.store import Plan, open_store, set_plan
 from constrain.audit.run.sweep import Sweep
-from constrain.audit.run.workers import Executor, in_a_child, in_this_process
+from constrain.audit.run.workers import Executor, child_executor, in_this_process
 from constrain.errors import UsageError
 from constrain.verify.wording import printable
 
@@ -51,7 +51,7 @@ def audit(
     """Audit `cases` (a suite's name, a file, or the cases) and write the reports into the folder `out`.
 
     `model` is a name, a path, or a function from a precision's name to a backend. The first precision that
-    finishes is the reference. `isolate` runs each precision in a child process, and `ray` (an address, or
+    finishes is the reference. `isolate` runs the models in a child process, and `ray` (an address, or
     "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens`, `probes`
     and `verify`.
 
@@ -176,4 +176,4 @@ def _executor(
         raise UsageError(
             "with isolate, model and program must be names, or functions at the top of a module"
         ) from None
-    return nullcontext(in_a_child)
+    return child_executor()

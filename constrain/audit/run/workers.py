@@ -5,8 +5,9 @@ import multiprocessing
 import signal
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -192,44 +193,82 @@ def in_this_process(worker: Worker) -> AbstractContextManager[RunTasks]:
 
 
 @contextmanager
-def in_a_child(worker: Worker) -> Iterator[RunTasks]:
-    """When memory runs out, Linux kills the process and raises nothing, so only a parent can report it."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_serve, args=(worker, theirs), daemon=True)
-    child.start()
-    theirs.close()
+def child_executor() -> Iterator[Executor]:
+    """When memory runs out, Linux kills the process and raises nothing, so only a parent can report it.
 
-    def run(tasks: Iterator[Task]) -> Generator[Outcome, None, None]:
+    Importing torch and transformers takes longer than loading a small model, so a child that has finished one
+    precision gets the next. It is spawned and never forked, since CUDA does not survive a fork.
+    """
+    idle: list[_Child] = []
+
+    @contextmanager
+    def execute(worker: Worker) -> Iterator[RunTasks]:
+        # A user's code may keep a model in a global, and llama.cpp needs the GPU memory that torch caches.
+        shares = not (worker.loader or worker.program) and runs_on_transformers(
+            worker.settings, worker.precision
+        )
+        if idle and not (shares and idle[0].process.is_alive()):
+            idle.pop().close()
+        child = idle.pop() if idle else _Child()
         try:
+            yield partial(child.run, worker)
+            if shares:
+                idle.append(child)
+        finally:
+            if not idle:
+                child.close()
+
+    try:
+        yield execute
+    finally:
+        for child in idle:
+            child.close()
+
+
+class _Child:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+        self._worker: Worker | None = None
+
+    def run(self, worker: Worker, tasks: Iterator[Task]) -> Generator[Outcome, None, None]:
+        try:
+            if worker is not self._worker:
+                self._worker = worker
+                self._pipe.send(worker)
             for some in in_lists(tasks, _CASES_A_CALL):
-                ours.send(some)
+                self._pipe.send(some)
                 for _ in some:
-                    if isinstance(answer := ours.recv(), ModelError):
+                    if isinstance(answer := self._pipe.recv(), ModelError):
                         raise answer
                     yield answer
         except (EOFError, ConnectionError):
-            child.join()
-            hint = ", most likely for lack of memory" if child.exitcode == -9 else ""
-            raise ModelError(f"its process died with status {child.exitcode}{hint}") from None
+            self.process.join()
+            hint = ", most likely for lack of memory" if self.process.exitcode == -9 else ""
+            raise ModelError(f"its process died with status {self.process.exitcode}{hint}") from None
 
-    try:
-        yield run
-    finally:
-        child.kill()
-        child.join()
-        ours.close()
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._pipe.close()
 
 
-def _serve(worker: Worker, parent: "Connection[Any, Any]") -> None:
+def _serve(parent: "Connection[Any, Any]") -> None:
+    """The parent sends a worker, then lists of its tasks, and perhaps another worker."""
     # Ctrl-C reaches the whole process group, and the parent handles it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
+    with suppress(EOFError, ConnectionError):
         while True:
+            if isinstance(message := parent.recv(), Worker):
+                worker = message
+                # The last worker's model holds reference cycles, and this one needs its memory.
+                gc.collect()
+                continue
             try:
-                for outcome in worker.work(parent.recv()):
+                for outcome in worker.work(message):
                     parent.send(outcome)
             except ModelError as error:
                 parent.send(error)
-    except (EOFError, ConnectionError):
-        return

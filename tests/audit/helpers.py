@@ -6,8 +6,9 @@ import numpy as np
 
 from constrain.audit import Case, read_report
 from constrain.audit.records import AuditSettings
-from constrain.audit.run.examination import examine
+from constrain.audit.run.examination import examination
 from constrain.backends.mock import MockBackend
+from constrain.verify.batching import run_check
 
 TOPICS = [" business", " health", " science", " sports"]
 PETS = {" cat": 0.6, " dog": 0.3, " emu": 0.05}
@@ -22,6 +23,10 @@ def scripted(table, tokens=(), kind=MockBackend, **options):
 
     named = [token for row in table.values() for token in row]
     return kind(tokens=list(dict.fromkeys([*tokens, *named])), script=script, **options)
+
+
+def examine(backend, case, settings, reference=None, trace=None):
+    return run_check(examination(backend, case, settings, reference, trace), backend)
 
 
 def run(backend, case=PET, **settings):

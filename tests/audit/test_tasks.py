@@ -207,6 +207,18 @@ def test_a_program_that_raises_fails_only_its_case(tmp_path):
     assert (figures.errors, figures.first_error) == (1, "the program raised KeyError: 'text'")
 
 
+def test_a_row_that_overflows_the_context_fails_only_its_case(tmp_path):
+    [precision] = audit(
+        [{"text": "Go" * 50}, {"text": "Go"}],
+        lambda name: MockBackend(context_size=20),
+        "p",
+        out=tmp_path,
+        program=lambda lm, row: lm + row["text"] + select(["a", "b"], name="x"),
+    ).precisions
+    assert (precision.error, precision.figures.cases, precision.figures.errors) == (None, 2, 1)
+    assert "ContextOverflowError" in precision.figures.first_error
+
+
 def test_a_saved_checkpoint_is_a_candidate(tmp_path):
     TransformersBackend(tiny_folder(), precision="nf4").model.save_pretrained(tmp_path / "saved")
     names = ["nf4", f"ours={tmp_path / 'saved'}", str(tiny_folder())]

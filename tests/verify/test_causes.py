@@ -8,7 +8,6 @@ import pytest
 from constrain.audit import Case, suite
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings
-from constrain.audit.run.examination import examine
 from constrain.backends.mock import MockBackend
 from constrain.decoding import Context
 from constrain.decoding.loop import decoder as loop
@@ -17,7 +16,7 @@ from constrain.decoding.spans.cursor import Cursor
 from constrain.decoding.spans.output import Output
 from constrain.matching import Matcher
 from constrain.verify.prompts import check_prompt
-from tests.audit.helpers import PET, PETS, found, run, scripted
+from tests.audit.helpers import PET, PETS, examine, found, run, scripted
 from tests.backends.test_tokenizers import toy_sentencepiece, wrapped
 
 

@@ -10,6 +10,7 @@ from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
 from constrain.audit.run.questions import Question
 from constrain.backends.base import Backend
+from constrain.backends.common import is_out_of_memory
 from constrain.decoding.loop.scoring import SMALL_TREE, OptionTree
 from constrain.decoding.scheduler import run_alone
 from constrain.errors import (
@@ -18,12 +19,13 @@ from constrain.errors import (
     ContextOverflowError,
     GrammarError,
     LimitError,
+    ModelError,
     NumericsError,
     ToolError,
     VocabularyError,
 )
 from constrain.matching import text_matcher
-from constrain.verify.batching import Check, Stopwatch, run_check, with_empty_cache
+from constrain.verify.batching import Check, Stopwatch, with_empty_cache
 from constrain.verify.free import FreeRun
 from constrain.verify.inspection import Inspection, Scored
 from constrain.verify.prompts import check_split
@@ -43,15 +45,19 @@ _OF_THE_CASE = (
 """Errors after which the model can go on with the next case."""
 
 
-def examine(
-    backend: Backend,
-    case: Case,
-    settings: AuditSettings,
-    reference: ReferenceTrace | None = None,
-    trace: ReferenceTrace | None = None,
-) -> CaseRun:
-    """Examine one case alone."""
-    return run_check(examination(backend, case, settings, reference, trace), backend)
+def ends_the_precision(error: Exception) -> bool:
+    """Whether the model itself has failed, so that its other cases would too."""
+    return (isinstance(error, ModelError) and not isinstance(error, _OF_THE_CASE)) or is_out_of_memory(error)
+
+
+def recording_errors(check: Check[CaseRun], trace: ReferenceTrace | None) -> Check[CaseRun]:
+    """`check`, but an error that is the case's own becomes its run."""
+    try:
+        return (yield from check)
+    except _OF_THE_CASE as error:
+        if trace:
+            trace.steps.clear()
+        return CaseRun(error=str(error))
 
 
 def examination(
@@ -64,12 +70,9 @@ def examination(
     batched: bool = False,
 ) -> Check[CaseRun]:
     """Compare with the `reference` if there is one. Record the steps in `trace` if there is one."""
-    try:
-        return (yield from _examine(backend, case, settings, reference or ReferenceTrace(), trace, batched))
-    except _OF_THE_CASE as error:
-        if trace:
-            trace.steps.clear()
-        return CaseRun(error=str(error))
+    return recording_errors(
+        _examine(backend, case, settings, reference or ReferenceTrace(), trace, batched), trace
+    )
 
 
 def _examine(

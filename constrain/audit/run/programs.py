@@ -17,11 +17,11 @@ from constrain.audit.cases.values import captures_as_json
 from constrain.audit.compare.teacher_forcing import reference_step
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
+from constrain.audit.run.examination import ends_the_precision, recording_errors
 from constrain.backends.base import Backend
-from constrain.backends.common import is_out_of_memory
 from constrain.decoding.functions import function_job
 from constrain.dsl.lm.model import Model
-from constrain.errors import ModelError, UsageError
+from constrain.errors import UsageError
 from constrain.grammar.nodes import Capture
 from constrain.models import from_backend
 from constrain.verify.batching import Check, Stopwatch
@@ -93,15 +93,26 @@ def examine_program(
         with stopwatch.timing("program"):
             lm = yield from stopwatch.wait_for(function_job(backend, call))
     except Exception as error:
-        if isinstance(error, ModelError) or is_out_of_memory(error):
+        if ends_the_precision(error):
             raise
         return CaseRun(error=f"the program raised {type(error).__name__}: {error}")
     if not isinstance(lm, Model):
         return CaseRun(error=f"the program must return its lm, not {type(lm).__name__}")
-    state = lm._state
-    if not state.captures:
+    if not lm._state.captures:
         return CaseRun(error="the program captured nothing, so there is no answer to compare")
-    answer = captures_as_json({name: lm[name] for name in state.captures})
+    return (yield from recording_errors(_check_runs(lm, case, settings, trace, stopwatch, batched), trace))
+
+
+def _check_runs(
+    lm: Model,
+    case: Case,
+    settings: AuditSettings,
+    trace: ReferenceTrace | None,
+    stopwatch: Stopwatch,
+    batched: bool,
+) -> Check[CaseRun]:
+    """Repeat each grammar that made `lm`, and check its picks."""
+    answer = captures_as_json({name: lm[name] for name in lm._state.captures})
     run = CaseRun(answer=answer, right=case.is_right(answer))
     before: Ids = ()
 
@@ -111,8 +122,8 @@ def examine_program(
             trace.steps.append(reference_step(scored, before))
         before = scored.ids
 
-    leads: list[float] = []
-    for output in reversed(list(state.history or ())):
+    margins: list[float] = []
+    for output in reversed(list(lm._state.history or ())):
         # What a step callback wrote is no pick of the model's.
         if output.given:
             continue
@@ -131,8 +142,8 @@ def examine_program(
             flag.model_copy(update={"step": flag.step + len(run.steps)}) for flag in inspection.flags
         ]
         run.steps += inspection.steps
-        leads += option_margins(output.result.spans)
-    run.option_margin = min(leads, default=None)
+        margins += option_margins(output.result.spans)
+    run.option_margin = min(margins, default=None)
     run.generation_seconds = run.constrained_seconds = stopwatch.seconds["program"]
     run.probe_seconds = stopwatch.seconds["probes"]
     run.audit_seconds = stopwatch.elapsed - run.generation_seconds - run.probe_seconds

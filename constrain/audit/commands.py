@@ -10,11 +10,11 @@ from rich.console import Console
 
 from constrain.audit.cases.case import Case
 from constrain.audit.cases.datasets import read_dataset
-from constrain.audit.cases.files import gather_rows, read_cases, read_table, read_text
+from constrain.audit.cases.files import FileCases, gather_rows, read_cases, read_table, read_text
 from constrain.audit.cases.spreadsheets import read_literal
 from constrain.audit.cases.suites import DEFAULT_COUNT, DEFAULT_ENTRIES, SUITES, suite
 from constrain.audit.compare.baseline import check_overlap, compare
-from constrain.audit.compare.decision import decide
+from constrain.audit.compare.decision import decide, set_bar
 from constrain.audit.records import AuditSettings, CaseResult, Overview
 from constrain.audit.report import terminal
 from constrain.audit.report.files import write_pages
@@ -124,28 +124,32 @@ def bar_arguments(parser: argparse.ArgumentParser) -> None:
 def run_audit(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in _PASSED_ON}
     options |= {"title": args.suite, "command": args.command_line, "progress": True, "isolate": True}
-    return _conclude(audit(task_cases(args), args.model, args.precisions, **options), args.out)
+    return _print_report(audit(task_cases(args), args.model, args.precisions, **options), args.out)
 
 
 def task_cases(args: argparse.Namespace) -> list[Case]:
     if args.program:
         _refuse(args, [*_OF_A_DATASET[1:], "seed", "entries", "method"], "does not apply to a program")
-        return _rows(args)[: args.limit]
+        rows = _rows(args)
+        return FileCases(rows[: args.limit], len(rows))
     if args.prompt is not None or args.messages is not None:
         _refuse(args, ["entries"], "applies to a built-in suite, not to a file")
         return _dataset(args)
     _refuse(args, _OF_A_DATASET, "needs a template: give --prompt or --messages")
     if args.suite in SUITES:
         cases = suite(args.suite, args.limit or DEFAULT_COUNT, seed=args.seed or 0, entries=args.entries)
-    else:
-        _refuse(args, ["seed", "entries"], "applies to a built-in suite, not to a file of cases")
-        cases = read_cases(args.suite)[: args.limit]
-    if args.method and not any(case.select for case in cases):
+        return _with_method(cases, args.method)
+    _refuse(args, ["seed", "entries"], "applies to a built-in suite, not to a file of cases")
+    cases = read_cases(args.suite)
+    return FileCases(_with_method(cases[: args.limit], args.method), len(cases))
+
+
+def _with_method(cases: list[Case], method: str | None) -> list[Case]:
+    if method is None:
+        return cases
+    if not any(case.select for case in cases):
         raise UsageError("--method applies to a select, and no case has one")
-    return [
-        Case(**case.model_dump() | {"method": args.method}) if args.method and case.select else case
-        for case in cases
-    ]
+    return [Case(**case.model_dump() | {"method": method}) if case.select else case for case in cases]
 
 
 def _refuse(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
@@ -167,28 +171,28 @@ def _rows(args: argparse.Namespace) -> list[Case]:
 def _dataset(args: argparse.Namespace) -> list[Case]:
     if args.prompt is not None and args.messages is not None:
         raise UsageError("give --prompt or --messages, not both")
-    options: Any = None if args.options is None else _given(args.options).strip()
+    options: Any = None if args.options is None else _text_argument(args.options).strip()
     if options is not None:
         lines = [line.strip() for line in options.split("\n") if line.strip()]
         options = read_literal(options, "--options") if options.startswith(("[", "{")) else lines
     return read_dataset(
         args.suite,
-        _given(args.prompt) if args.messages is None else _given_json(args.messages, "--messages"),
+        _text_argument(args.prompt) if args.messages is None else _json_argument(args.messages, "--messages"),
         answer=args.answer,
         options=options,
-        schema=_given_json(args.schema, "--schema"),
+        schema=_json_argument(args.schema, "--schema"),
         method=args.method,
-        instruction=_given(args.instruction or ""),
+        instruction=_text_argument(args.instruction or ""),
         shots=args.shots or 0,
         limit=args.limit,
         seed=args.seed or 0,
-        tools=_given_json(args.tools, "--tools"),
+        tools=_json_argument(args.tools, "--tools"),
         tool_choice=args.tool_choice,
-        template_variables=_given_json(args.template_variables, "--template-variables"),
+        template_variables=_json_argument(args.template_variables, "--template-variables"),
     )
 
 
-def _given(value: str) -> str:
+def _text_argument(value: str) -> str:
     """The text of `@FILE`, less the line break that editors add; or `value`, with `\\n` for a line break."""
     if not value.startswith("@"):
         return value.replace("\\n", "\n")
@@ -200,10 +204,12 @@ def _given(value: str) -> str:
         raise UsageError(f"{value[1:]}: {error}") from None
 
 
-def _given_json(value: str | None, name: str) -> Any:
+def _json_argument(value: str | None, name: str) -> Any:
     if value is None:
         return None
-    return read_literal(_given(value) if value.startswith("@") else value, f"{name} (a file is @FILE)")
+    return read_literal(
+        _text_argument(value) if value.startswith("@") else value, f"{name} (a file is @FILE)"
+    )
 
 
 def report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -233,14 +239,14 @@ def _render(args: argparse.Namespace, overview: Overview, results: Callable[[], 
     if args.max_changed is not None or args.max_drop is not None:
         has_labels = any(each.figures and each.figures.accuracy.total for each in overview.precisions)
         names = [each.name for each in overview.precisions]
-        overview.bar = make_bar(
-            args.max_changed, args.max_drop, overview.bar.until_decided, names, has_labels
+        set_bar(
+            overview, make_bar(args.max_changed, args.max_drop, overview.bar.until_decided, names, has_labels)
         )
     decide(overview, results(), report_path(args.report).parent)
     folder = args.out or report_path(args.report).parent
     make_folder(folder)
     write_pages(folder, overview, results())
-    return _conclude(overview, folder)
+    return _print_report(overview, folder)
 
 
 def replay_arguments(parser: argparse.ArgumentParser) -> None:
@@ -268,10 +274,10 @@ def run_replay(args: argparse.Namespace) -> int:
         else f"Not reproduced: the report has {had}."
     )
     console.print("\n".join(map(printable, lines)), soft_wrap=True)
-    return int(run.error is not None or any(flag.kind == "fault" for flag in run.flags))
+    return int(run.error is not None or bool(run.faults))
 
 
-def _conclude(overview: Overview, folder: Path) -> int:
+def _print_report(overview: Overview, folder: Path) -> int:
     console = new_console()
     console.print(terminal.verdict(overview), soft_wrap=True)
     console.print(terminal.figures(overview))

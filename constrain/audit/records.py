@@ -5,13 +5,7 @@ Log-probabilities, margins, shifts and KL are in nats. Readers ignore fields tha
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    StrictBool,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
 
 from constrain.audit.cases.case import Case
 from constrain.verify.records import Cause as Cause
@@ -52,7 +46,7 @@ class StockRun(Record):
 
     answer: str
     shift: Number
-    """How far it puts the two top valid tokens from where the runtime does, until their picks part."""
+    """How far its top two valid log-probabilities lie from the runtime's at most, until a pick differs."""
 
     seconds: Number
 
@@ -109,7 +103,7 @@ class CaseRun(Record):
     """The constrained run alone. The first reports do not have it."""
 
     audit_seconds: Number = 0
-    """All else but the noise probes and `observed`."""
+    """Scoring and checking the runs, without the noise probes and the work on `observed`."""
 
     probe_seconds: Number = 0
 
@@ -123,6 +117,11 @@ class CaseRun(Record):
     def causes(self) -> list[Cause]:
         """The causes of its flags, gravest first."""
         return causes_of(self.flags)
+
+    @property
+    def faults(self) -> set[Cause]:
+        """The causes of those flags that are faults."""
+        return {flag.cause for flag in self.flags if flag.kind == "fault"}
 
 
 class CaseResult(Record):
@@ -416,13 +415,13 @@ class Overview(Record):
     command: str = ""
     """The command line that made it, if one did."""
 
+    available: Count | None = None
+    """How many cases their file holds, if they came from one."""
+
     @property
     def regressions(self) -> list[Change]:
-        return (
-            [change for change in self.baseline.changes if change.kind == "regression"]
-            if self.baseline
-            else []
-        )
+        changes = self.baseline.changes if self.baseline else []
+        return [change for change in changes if change.kind == "regression"]
 
     @property
     def passed(self) -> bool:

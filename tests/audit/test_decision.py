@@ -2,6 +2,7 @@
 
 import errno
 import sqlite3
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,10 +61,10 @@ def test_each_candidate_gets_a_decision_and_only_a_given_bar_fails_the_audit(tmp
             "constrain audit a.csv --precisions=fp32,nf4 --model mock --prompt '{text} -' --answer pet "
             "--out old --until-decided --verify all --max-drop 1 --ray",
             "constrain repair a.csv --model mock --prompt '{text} -' --answer pet --max-drop 1 "
-            "--reference fp32 --precision nf4 --out audit-repaired-nf4",
+            "--reference fp32 --precision nf4 --out audit-repaired-nf4 --limit 800",
         ),
         ("constrain audit it's", "constrain replay audit n0 --precision nf4"),
-        ("", "constrain.repair.repair(cases, 'mock', 'nf4', out='audit-repaired-nf4')"),
+        ("", "constrain.repair.repair(cases, 'mock', 'nf4', out='audit-repaired-nf4', reference='fp32')"),
     ],
 )
 def test_a_precision_that_must_not_ship_is_sent_to_repair(tmp_path, monkeypatch, command, advice):
@@ -74,6 +75,40 @@ def test_a_precision_that_must_not_ship_is_sent_to_repair(tmp_path, monkeypatch,
     )
     overview = audit(pets(10), "mock", "fp32,nf4", out="audit", verify=0, command=command)
     assert overview.precisions[1].decision.next == advice
+
+
+@pytest.mark.parametrize(
+    ("flags", "available"),
+    [
+        ([], 30),
+        (["--prompt", "{prompt}", "--answer", "expected", "--shots", "2"], 28),
+        (["--program", "task.py:f"], 30),
+    ],
+)
+def test_a_decision_says_when_the_file_has_too_few_cases(
+    tmp_path, monkeypatch, no_child, capsys, flags, available
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    last = "" if "--program" in flags else ",expected"
+    rows = "".join(f"{n}:,a|b{last and ',a'}\n" for n in range(30))
+    Path("rows.csv").write_text(f"prompt,select{last}\n{rows}")
+    Path("task.py").write_text(
+        "from constrain import select\nf = lambda lm, row: lm + select(['a', 'b'], name='x')"
+    )
+    main(["audit", "rows.csv", "--model", "mock", "--precisions", "fp16,nf4", "--limit", "10", *flags])
+    decision = read_report("audit").precisions[1].decision
+    needed = 10 + decision.more_cases
+    assert f"The file has only {available} cases, and deciding takes about {needed}." in decision.reason
+    assert decision.next.startswith(
+        f"add {needed - available} cases to the file, then constrain audit rows.csv"
+    )
+
+    capsys.readouterr()
+    main(["report", "audit", "--max-changed", "20%"])
+    advice = capsys.readouterr().out.splitlines()[1]
+    assert "The file has only" not in advice
+    assert advice.endswith("--max-changed 0.2 --limit 20")
 
 
 def test_until_decided_stops_each_candidate_when_it_can(tmp_path):
@@ -90,7 +125,7 @@ def _against(gained, lost, total):
     nothing = rate(0, 0)
     return Against(
         changed=rate(gained + lost, total),
-        accuracy=difference(gained, lost, total, exact=False),
+        accuracy=difference(gained, lost, total),
         top_agreement=nothing,
         valid_agreement=nothing,
         kl=None,

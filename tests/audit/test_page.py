@@ -98,6 +98,17 @@ def test_ten_thousand_cases_make_only_the_rows_in_view(browser, folder, tmp_path
     assert browser.choose("search", "n9876x") == "1 of 10,000 cases"
 
 
+def test_a_case_that_a_candidate_was_not_run_on_is_no_error(browser, folder, tmp_path):
+    report = read_report(folder)
+    del report.results[0].runs[report.precisions[1].name]
+    write_pages(tmp_path, report, report.results)
+    browser.open(tmp_path / "report.html")
+    browser.choose("order", "given")
+    assert browser.evaluate("document.querySelector('#rows tr').children[3].textContent") == "not run"
+    assert browser.choose("show", "fault") == "0 of 21 cases"
+    assert browser.problems == []
+
+
 def test_markdown_keeps_text_as_text(folder):
     tokens = MarkdownIt("commonmark").enable("table").parse((folder / "summary.md").read_text())
     inline = [child for token in tokens for child in token.children or []]

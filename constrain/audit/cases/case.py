@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, Self
@@ -125,15 +125,15 @@ class Case(BaseModel):
             raise ValueError("method applies only to a select")
         self._check_chat()
         if self.row is not None:
-            if self.prompt or self.messages or self._given() or self.observed is not None:
+            if self.prompt or self.messages or self._constraints() or self.observed is not None:
                 raise ValueError("a program's row comes with no prompt, constraint or observed output")
             return self
         if bool(self.prompt) == bool(self.messages):
             raise ValueError(
                 "a case needs either a prompt or messages" + (", not both" if self.prompt else "")
             )
-        if len(self._given()) != 1:
-            found = " and ".join(self._given()) or "none"
+        if len(self._constraints()) != 1:
+            found = " and ".join(self._constraints()) or "none"
             raise ValueError(f"a case needs exactly one of {', '.join(CONSTRAINTS)}; this one has {found}")
         if self.select == []:
             raise ValueError("select has no options")
@@ -145,7 +145,7 @@ class Case(BaseModel):
         for name in OF_A_CHAT:
             if getattr(self, name) is not None and not self.messages:
                 raise ValueError(f"{name} needs messages")
-        if self._given() == ["tools"]:
+        if self._constraints() == ["tools"]:
             if self.observed is not None:
                 raise ValueError("an observed output cannot be explained for tools")
         elif self.tool_choice is not None or self.parallel_tool_calls is not None:
@@ -154,7 +154,7 @@ class Case(BaseModel):
         if last and (last.role != "assistant" or last.tool_calls):
             raise ValueError("only a message of the assistant without tool calls can be continued")
 
-    def _given(self) -> list[str]:
+    def _constraints(self) -> list[str]:
         values = (self.select, self.regex, self.json_schema, self.lark)
         given = [name for name, value in zip(CONSTRAINTS, values, strict=False) if value is not None]
         return given or ["tools"] * bool(self.tools)
@@ -162,7 +162,7 @@ class Case(BaseModel):
     @property
     def kind(self) -> str:
         """Which of `CONSTRAINTS` it has, or "row"."""
-        return self._given()[0] if self.row is None else "row"
+        return self._constraints()[0] if self.row is None else "row"
 
     @property
     def is_structured(self) -> bool:
@@ -240,7 +240,7 @@ class Case(BaseModel):
             return _padded(text_matcher(self.grammar()), text) or text
         try:
             json.loads(text)
-            return _JSON_PIECE.sub(_plainly, text).encode().decode()
+            return _JSON_PIECE.sub(_plain_json_piece, text).encode().decode()
         except (ValueError, RecursionError):
             return text
 
@@ -276,7 +276,7 @@ def validate(case: Case, answer: str) -> str | None:
     return schema_problem(case.json_schema, answer) if case.lark is None else lark_problem(case.lark, answer)
 
 
-def undecided(case: Case) -> Callable[[bytes], bool]:
+def needs_more_text(case: Case) -> Callable[[bytes], bool]:
     """A test of whether free text must go on before `opens_right` can judge it."""
     if case.expected is None or case.kind == "tools":
         return lambda text: False
@@ -309,7 +309,7 @@ def is_instance(case: Case, text: str) -> bool:
         return False
 
 
-def _plainly(piece: re.Match[str]) -> str:
+def _plain_json_piece(piece: re.Match[str]) -> str:
     """A string with the fewest escapes, a number with no exponent, or a separator and its one space."""
     text = piece[0]
     if text.startswith('"'):
@@ -328,6 +328,15 @@ def _padded(matcher: Matcher, text: str) -> str | None:
 
 def takes_whole(matcher: Matcher, text: str) -> bool:
     return matcher.accept_bytes(text.encode()) and matcher.can_end
+
+
+@contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Put a file's name, or a line, before the message of a `CaseError`."""
+    try:
+        yield
+    except CaseError as error:
+        raise CaseError(f"{place}: {error}") from None
 
 
 def first_problem(error: ValidationError) -> str:

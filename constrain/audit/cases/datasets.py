@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from constrain._arguments import check_path, shown
-from constrain.audit.cases.case import OF_A_CHAT, Case
-from constrain.audit.cases.files import as_text, checked, read_table
+from constrain.audit.cases.case import OF_A_CHAT, Case, errors_at
+from constrain.audit.cases.files import FileCases, as_text, make_cases, read_table
 from constrain.audit.cases.values import folded
 from constrain.chat import read_messages
 from constrain.decoding import check_count
 from constrain.errors import CaseError, UsageError
 
-_BLANK = re.compile(r"\{([^\W\d][\w .-]*)\}")
+_PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")
 
 
 class _Row(NamedTuple):
@@ -86,11 +86,9 @@ def read_dataset(
         prompt = "\n\n".join(filter(None, [instruction, *solved, row.turns[0]["content"]]))
         return common | {"prompt": prompt, "as_text": True}
 
-    sample = sample[: None if limit is None else check_count("limit", limit, 1)]
-    try:
-        return checked(((f"line {row.line}", fields(row)) for row in sample), set())
-    except CaseError as error:
-        raise CaseError(f"{path}: {error}") from None
+    taken = sample[: None if limit is None else check_count("limit", limit, 1)]
+    with errors_at(path):
+        return FileCases(make_cases(((f"line {row.line}", fields(row)) for row in taken), path), len(sample))
 
 
 def _turns(template: Any) -> list[dict[str, Any]]:
@@ -100,7 +98,7 @@ def _turns(template: Any) -> list[dict[str, Any]]:
         )
     except UsageError as error:
         raise UsageError(f"the template is neither a prompt nor messages: {error}") from None
-    if not any(_BLANK.search(turn["content"]) for turn in turns):
+    if not any(_PLACEHOLDER.search(turn["content"]) for turn in turns):
         raise UsageError("the template names no column; write one in braces, as in {text}")
     return turns
 
@@ -120,12 +118,12 @@ def _check_arguments(answer: object, options: Any, schema: object, instruction: 
 def _read(
     path: os.PathLike[str], turns: list[dict[str, Any]], answer: str | None, options: object
 ) -> list[_Row]:
-    blanks = {name.lower() for turn in turns for name in _BLANK.findall(turn["content"])}
-    columns = blanks | ({answer.lower()} if answer else set())
+    named = {name.lower() for turn in turns for name in _PLACEHOLDER.findall(turn["content"])}
+    columns = named | ({answer.lower()} if answer else set())
     rows = []
     for line, row in read_table(path, columns):
         cells = {name.lower(): as_text(value) for name, value in row.items()}
-        for name in sorted(blanks - cells.keys()):
+        for name in sorted(named - cells.keys()):
             raise CaseError(f"{path}: line {line}: there is nothing in the column {name!r}")
         filled = [turn | {"content": _fill(turn["content"], cells)} for turn in turns]
         label = cells[answer.lower()].strip() if answer and answer.lower() in cells else None
@@ -134,7 +132,7 @@ def _read(
 
 
 def _fill(template: str, cells: Mapping[str, str]) -> str:
-    return _BLANK.sub(lambda blank: cells[blank[1].lower()], template)
+    return _PLACEHOLDER.sub(lambda match: cells[match[1].lower()], template)
 
 
 def _labels(rows: list[_Row], options: Sequence[str] | Mapping[str, str] | None) -> list[str]:
@@ -158,7 +156,10 @@ def _labels(rows: list[_Row], options: Sequence[str] | Mapping[str, str] | None)
 def _draw(
     rows: list[_Row], shots: int, chance: random.Random, *, stratified: bool
 ) -> tuple[list[_Row], list[_Row]]:
-    """Examples that go round the labels, and the other rows in an order whose every start is stratified."""
+    """The few-shot examples, taken from each label in turn, and the other rows.
+
+    Those are ordered so that the first N hold the labels in the file's proportions, for any N.
+    """
     strata: defaultdict[object, list[_Row]] = defaultdict(list)
     for row in chance.sample(rows, len(rows)):
         strata[row.answer if stratified else None].append(row)

@@ -6,14 +6,14 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from constrain._arguments import check_path, shown
 from constrain._text import decode
-from constrain.audit.cases.case import OF_A_CHAT, Case, is_instance
+from constrain.audit.cases.case import OF_A_CHAT, Case, errors_at, is_instance
 from constrain.audit.cases.spreadsheets import read_cells, read_literal, read_rows
 from constrain.audit.cases.suites import SUITES, suite
 from constrain.audit.cases.values import captures_as_json, folded
@@ -38,6 +38,14 @@ class _Spelled(float):
         self.spelling = spelling
 
 
+class FileCases(list[Case]):
+    """Some or all of the cases of a file. It tells the audit whether there are more to run."""
+
+    def __init__(self, cases: Iterable[Case], available: int) -> None:
+        super().__init__(cases)
+        self.available = available
+
+
 def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]) -> list[Case]:
     """The checked cases of a built-in suite, a file or a list."""
     if isinstance(source, str) and source in SUITES:
@@ -46,24 +54,17 @@ def gather_cases(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, A
         return read_cases(source)
     if not isinstance(source, Iterable):
         raise CaseError(f"cases must be a suite's name, a file or a list, not {type(source).__name__}")
-    ignored: set[str] = set()
-    cases = checked(((f"case {number}", row) for number, row in enumerate(source, 1)), ignored)
-    _warn_of(ignored, "cases")
-    return cases
+    return make_cases(((f"case {number}", row) for number, row in enumerate(source, 1)), "cases")
 
 
 def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     """The cases of a file, each checked and given an id. Needs no model."""
     path = check_path("a file of cases", path)
-    try:
+    with errors_at(path):
         text = read_text(path)
-        ignored: set[str] = set()
         rows = _json_rows(text) if _is_json(path, text) else read_rows(text)
-        cases = checked(((f"line {line}", row) for line, row in rows), ignored)
-    except CaseError as error:
-        raise CaseError(f"{path}: {error}") from None
-    _warn_of(ignored, str(path))
-    return cases
+        cases = make_cases(((f"line {line}", row) for line, row in rows), path)
+    return FileCases(cases, len(cases))
 
 
 def _is_json(path: Path, text: str) -> bool:
@@ -77,7 +78,7 @@ def read_table(
 ) -> list[tuple[int, dict[str, Any]]]:
     """The rows of any CSV or JSON file that has these `columns`, with their lines and no empty cell."""
     path = check_path("a file of rows", path)
-    try:
+    with errors_at(path):
         text = read_text(path)
         rows = list(_json_rows(text) if _is_json(path, text) else read_cells(text, columns))
         for line, row in rows:
@@ -85,38 +86,32 @@ def read_table(
                 raise CaseError(f"line {line}: a row must be an object, not {shown(row)}")
         if not rows:
             raise CaseError("there are no rows")
-    except CaseError as error:
-        raise CaseError(f"{path}: {error}") from None
     return [(line, {name: cell for name, cell in row.items() if not _is_empty(cell)}) for line, row in rows]
 
 
 def gather_rows(source: str | os.PathLike[str] | Iterable[Case | Mapping[str, Any]]) -> list[Case]:
     """The cases of a program. A row's `id` names it, and its `expected` holds the right captures."""
     if isinstance(source, str | os.PathLike):
-        rows: list[tuple[str, Any]] = [(f"{source}: line {line}", row) for line, row in read_table(source)]
-    elif isinstance(source, Iterable):
-        rows = [(f"row {number}", row) for number, row in enumerate(source, 1)]
-    else:
+        with_places = [(f"{source}: line {line}", row) for line, row in read_table(source)]
+        return FileCases(_checked(with_places, _row_case), len(with_places))
+    if not isinstance(source, Iterable):
         raise CaseError(f"a program's rows must be a file or a list, not {type(source).__name__}")
-    return checked(((place, _row_case(place, row)) for place, row in rows), set())
+    return _checked(((f"row {number}", row) for number, row in enumerate(source, 1)), _row_case)
 
 
-def _row_case(place: str, row: Any) -> Case:
+def _row_case(row: Any) -> Case:
     if isinstance(row, Case) and row.row is not None:
         return row
-    try:
-        if not isinstance(row, Mapping):
-            raise CaseError(f"a row must be a dict, not {shown(row)}")
-        cells = {name: float(cell) if isinstance(cell, _Spelled) else cell for name, cell in row.items()}
-        cells = {name: cell for name, cell in cells.items() if not _is_empty(cell)}
-        expected = cells.pop("expected", None)
-        expected = read_literal(expected, "expected") if isinstance(expected, str) else expected
-        if not isinstance(expected, Mapping | None):
-            raise CaseError(f"expected must map captures to their right values, not be {shown(expected)}")
-        wanted = captures_as_json(expected) if expected else None
-        return Case(id=str(cells.get("id", "")), row=cells, expected=wanted)
-    except CaseError as error:
-        raise CaseError(f"{place}: {error}") from None
+    if not isinstance(row, Mapping):
+        raise CaseError(f"a row must be a dict, not {shown(row)}")
+    cells = {name: float(cell) if isinstance(cell, _Spelled) else cell for name, cell in row.items()}
+    cells = {name: cell for name, cell in cells.items() if not _is_empty(cell)}
+    expected = cells.pop("expected", None)
+    expected = read_literal(expected, "expected") if isinstance(expected, str) else expected
+    if not isinstance(expected, Mapping | None):
+        raise CaseError(f"expected must map captures to their right values, not be {shown(expected)}")
+    wanted = captures_as_json(expected) if expected else None
+    return Case(id=str(cells.get("id", "")), row=cells, expected=wanted)
 
 
 def _is_empty(value: object) -> bool:
@@ -124,28 +119,34 @@ def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _warn_of(ignored: set[str], source: str) -> None:
+def make_cases(rows: Iterable[tuple[str, Any]], source: object) -> list[Case]:
+    """Checked cases, from rows that each come with their place. A warning names any unknown fields."""
+    ignored: set[str] = set()
+
+    def to_case(row: Any) -> Case:
+        return row if isinstance(row, Case) else Case(**_normalised(_known_fields(row, ignored)))
+
+    cases = _checked(rows, to_case)
     if ignored:
         warnings.warn(f"{source}: not used: {', '.join(sorted(ignored))}", ConstrainWarning, stacklevel=3)
+    return cases
 
 
-def checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
-    """Cases with sound constraints and unique ids, from rows that each come with their place."""
+def _checked(rows: Iterable[tuple[str, Any]], to_case: Callable[[Any], Case]) -> list[Case]:
+    """Each case gets a unique id. It raises for a broken constraint, and warns of likely mistakes."""
     cases: list[Case] = []
     places: dict[str, str] = {}
-    hopeless: list[str] = []
+    misfits: list[str] = []
     for place, row in rows:
-        try:
-            case = row if isinstance(row, Case) else Case(**_normalised(_known_fields(row, ignored)))
+        with errors_at(place):
+            case = to_case(row)
             case.check()
-        except CaseError as error:
-            raise CaseError(f"{place}: {error}") from None
         if (
             case.json_schema is not None
             and case.expected is not None
             and not is_instance(case, case.expected)
         ):
-            hopeless.append(f"{place}: expected {shown(case.expected)} is not JSON that fits the schema")
+            misfits.append(f"{place}: expected {shown(case.expected)} is not JSON that fits the schema")
         if not case.id:
             case = case.model_copy(update={"id": f"case-{len(cases) + 1:03}"})
         if case.id in places:
@@ -157,13 +158,13 @@ def checked(rows: Iterable[tuple[str, Any]], ignored: set[str]) -> list[Case]:
     for role in sorted({message.role for case in cases for message in case.messages or ()}):
         if role != folded(role) and folded(role) in ("system", "user", "assistant", "tool"):
             message = f"a chat template will not take the role {role!r} for {folded(role)!r}"
-            warnings.warn(message, ConstrainWarning, stacklevel=4)
-    if hopeless:
-        # The rest of the audit is still of use.
+            warnings.warn(message, ConstrainWarning, stacklevel=5)
+    if misfits:
+        # This is only a warning, since the audit still shows which answers change.
         message = (
-            f"{hopeless[0]}, so the case may always count as wrong ({counted(len(hopeless), 'such case')})"
+            f"{misfits[0]}, so the case may always count as wrong ({counted(len(misfits), 'such case')})"
         )
-        warnings.warn(message, ConstrainWarning, stacklevel=4)
+        warnings.warn(message, ConstrainWarning, stacklevel=5)
     return cases
 
 

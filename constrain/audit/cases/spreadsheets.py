@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from constrain.audit.cases.case import CONSTRAINTS
+from constrain.audit.cases.case import CONSTRAINTS, errors_at
 from constrain.errors import CaseError
 
 _OPTION_COLUMN = re.compile(r"option[ _-]?(\d+|[a-z])(?<!options)")
@@ -31,10 +31,8 @@ def read_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         f"a prompt (or messages) column and one of {', '.join(CONSTRAINTS)}; for a data set, give a template"
     )
     for line, cells in _cells(text, is_header, wanted):
-        try:
+        with errors_at(f"line {line}"):
             yield line, _case_fields({name.lower(): cell for name, cell in cells.items()})
-        except CaseError as error:
-            raise CaseError(f"line {line}: {error}") from None
 
 
 def read_cells(text: str, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -59,7 +57,7 @@ def _cells(
     one_space = padded and not is_markdown and not any(cell.startswith("  ") for cell in header)
     index = start + 1
     while index < len(lines):
-        try:
+        with errors_at(f"line {index + 1}"):
             cells, count = (
                 _markdown_cells(lines[index]) if is_markdown else _split(lines, index, delimiter, padded)
             )
@@ -68,8 +66,6 @@ def _cells(
                 if one_space:
                     _check_padding("".join(lines[index : index + count]), delimiter)
                 yield index + 1, _named(header, cells, delimiter)
-        except CaseError as error:
-            raise CaseError(f"line {index + 1}: {error}") from None
         index += count
 
 

@@ -124,6 +124,7 @@ def suite(name: str, count: int = DEFAULT_COUNT, *, seed: int = 0, entries: int 
     if entries is not None and not (isinstance(entries, Integral) and 2 <= entries <= len(_CODES)):
         raise UsageError(f"entries must be from 2 to {len(_CODES)}, not {shown(entries)}")
     try:
+        # This fails for an int too long to print, and for text with half of a surrogate pair.
         key = f"{name} {seed}".encode().decode()
     except ValueError:
         raise UsageError(f"seed must be a whole number of modest size, not {shown(seed)}") from None

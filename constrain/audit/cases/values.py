@@ -23,7 +23,7 @@ def leading_json(text: str) -> str | None:
 
 
 def folded(word: str) -> str:
-    """What is left of a label or a role without the ways in which people retype one."""
+    """A label or a role without its case, its Unicode form, its outer whitespace and a final period."""
     return unicodedata.normalize("NFKC", word).casefold().strip().removesuffix(".")
 
 

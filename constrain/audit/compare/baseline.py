@@ -38,7 +38,7 @@ def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path
     pairing = _Pairing(old)
     for result in results:
         pairing.add(result)
-    changes = [*_unfinished(old.overview, new), *pairing.drifts(), *pairing.changes]
+    changes = [*_unfinished(old.overview, new), *pairing.one_sided_noise(), *pairing.changes]
     changes.sort(key=lambda change: _ORDER.index(change.kind))
     notes = list(_differences(_facts(old.overview), _facts(new)))
     if pairing.by_id:
@@ -47,7 +47,7 @@ def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path
         )
     if unpaired := pairing.runs - pairing.compared:
         notes.append(f"with no answer in the baseline to compare: {counted(unpaired, 'run')}")
-    if dropped := pairing.unmet.total():
+    if dropped := pairing.unpaired.total():
         notes.append(f"only in the baseline, and so not checked: {counted(dropped, 'run')}")
         warnings.warn(notes[-1], ConstrainWarning, stacklevel=2)
     return Baseline(
@@ -62,20 +62,20 @@ def compare(old: SavedReport, new: Overview, results: Iterable[CaseResult], path
 
 
 class _Pairing:
-    """Sets each new run beside the baseline's."""
+    """Pairs each new run with the baseline's, and collects the changes."""
 
     def __init__(self, old: SavedReport) -> None:
         self._old = old
         self._places: dict[object, int] = {}
         self.by_id = 0
         self._noise: Counter[tuple[str, bool | None, bool | None]] = Counter()
-        self.unmet: Counter[tuple[int, str]] = Counter()
+        self.unpaired: Counter[tuple[int, str]] = Counter()
         for index, result in enumerate(old):
             question, identity = _keys(result.case)
             place = self._places.setdefault(question, index)
             self._places[identity] = place
-            self.unmet.update((place, name) for name in result.runs)
-        self.old_runs, self.runs, self.compared = self.unmet.total(), 0, 0
+            self.unpaired.update((place, name) for name in result.runs)
+        self.old_runs, self.runs, self.compared = self.unpaired.total(), 0, 0
         self.changes: list[Change] = []
 
     def add(self, result: CaseResult) -> None:
@@ -88,15 +88,15 @@ class _Pairing:
         for name, before in self._old[place].runs.items():
             if (after := result.runs.get(name)) is None:
                 continue
-            del self.unmet[place, name]
+            del self.unpaired[place, name]
             self.compared += before.error is None
-            floor = _floor(self._old.overview, name) if is_same else None
+            floor = _noise_floor(self._old.overview, name) if is_same else None
             for change in _changes(case, name, before, after, floor):
                 self.changes.append(change)
                 if change.kind == "noise":
                     self._noise[name, case.is_right(before.answer), case.is_right(after.answer)] += 1
 
-    def drifts(self) -> Iterator[Change]:
+    def one_sided_noise(self) -> Iterator[Change]:
         """Noise has no direction, so many close calls that all go wrong are a regression together."""
         for name in dict.fromkeys(name for name, _, _ in self._noise):
             gained, lost = self._noise[name, False, True], self._noise[name, True, False]
@@ -118,18 +118,13 @@ def _unfinished(old: Overview, new: Overview) -> Iterator[Change]:
             yield Change(kind="regression", precision=each.name, case=None, detail=detail)
 
 
-def _floor(old: Overview, name: str) -> float:
-    """How far noise may move one log-probability: by the baseline, or a noisy upgrade would excuse itself."""
-    for each in old.precisions:
-        # The runtime has no noise, and the floor of such a report is that of its verified cases.
-        if (
-            each.name == name
-            and each.figures
-            and each.figures.noise
-            and not (each.model and each.model.batched)
-        ):
-            return each.figures.noise.shift.p99
-    return 0.0
+def _noise_floor(old: Overview, name: str) -> float:
+    """How far noise may move a log-probability in the baseline. A noisy upgrade must not excuse itself."""
+    each = next(each for each in old.precisions if each.name == name)
+    # The runtime's answers have no noise. Such a report's figure is stock's, on the verified cases.
+    if (each.model and each.model.batched) or not (each.figures and each.figures.noise):
+        return 0.0
+    return each.figures.noise.shift.p99
 
 
 def _changes(
@@ -142,12 +137,9 @@ def _changes(
         elif not after.error:
             yield Change(kind="improvement", detail="it no longer ends in an error", **place)
         return
-    old_faults, new_faults = (
-        {flag.cause for flag in run.flags if flag.kind == "fault"} for run in (before, after)
-    )
-    for cause in sorted(new_faults - old_faults):
+    for cause in sorted(after.faults - before.faults):
         yield Change(kind="regression", detail=f"a new {cause} fault", **place)
-    for cause in sorted(old_faults - new_faults):
+    for cause in sorted(before.faults - after.faults):
         yield Change(kind="improvement", detail=f"the {cause} fault is gone", **place)
     if case.same_answer(before.answer, after.answer):
         return
@@ -161,27 +153,27 @@ def _changes(
     detail = f"{was} became {now}" + (f", first in {field}" if field else "")
     if swing is not None:
         detail += f" (a swing of {nats(swing)} nats; noise allows {nats(allowed)})"
+    was_right = case.is_right(before.answer)
     if swing is not None and swing <= allowed:
         yield Change(kind="noise", detail=detail, **place)
     elif case.is_right(after.answer):
-        yield Change(
-            kind="changed" if case.is_right(before.answer) else "improvement", detail=detail, **place
-        )
+        yield Change(kind="changed" if was_right else "improvement", detail=detail, **place)
     else:
-        yield Change(
-            kind="changed" if case.is_right(before.answer) is False else "regression", detail=detail, **place
-        )
+        yield Change(kind="changed" if was_right is False else "regression", detail=detail, **place)
 
 
 def _swing(before: CaseRun, after: CaseRun) -> float | None:
-    """How far two tokens moved against each other where the runs part. None if no close call parted them."""
+    """At the first pick that differs, how far the gap between the two picks moved.
+
+    None unless they are the top two valid tokens in both runs.
+    """
     for old, new in zip(before.steps, after.steps, strict=False):
         if old.pick.choice != new.pick.choice:
             rivals = {old.pick.choice, new.pick.choice}
             # A margin is over the runner-up, and says nothing of a third token.
             if old.margin is None or new.margin is None or not _top_two(old) == _top_two(new) == rivals:
                 return None
-            # If the scorer's top stayed, a run left it, which takes one margin's worth of noise and not two.
+            # If the scorer ranks them alike both times, one run's own logits crossed a single margin.
             top_moved = old.top_valid.choice != new.top_valid.choice
             return old.margin + new.margin if top_moved else max(old.margin, new.margin)
     return None

@@ -9,7 +9,7 @@ from constrain.audit.records import CaseRun, FieldFigures, Labels
 _MOST_FIELDS = 50
 _FEW_CASES = 4
 _MOST_LABELS = 200
-"""With more than this, the options are data that differ from case to case, and no labels."""
+"""With more distinct options than this, they are taken for data, and get no confusion table."""
 
 _BINS = 10
 

@@ -72,12 +72,12 @@ class _Tally:
     def add(self, run: CaseRun) -> None:
         self._count("error", run.error is not None)
         self._first_error = self._first_error or run.error
-        self._count("fault", any(flag.kind == "fault" for flag in run.flags))
+        self._count("fault", bool(run.faults))
         self._count("right", run.right)
         self._count("free right", run.free_right)
         self._count("agrees", None if run.free_answer is None else run.free_answer == run.answer)
         self._counts.update(run.causes)
-        self._fault_causes.update({flag.cause for flag in run.flags if flag.kind == "fault"})
+        self._fault_causes.update(run.faults)
         self._keep(least_margin=run.least_margin)
         if run.stock:
             self._count("stock differs", run.stock.answer != run.answer)

@@ -41,7 +41,7 @@ def explain_observed(
             agrees=False, cause=Cause.MASK, detail=f"The observed output is not valid, {where}."
         )
 
-    index, matcher = _parting(start, made, observed)
+    index, matcher = _first_difference(start, made, observed)
     ours = made[index]
     if ours.kind == "closing":
         return Observation(
@@ -70,14 +70,12 @@ def explain_observed(
     if not margin or any(leads_to_observed(values_under(other_cuts(index))) for index in range(_CHUNKINGS)):
         cause, reason = Cause.NUMERICS, "Another chunking of the same ids reproduces that."
     elif _forcing_gives(observed, context, start):
-        cause, reason = (
-            Cause.BOUNDARY,
-            "Splitting at the prompt's end, and feeding forced text as its own tokens, reproduces it.",
-        )
+        cause = Cause.BOUNDARY
+        reason = "Splitting at the prompt's end, and feeding forced text as its own tokens, reproduces it."
     else:
-        cause, reason = (
-            None,
-            "No chunking or forced split reproduces it: suspect that engine's prompt, sampler or weights.",
+        cause = None
+        reason = (
+            "No chunking or forced split reproduces it: suspect that engine's prompt, sampler or weights."
         )
     best = "ending there" if top.ends else quoted(top.text)
     took = "ended" if rival.ends else f"took {quoted(rival.text)}"
@@ -85,7 +83,7 @@ def explain_observed(
     return Observation(agrees=False, step=index, margin=margin, cause=cause, detail=detail)
 
 
-def _parting(start: Matcher, made: Sequence[decoding.Step], observed: bytes) -> tuple[int, Matcher]:
+def _first_difference(start: Matcher, made: Sequence[decoding.Step], observed: bytes) -> tuple[int, Matcher]:
     """The first of our steps that `observed` does not take, and a matcher that stands before it."""
     matcher = start.fork()
     for index, step in enumerate(made[:-1]):

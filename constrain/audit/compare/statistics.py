@@ -11,11 +11,11 @@ from constrain.audit.records import Difference, Rate, Spread
 SIGNIFICANT = 0.05
 _Z = 1.959963984540054
 _STAKES = np.array([0.95, 0.7, 0.4, 0.2, 0.1, 0.04, 0.015])
-"""The gambler splits his money evenly, and from each part always risks one of these shares."""
+"""The betting fractions of `anytime_bounds`. Its wealth is the mean of the wealth under each."""
 
 
 def rate(count: int, total: int) -> Rate:
-    """`count` of `total` with Wilson's interval, which stays honest at 0 and at `total`."""
+    """`count` of `total` with Wilson's interval, which keeps a width at 0 and at `total`."""
     if total == 0:
         return Rate(count=0, total=0, low=0.0, high=1.0)
     centre = (count + _Z**2 / 2) / (total + _Z**2)
@@ -23,26 +23,22 @@ def rate(count: int, total: int) -> Rate:
     return Rate(count=count, total=total, low=max(0.0, centre - half), high=min(1.0, centre + half))
 
 
-def difference(gained: int, lost: int, total: int, *, exact: bool = True) -> Difference:
-    """The change in accuracy over paired cases: Bonett and Price's interval, and McNemar's exact test.
-
-    Without `exact` the test is left out, and the p-value is 1.
-    """
+def paired_interval(gained: int, lost: int, total: int) -> tuple[float, float]:
+    """Bonett and Price's interval for the change in accuracy over paired cases."""
     up, down = (gained + 1) / (total + 2), (lost + 1) / (total + 2)
     half = _Z * math.sqrt((up + down - (up - down) ** 2) / (total + 2))
-    flips = gained + lost if exact else 0
-    ways = tail = 1
-    for fewer in range(min(gained, lost, flips)):
+    return max(-1.0, up - down - half), min(1.0, up - down + half)
+
+
+def difference(gained: int, lost: int, total: int) -> Difference:
+    """The change in accuracy over paired cases, with McNemar's exact test."""
+    flips, ways, tail = gained + lost, 1, 1
+    for fewer in range(min(gained, lost)):
         ways = ways * (flips - fewer) // (fewer + 1)
         tail += ways
-    return Difference(
-        gained=gained,
-        lost=lost,
-        total=total,
-        low=max(-1.0, up - down - half),
-        high=min(1.0, up - down + half),
-        p_value=min(1.0, 2 * tail / (1 << flips)),
-    )
+    low, high = paired_interval(gained, lost, total)
+    p_value = min(1.0, 2 * tail / (1 << flips))
+    return Difference(gained=gained, lost=lost, total=total, low=low, high=high, p_value=p_value)
 
 
 def anytime_bounds(counts: Mapping[int, int]) -> tuple[float, float]:

@@ -49,7 +49,7 @@ class TeacherForcedScorer:
         self.comparisons: list[Comparison] = []
         self.findings: list[tuple[int, Finding]] = []
         self.latest: Scored | None = None
-        """The latest step of this precision's own run. On the same ids its ranking serves again."""
+        """The latest step of this precision's own run. Its ranking is reused if the ids are the same."""
 
     def walk(self) -> Walk:
         if all(_spelled(self._vocabulary, step.added) == step.spelled for step in self._trace.steps):

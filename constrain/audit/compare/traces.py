@@ -1,7 +1,7 @@
-"""What the reference leaves behind for the other precisions: its ids, and the head of each distribution.
+"""What the other precisions need of the reference's run: its ids, and each step's top log-probabilities.
 
-Models are loaded one at a time, and whole distributions would take gigabytes. The tokens outside a head are
-lumped into one, which can only lower KL.
+Models are loaded one at a time, and whole distributions would take gigabytes. The other tokens are lumped
+into one, which can only lower KL.
 """
 
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         precisions.check_name(name, settings)
         if name.endswith("+exact"):
             raise UsageError(f"{name}: doctor tests each precision both stock and exact; leave out +exact")
-        if not args.model and not name.lower().endswith(".gguf"):
+        if not args.model and not precisions.is_gguf(name):
             raise UsageError(f"the precision {name} needs --model")
     if args.tokens < _FEWEST_TOKENS:
         raise UsageError(f"--tokens must be at least {_FEWEST_TOKENS}")
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     columns = []
     for name in names:
         with closing(precisions.load(settings, name)) as backend:
-            label = backend.identity.precision if name.lower().endswith(".gguf") else name
+            label = backend.identity.precision if precisions.is_gguf(name) else name
             columns.append(Column(label, backend.identity, examine(backend, args.tokens)))
             if hasattr(backend, "model"):
                 columns.append(

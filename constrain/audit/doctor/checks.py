@@ -28,8 +28,8 @@ _SAMPLES = (
 
 _NOTICEABLE = 1e-3
 """A shift of a log-probability that is more than the rounding of fp32."""
-_DECAYED = 1.0
-"""A KL, in nats, past which a shifted cache no longer stands in for its text."""
+_MOST_SHIFT_KL = 1.0
+"""A KL, in nats, past which a shifted cache is too far from a fresh evaluation of its text."""
 _SHIFTS = 4
 
 
@@ -104,7 +104,7 @@ def cache_shifts(backend: Backend, ids: list[int]) -> Finding:
     fresh, shifted = _log_probs(backend.logits(Feed(once.ids))), _log_probs(expected)
     possible = np.isfinite(fresh)
     divergence = float(np.exp(fresh[possible]) @ (fresh[possible] - shifted[possible]))
-    return Finding(Verdict.OK if divergence < _DECAYED else Verdict.WARN, f"KL {divergence:.2g}")
+    return Finding(Verdict.OK if divergence < _MOST_SHIFT_KL else Verdict.WARN, f"KL {divergence:.2g}")
 
 
 def tokenizer_round_trip(backend: Backend, ids: list[int]) -> Finding:

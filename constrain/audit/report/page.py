@@ -21,6 +21,9 @@ from constrain.audit.report.verdict import advice, findings, headline, status, t
 from constrain.verify.records import Cause, ScoredToken
 from constrain.verify.wording import printable
 
+_NOT_RUN = CaseRun(error="not run")
+"""Stands for a case that a precision did not reach, as when it was decided early."""
+
 
 def html_pieces(overview: Overview, results: Iterable[CaseResult]) -> Iterator[str]:
     script, style, template = (
@@ -80,7 +83,7 @@ def _confusion(labels: Labels) -> list[list[str]]:
 def _line(result: CaseResult, names: list[str], reference: str, moved: dict[str, str | None]) -> Markup:
     """What the table of cases needs, a tab, and the rest, which is parsed only when the case is opened."""
     case = result.case
-    runs = [result.runs.get(name) or CaseRun(error="not run") for name in names]
+    runs = [result.runs.get(name) or _NOT_RUN for name in names]
     prompt = case.prompt or "".join(map(_message, case.messages or []))
     base = runs[names.index(reference)]
     answers = [
@@ -92,6 +95,7 @@ def _line(result: CaseResult, names: list[str], reference: str, moved: dict[str,
             not (run.error or base.error or case.same_answer(run.answer, base.answer)),
             name in moved,
             moved.get(name),
+            run is not _NOT_RUN,
         ]
         for name, run in zip(names, runs, strict=True)
     ]

@@ -20,12 +20,12 @@ let opened = null;
 function readCase(line, index) {
   const tab = line.indexOf("\t");
   const [id, prompt, expected, rawRuns, margin, disputed] = JSON.parse(line.slice(0, tab));
-  const runs = rawRuns.map(([answer, right, causes, error, changed, moved, before]) => {
-    const kinds = error ? ["fault"] : Object.values(causes);
+  const runs = rawRuns.map(([answer, right, causes, error, changed, moved, before, ran]) => {
+    const kinds = error && ran ? ["fault"] : Object.values(causes);
     const lost = right === false && rawRuns[reference][1];
     const marks = { all: true, changed, lost, wrong: right === false, fault: kinds.includes("fault"), moved, disputed, ...causes };
-    const gravity = kinds.reduce((sum, kind) => sum + WEIGHTS[kind], 20 * (moved + disputed) + 10 * changed + 5 * !!lost);
-    return { answer, right, causes, error, before, marks, gravity };
+    const severity = kinds.reduce((sum, kind) => sum + WEIGHTS[kind], 20 * (moved + disputed) + 10 * changed + 5 * !!lost);
+    return { answer, right, causes, error, before, ran, marks, severity };
   });
   const words = [id, prompt, expected, ...runs.map((run) => run.answer)].join("\n").toLowerCase();
   return { index, id, prompt, expected, runs, margin, words, rest: line.slice(tab + 1) };
@@ -76,6 +76,7 @@ function startNear(text, others) {
 const from = (text, start) => (start ? "\u2026" + text.slice(start).replace(/^\p{Cs}/u, "") : text);
 
 function answer(run, longest, others = []) {
+  if (!run.ran) return make("span", "quiet", run.error);
   if (run.error) return [tag("error", "fault"), " ", label(run.error, longest)];
   const mark = run.right === null ? "" : make("span", run.right ? "right" : "wrong", run.right ? "\u2713" : "\u2717");
   return [visible(from(run.answer, run.answer.length > longest ? startNear(run.answer, others) : 0), longest), mark];
@@ -232,8 +233,8 @@ function filter(wanted) {
   const mark = byId("show").value;
   const chosen = byId("candidate").value ? [Number(byId("candidate").value)] : [...names.keys()];
   columns = [...new Set([reference, ...chosen])].sort((a, b) => a - b);
-  const gravity = (item) => chosen.reduce((sum, column) => sum - item.runs[column].gravity, 0);
-  const key = { gravest: gravity, margin: (item) => item.margin ?? 1e9, given: (item) => item.index }[byId("order").value];
+  const severity = (item) => chosen.reduce((sum, column) => sum - item.runs[column].severity, 0);
+  const key = { gravest: severity, margin: (item) => item.margin ?? 1e9, given: (item) => item.index }[byId("order").value];
   const matches = (item) => chosen.some((column) => item.runs[column].marks[mark]) && item.words.includes(words);
   shown = cases.filter(matches).sort((a, b) => key(a) - key(b));
   byId("count").textContent = `${shown.length.toLocaleString("en")} of ${cases.length.toLocaleString("en")} cases`;

@@ -1,6 +1,6 @@
 """The table of figures by precision, as text that every format lays out in its own way."""
 
-from collections.abc import Iterator
+from itertools import chain
 
 from constrain.audit.compare.statistics import interval, rate
 from constrain.audit.records import (
@@ -33,13 +33,14 @@ Rows = list[tuple[str, list[str]]]
 
 def sections(overview: Overview) -> dict[str, Rows]:
     """Rows of a label and one cell for each precision, under headings. Empty rows are left out."""
-    table: dict[str, dict[str, list[str]]] = {heading: {} for heading in _headings(overview)}
-    for column, precision in enumerate(overview.precisions):
-        for heading, cells in zip(table, _column(precision), strict=False):
-            for label, cell in cells.items():
-                table[heading].setdefault(label, [""] * len(overview.precisions))[column] = cell
-    filled = {heading: [row for row in rows.items() if any(row[1])] for heading, rows in table.items()}
-    return {heading: rows for heading, rows in filled.items() if rows}
+    columns = [_column(precision, overview) for precision in overview.precisions]
+    table: dict[str, Rows] = {}
+    # A precision that did not run has only the first heading.
+    for heading in max(columns, key=len):
+        cells = [column.get(heading, {}) for column in columns]
+        rows = [(label, [each.get(label, "") for each in cells]) for label in dict.fromkeys(chain(*cells))]
+        table[heading] = [row for row in rows if any(row[1])]
+    return {heading: rows for heading, rows in table.items() if rows}
 
 
 def describe(change: Change) -> str:
@@ -55,56 +56,49 @@ def listed_changes(baseline: Baseline) -> list[str]:
     return listed + baseline.notes
 
 
-def _headings(overview: Overview) -> list[str]:
+def _column(precision: Precision, overview: Overview) -> dict[str, dict[str, str]]:
+    """Each heading, with this precision's cells under it by their labels."""
+    if (figures := precision.figures) is None:
+        return {"Answers": {"Errors": "did not run"}}
+    checked = _SEEN_ON_A_SERVER if figures.served else figures.causes
+    mass, margin, noise = figures.valid_mass, figures.margin, figures.noise
     batched = any(each.model and each.model.batched for each in overview.precisions)
-    noise = "Noise floor, on stock" if batched else "Noise floor"
-    return [
-        "Answers",
-        f"Against {overview.reference}",
-        "By label: right, and flipped",
-        "By field: right, and changed",
-        "Cases by cause",
-        "Steps",
-        "On a server",
-        "Verified on stock",
-        noise,
-        "Cost",
-    ]
+    return {
+        "Answers": _answers(figures, precision.model),
+        f"Against {overview.reference}": _against(figures.against) if figures.against else {},
+        "By label: right, and flipped": _labels(figures.labels) if figures.labels else {},
+        "By field: right, and changed": {
+            name: _pair(each.right, each.changed) for name, each in figures.fields.items()
+        },
+        "Cases by cause": {
+            str(cause): f"{count:,}" * (cause in checked) for cause, count in figures.causes.items()
+        },
+        "Steps": {
+            "Valid mass: median / p10": f"{percent(mass.median)} / {percent(mass.p10)}" if mass else "",
+            "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
+        },
+        "On a server": _served(figures.served) if figures.served else {},
+        "Verified on stock": _verified(figures.verified) if figures.verified else {},
+        "Noise floor, on stock" if batched else "Noise floor": {
+            "Shift: mean / p99 / max": _mean_p99_max(noise.shift) if noise else "",
+            "KL: mean / p99 / max": _mean_p99_max(noise.kl) if noise else "",
+            "Top valid token flips": _fraction(noise.flips) if noise else "",
+        },
+        "Cost": _cost(figures, precision.model),
+    }
 
 
-def _column(precision: Precision) -> Iterator[dict[str, str]]:
-    figures = precision.figures
-    if figures is None:
-        yield {"Errors": "did not run"}
-        return
+def _answers(figures: Figures, model: Loaded | None) -> dict[str, str]:
     calibration = figures.labels.calibration_error if figures.labels else None
-    yield {
+    has_free_runs = figures.free_accuracy.total or not (figures.fields or figures.served)
+    return {
         "Accuracy, constrained": _rate(figures.accuracy),
         "Accuracy, free": _rate(figures.free_accuracy),
-        "Same as free, where valid": _fraction(figures.agreement)
-        or "none valid" * bool(figures.free_accuracy.total or not (figures.fields or figures.served)),
+        "Same as free, where valid": _fraction(figures.agreement) or ("none valid" if has_free_runs else ""),
         "Calibration error (ECE)": "" if calibration is None else f"{calibration:.3f}",
         "Errors": str(figures.errors or ""),
-        "Run on": _engine(precision.model) if precision.model else "",
+        "Run on": _engine(model) if model else "",
     }
-    yield _against(figures.against) if figures.against else {}
-    yield _labels(figures.labels) if figures.labels else {}
-    yield {name: _pair(each.right, each.changed) for name, each in figures.fields.items()}
-    checked = _SEEN_ON_A_SERVER if figures.served else figures.causes
-    yield {str(cause): f"{count:,}" * (cause in checked) for cause, count in figures.causes.items()}
-    mass, margin, noise = figures.valid_mass, figures.margin, figures.noise
-    yield {
-        "Valid mass: median / p10": f"{percent(mass.median)} / {percent(mass.p10)}" if mass else "",
-        "Margin: median / p10": f"{nats(margin.median)} / {nats(margin.p10)}" if margin else "",
-    }
-    yield _served(figures.served) if figures.served else {}
-    yield _verified(figures.verified) if figures.verified else {}
-    yield {
-        "Shift: mean / p99 / max": _tail(noise.shift) if noise else "",
-        "KL: mean / p99 / max": _tail(noise.kl) if noise else "",
-        "Top valid token flips": _fraction(noise.flips) if noise else "",
-    }
-    yield _cost(figures, precision.model)
 
 
 def _against(against: Against) -> dict[str, str]:
@@ -114,8 +108,8 @@ def _against(against: Against) -> dict[str, str]:
         "To wrong / to right": f"{accuracy.lost:,} / {accuracy.gained:,}" if accuracy else "",
         "Same top token": _rate(against.top_agreement),
         "Same top valid token": _rate(against.valid_agreement),
-        "KL, all: mean / p99 / max": _tail(against.kl),
-        "KL, valid: mean / p99 / max": _tail(against.kl_valid),
+        "KL, all: mean / p99 / max": _mean_p99_max(against.kl),
+        "KL, valid: mean / p99 / max": _mean_p99_max(against.kl_valid),
     }
 
 
@@ -135,8 +129,8 @@ def _labels(labels: Labels) -> dict[str, str]:
 
 
 def _pair(right: Rate, changed: Rate) -> str:
-    counts = [f"{each.count:,}/{each.total:,}" if each.total else "-" for each in (right, changed)]
-    return ", ".join(counts).removesuffix(", -").removeprefix("-" * (not changed.total))
+    first, second = (f"{each.count:,}/{each.total:,}" if each.total else "" for each in (right, changed))
+    return f"{first or '-'}, {second}" if second else first
 
 
 def _engine(model: Loaded) -> str:
@@ -146,9 +140,9 @@ def _engine(model: Loaded) -> str:
 def _served(served: Served) -> dict[str, str]:
     return {
         "Same text when asked again": _fraction(served.repeats_agree),
-        "Shift when asked again: mean / p99 / max": _tail(served.noise),
+        "Shift when asked again: mean / p99 / max": _mean_p99_max(served.noise),
         "Same top token as the reference": _rate(served.same_top),
-        "Shift from the reference: mean / p99 / max": _tail(served.shift),
+        "Shift from the reference: mean / p99 / max": _mean_p99_max(served.shift),
     }
 
 
@@ -181,5 +175,5 @@ def _fraction(share: Rate) -> str:
     return f"{share.count:,}/{share.total:,} ({interval(share)})" if share.total else ""
 
 
-def _tail(spread: Spread | None) -> str:
+def _mean_p99_max(spread: Spread | None) -> str:
     return " / ".join(map(nats, (spread.mean, spread.p99, spread.max))) if spread else ""

@@ -89,7 +89,7 @@ def _sentences(precision: Precision, reference: str) -> list[str]:
         sentences.append(
             f"{counted(figures.errors, 'case')} at {name} ended in an error, such as: {figures.first_error}."
         )
-    sentences += _engine(name, figures, exact=bool(precision.model and precision.model.exact))
+    sentences += _checks(name, figures, exact=bool(precision.model and precision.model.exact))
     sentences += precision.model.notes if precision.model else []
     return [*sentences, _observed(figures.observed)] if figures.observed else sentences
 
@@ -143,7 +143,7 @@ def _accuracy(change: Difference) -> str:
     return f"There are too few cases to tell whether its accuracy differs {points}."
 
 
-def _engine(name: str, figures: Figures, *, exact: bool) -> list[str]:
+def _checks(name: str, figures: Figures, *, exact: bool) -> list[str]:
     faults = figures.fault_causes
     if faults is None:
         faults = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from constrain import decoding
-from constrain.audit.cases.case import Case, takes_whole, undecided
+from constrain.audit.cases.case import Case, needs_more_text, takes_whole
 from constrain.audit.compare.observed import explain_observed
 from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, reference_step
 from constrain.audit.compare.traces import ReferenceTrace
@@ -87,11 +87,11 @@ def _examine(
     with stopwatch.timing("generation"):
         question = Question(backend, case)
         context, grammar = question.context, question.grammar
-        node, prompt_tokens = question.as_the_dsl_builds(settings.max_tokens), len(context.ids)
+        node, prompt_tokens = question.decoding_node(settings.max_tokens), len(context.ids)
     probes = 0 if batched else settings.probes
     inspection = Inspection(context, node, decode, stopwatch, probes=probes, batched=batched)
     budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
-    free = FreeRun(context, grammar, undecided(case), heal=settings.heal, max_tokens=budget)
+    free = FreeRun(context, grammar, needs_more_text(case), heal=settings.heal, max_tokens=budget)
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
     prompt = question.prompt_text()
     made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
@@ -104,7 +104,7 @@ def _examine(
     text, seconds = inspection.run.result.text, stopwatch.seconds
     answer = question.answer(text)
     audit_seconds = stopwatch.elapsed - sum(seconds.values())
-    # Whether other chunks reproduce an observed output is a question for the stock model.
+    # Chunking changes nothing on the runtime, so an observed output is explained in the run on stock.
     explains = case.observed is not None and not batched
     free_text = free.text.decode(errors="replace")
     free_answer = None if free.answer is None else question.answer(free.answer.decode(errors="replace"))
@@ -185,7 +185,7 @@ def _check_answer(
     yield from inspection.check_myopia(result.spans[-1], range(len(made)))
     # A select by likelihood need not follow the free run.
     parted = case.method != "likelihood" and free.answer not in (None, answer) and free.parting(made)
-    # A valid free answer is steered away from only if its last token held more whitespace than may stay.
+    # Steering explains a difference from a valid free answer only if that had whitespace trimmed off its end.
     explained = [
         flag.step
         for flag in inspection.flags

@@ -13,7 +13,7 @@ from constrain.grammar.nodes import Node
 
 
 def note_fallback(backend: Backend, case: Case, model: Loaded) -> None:
-    """What `lm.chat` warns of goes into the report, since a model may do badly in a format not its own."""
+    """Note when the template has no format for tool calls, since the model may do badly in the fallback."""
     failure = Template(backend, variables=case.template_variables or {}).findings.failure
     note = f"Its calls are written in the format of Hermes, since {failure}."
     if failure and note not in model.notes:
@@ -57,7 +57,8 @@ class Question:
             return (case.prompt or "") if case.as_text else ""
         return f"{self._messages}{case.tools}{case.template_variables}"
 
-    def as_the_dsl_builds(self, max_tokens: int) -> Node:
+    def decoding_node(self, max_tokens: int) -> Node:
+        """The grammar with its budget and method, as the DSL's verb for it would build it."""
         case = self._case
         if case.select is not None:
             options = [option.encode() for option in dict.fromkeys(case.select)]

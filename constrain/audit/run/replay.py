@@ -44,10 +44,10 @@ def replay(
     if made.program and ":" not in made.program:
         raise ReportError(f"the report ran the function {made.program}; only FILE.py:NAME can be found again")
     settings = made.model_dump(include={"exact", "heal", "revision", "max_tokens", "probes", "program"})
-    if report.settings.verify != "all":
+    if made.verify != "all":
         settings["verify"] = int(recorded.stock is not None)
     if model is None:
-        model = report.settings.model
+        model = made.model
         loaded = next((each.model for each in report.precisions if each.name == name), None)
         is_own = name not in made.candidates and "/" not in name
         settings["revision"] = (is_own and loaded and loaded.revision) or made.revision
@@ -78,10 +78,10 @@ def _chosen(report: Report, case: str | None, precision: str | None) -> tuple[Ca
         raise ReportError(
             f"{case} was not run at {precision}" if case else "no case is flagged; name one to replay"
         )
-    return max(runs, key=lambda pair: _gravity(pair[0].runs[pair[1]]))
+    return max(runs, key=lambda pair: _severity(pair[0].runs[pair[1]]))
 
 
-def _gravity(run: CaseRun) -> tuple[bool, ...]:
+def _severity(run: CaseRun) -> tuple[bool, ...]:
     kinds = {flag.kind for flag in run.flags}
     return (
         "fault" in kinds,

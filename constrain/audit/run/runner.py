@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from constrain._arguments import check_path, shown
 from constrain.audit.cases.case import Case, first_problem
-from constrain.audit.cases.files import gather_cases, gather_rows
+from constrain.audit.cases.files import FileCases, gather_cases, gather_rows
 from constrain.audit.compare.baseline import check_overlap, compare
 from constrain.audit.compare.decision import decide
 from constrain.audit.records import AuditSettings, Bar, Overview
@@ -94,21 +94,22 @@ def audit(
             cases=listed,
             bar=bar,
             command=printable(command),
+            available=next((each.available for each in (cases, listed) if isinstance(each, FileCases)), None),
         )
-        # Runs on stock are compared with runs on stock, and continued on it.
+        # If the baseline or the saved progress was made with verify="all", that is the default here too.
         on_stock = plan.model_copy(update={"settings": chosen.model_copy(update={"verify": "all"})})
         if verify is None and (
             (old and old.overview.settings.verify == "all") or Sweep(database, on_stock).has_begun()
         ):
             plan = on_stock
         set_plan(database, plan)
-        sweep = Sweep(database, plan, loader, program)
-        sweep.run(executor, progress=progress)
+        sweep = Sweep(database, plan, loader, program, executor, progress)
+        sweep.run()
         overview = sweep.overview()
         decide(overview, sweep.results(), folder)
         if old:
             overview.baseline = compare(old, overview, sweep.results(), printable(str(baseline)))
-        # Rounded as the file is, so that `constrain report` gives the same pages.
+        # Round the figures as the file does, so that `constrain report` gives the same pages.
         overview = Overview.model_validate_json(overview.model_dump_json())
         write_whole(folder / "report.json", json_pieces(overview, sweep.results()))
         write_pages(folder, overview, sweep.results())

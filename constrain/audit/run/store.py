@@ -19,6 +19,7 @@ from constrain.errors import ReportError
 from constrain.verify.records import Record
 
 _COMMIT_SECONDS = 0.2
+# "shelf" holds the key of a `RunStore`, and "trail" a `ReferenceTrace`. Release 0.1.0 named the columns.
 _TABLES = """
     create table if not exists runs (
         shelf text, digest text, run text, trail text, primary key (shelf, digest)
@@ -38,6 +39,7 @@ class Plan(Record):
     cases: list[Case]
     bar: Bar = Bar()
     command: str = ""
+    available: int | None = None
 
 
 def set_plan(database: sqlite3.Connection, plan: Plan | None) -> None:
@@ -76,11 +78,11 @@ class RunStore:
         row = [self._key, digest, run.model_dump_json(exclude_defaults=True), trace]
         self._database.execute("insert or replace into runs values (?, ?, ?, ?)", row)
         if time.monotonic() - self._committed > _COMMIT_SECONDS:
-            self._database.commit()
-            self._committed = time.monotonic()
+            self.commit()
 
     def commit(self) -> None:
         self._database.commit()
+        self._committed = time.monotonic()
 
     def model(self) -> Loaded | None:
         row = self._database.execute("select loaded from models where shelf = ?", [self._key]).fetchone()

@@ -1,9 +1,9 @@
-"""The precisions of an audit that are covered so far, and their saved runs."""
+"""Runs each precision of an audit on the cases that it lacks, and reads the saved runs back as results."""
 
 import gc
 import hashlib
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -16,7 +16,7 @@ from constrain.audit.run.precisions import Loader
 from constrain.audit.run.programs import Program
 from constrain.audit.run.progress import progress_bar
 from constrain.audit.run.store import Plan, RunStore
-from constrain.audit.run.workers import Executor, RunTasks, Task, Worker
+from constrain.audit.run.workers import Executor, RunTasks, Task, Worker, in_this_process
 from constrain.errors import ModelError, ReportError
 from constrain.verify.records import Cause, Flag
 from constrain.verify.wording import quoted
@@ -32,53 +32,61 @@ class Sweep:
         plan: Plan,
         loader: Loader | None = None,
         program: Program | None = None,
+        executor: Executor = in_this_process,
+        progress: bool = False,
     ) -> None:
         self._database, self._plan, self._loader, self._program = database, plan, loader, program
+        self._executor, self._progress = executor, progress
         self._cases = {case.digest(): case for case in plan.cases}
         self._stores: dict[str, RunStore] = {}
         self._stock_stores: dict[str, RunStore] = {}
         self._traced: set[str] = set()
+        """The precisions that ran while there was no reference, and so recorded their traces."""
+
         self._wanted: dict[str, Collection[str]] = {}
         self._verified: dict[str, Collection[str]] = {}
         self._errors: dict[str, str] = {}
         self._reference: str | None = None
 
     def _open(self, name: str) -> RunStore:
-        """Runs are filed under all that they depend on. For runs on stock alone, that is the key of 0.1.0."""
-        if name in self._stores:
-            return self._stores[name]
-        if self._reference is None and len(self._plan.precisions) > 1:
-            self._traced.add(name)
-        settings = self._plan.settings
-        fields = ", ".join(f"{key}={getattr(settings, key)!r}" for key in _SETTINGS_OF_RELEASE_1)
-        rest = repr((self._plan.environment.libraries, name, name in self._traced, self._reference))
-        newer = (
-            settings.program_hash,
-            *(settings.candidates.get(each) for each in (name, self._reference or "")),
-        )
-        described = f"(Settings({fields}), {rest[1:]}{newer if any(newer) else ''}"
-        key = hashlib.sha256(described.encode()).hexdigest()
-        self._stores[name] = RunStore(self._database, key if settings.verify == "all" else f"{key} batched")
-        self._stock_stores[name] = RunStore(self._database, f"{key} verified")
+        if name not in self._stores:
+            if self._reference is None and len(self._plan.precisions) > 1:
+                self._traced.add(name)
+            key, on_stock = self._key(name), self._plan.settings.verify == "all"
+            self._stores[name] = RunStore(self._database, key if on_stock else f"{key} batched")
+            self._stock_stores[name] = RunStore(self._database, f"{key} verified")
         return self._stores[name]
+
+    def _key(self, name: str) -> str:
+        """A hash of all that a precision's runs depend on. The text is spelled as in release 0.1.0."""
+        settings, libraries = self._plan.settings, self._plan.environment.libraries
+        fields = ", ".join(f"{key}={getattr(settings, key)!r}" for key in _SETTINGS_OF_RELEASE_1)
+        text = f"(Settings({fields}), {libraries!r}, {name!r}, {name in self._traced}, {self._reference!r})"
+        newer = settings.program_hash, *map(settings.candidates.get, (name, self._reference or ""))
+        return hashlib.sha256(f"{text}{newer if any(newer) else ''}".encode()).hexdigest()
 
     def has_begun(self) -> bool:
         return not self._open(self._plan.precisions[0]).digests().isdisjoint(self._cases)
 
-    def run(self, executor: Executor, *, progress: bool) -> None:
-        if self._plan.bar.until_decided:
-            self._run_in_rounds(executor, progress=progress)
+    def run(self) -> None:
+        if not self._plan.bar.until_decided:
+            for name in self._plan.precisions:
+                self._wanted[name] = self._cases.keys()
+                self._with_model(name, self._run_cases, self._verify)
+            return
+        self._run_in_rounds()
         for name in self._plan.precisions:
-            if name not in self._errors:
-                self._cover(name, self._wanted.get(name), executor, verifies=True, progress=progress)
+            if name not in self._errors and self._to_verify(name):
+                self._with_model(name, self._verify)
 
-    def _run_in_rounds(self, executor: Executor, *, progress: bool) -> None:
+    def _run_in_rounds(self) -> None:
         """Each round takes twice the cases, on the reference and on the candidates that are undecided."""
         # Digests sort at random, as the test needs, whatever order the cases were given in.
         order, names, size = sorted(self._cases), self._plan.precisions, _FIRST_ROUND
         while True:
             for name in names:
-                self._cover(name, set(order[:size]), executor, verifies=False, progress=progress)
+                self._wanted[name] = set(order[:size])
+                self._with_model(name, self._run_cases)
             if size >= len(order) or self._reference is None or self._reference in self._errors:
                 return
             undecided = [
@@ -92,56 +100,51 @@ class Sweep:
                 return
             names, size = [self._reference, *undecided], 2 * size
 
-    def _cover(
-        self, name: str, wanted: Collection[str] | None, executor: Executor, *, verifies: bool, progress: bool
-    ) -> None:
-        """Run the `wanted` cases that this precision lacks, by default all, and then those to verify."""
-        # A model is full of cycles, and this one needs the memory of the last.
+    def _with_model(self, name: str, *steps: Callable[[RunTasks, str], None]) -> None:
+        """Give a precision a worker for these steps. If it fails, its error is kept for the report."""
+        # The last model holds reference cycles, and this one needs its memory.
         gc.collect()
-        store, again = self._open(name), name in self._wanted and wanted is self._wanted[name]
-        self._wanted[name] = wanted = self._cases.keys() if wanted is None else wanted
-        if again and not self._to_verify(name):
-            return
+        self._open(name)
         worker = Worker(self._loader, name, self._plan.settings, name in self._traced, self._program)
         try:
-            with executor(worker) as run:
-                if not again:
-                    self._fill(run, name, store, wanted, verifies=False, progress=progress)
-                self._verified[name] = chosen = self._to_verify(name) if verifies else []
-                if not self._stock_stores[name].digests().issuperset(chosen):
-                    label = f"{name} on stock"
-                    self._fill(run, label, self._stock_stores[name], chosen, verifies=True, progress=progress)
+            with self._executor(worker) as run:
+                for step in steps:
+                    step(run, name)
         except ModelError as error:
             self._errors[name] = str(error)
-        self._settle(name)
+        self._choose_reference(name)
 
-    def _settle(self, name: str) -> None:
+    def _choose_reference(self, name: str) -> None:
         """The reference is the first precision that has run its cases, unless each ended in an error."""
         store, wanted = self._stores[name], self._wanted[name]
         if self._reference is None and store.digests().issuperset(wanted):
             runs = map(store.run, wanted)
             self._reference = name if any(run and not run.error for run in runs) else None
 
-    def _fill(
-        self,
-        run: RunTasks,
-        label: str,
-        store: RunStore,
-        digests: Collection[str],
-        *,
-        verifies: bool,
-        progress: bool,
+    def _run_cases(self, run: RunTasks, name: str) -> None:
+        traces = self._stores[self._reference] if self._reference and self._reference != name else None
+
+        def task(digest: str) -> Task:
+            return Task(self._cases[digest], traces.trace(digest) if traces else None)
+
+        self._run_missing(run, task, name, self._stores[name], self._wanted[name])
+
+    def _verify(self, run: RunTasks, name: str) -> None:
+        def task(digest: str) -> Task:
+            return Task(self._cases[digest], verifies=True)
+
+        self._verified[name] = chosen = self._to_verify(name)
+        if not self._stock_stores[name].digests().issuperset(chosen):
+            self._run_missing(run, task, f"{name} on stock", self._stock_stores[name], chosen)
+
+    def _run_missing(
+        self, run: RunTasks, task: Callable[[str], Task], label: str, store: RunStore, wanted: Collection[str]
     ) -> None:
         saved = store.digests()
-        missing = [digest for digest in self._cases if digest in digests and digest not in saved]
-        traces = self._stores[self._reference] if self._reference and not verifies else None
-        traces = None if traces is store else traces
+        missing = [digest for digest in self._cases if digest in wanted and digest not in saved]
         # Even a finished precision runs one case, which shows whether its weights are still the same.
-        tasks = (
-            Task(self._cases[digest], traces.trace(digest) if traces else None, verifies)
-            for digest in missing or [next(iter(digests))]
-        )
-        bar = progress_bar(label, len(digests) - len(missing), len(digests), shown=progress)
+        tasks = map(task, missing or [next(iter(wanted))])
+        bar = progress_bar(label, len(wanted) - len(missing), len(wanted), shown=self._progress)
         with bar as advance, closing(run(tasks)) as outcomes:
             for outcome in outcomes:
                 store.set_model(outcome.model)
@@ -170,7 +173,7 @@ class Sweep:
                 self._errors[name] = f"{done:,} of {len(self._cases):,} cases have run so far."
             elif not self._stock_stores[name].digests().issuperset(self._verified[name]):
                 self._errors[name] = "its cases have yet to be verified on stock transformers."
-            self._settle(name)
+            self._choose_reference(name)
         if not any(store.digests() & self._cases.keys() for store in self._stores.values()):
             raise ReportError("the audit in this folder has not finished a case yet")
 
@@ -201,6 +204,7 @@ class Sweep:
             cases=max(map(len, self._wanted.values())),
             bar=self._plan.bar,
             command=self._plan.command,
+            available=self._plan.available,
             settings=self._plan.settings,
             environment=self._plan.environment,
             reference=reference,

@@ -89,6 +89,10 @@ class ReplyGrammar:
         content = self._content(calls) if answer is None else answer
         if format.content_opener and not in_content:
             content = sequence((blanks(), self.fixed(format.content_opener), content))
+            if required and format.before_calls is not None:
+                # Some templates write the markers of an empty content before the calls.
+                empty = self.fixed(format.content_opener + format.before_calls.strip())
+                calls = sequence((repeat(empty, 0, 1), calls))
         rest = calls if required else choice((calls, content))
         if not reasons:
             return sequence((self.fixed(closer), rest)) if in_reasoning else rest

@@ -133,7 +133,7 @@ class _Prober:
                 if not before.strip():
                     # The prompt has written the opener.
                     shared = self._prompt.rpartition(closer[0].strip())[0] or self._prompt
-                    before = "".join(re.findall(rf"(?:{MARKER})[^<\[]*", shared)[-1:])
+                    before = _last_markers(shared, after.partition(_ANSWER)[0])
                 with_call = self._turn("", [{}], _THOUGHT).partition(_THOUGHT)[2]
                 both = "" if calls else _common_prefix(after, with_call)
                 with suppress(UsageError):
@@ -149,12 +149,16 @@ class _Prober:
         return HERMES
 
     def read_calls(self, base: ReplyFormat) -> ReplyFormat:
-        start, writes_calls = self._style, False
+        """Tries each way to hand the template a call, until what it writes can be read back."""
+        start, writes_calls, writes_each_argument = self._style, False, False
         for self._followed, null, as_json in product((False, True), repeat=3):
             self._style = replace(start, null_content=null, arguments_as_json=as_json)
-            if _NAMES[0] not in self._turn("", [{_KEY: _NUMBER}]):
+            sample = self._skeleton([{_KEY: _NUMBER}], base)
+            # A template that writes out each argument may also pass JSON text on, but its model does not.
+            if "$name" not in sample or (as_json and writes_each_argument):
                 continue
             writes_calls = True
+            writes_each_argument |= "$key" in sample and not _WHOLE_OBJECT.search(sample)
             with suppress(ConstrainError, ValueError):
                 for format in self._candidates(base):
                     if self._reads_back(format):
@@ -245,6 +249,7 @@ class _Prober:
         return replace(
             base,
             **layout,  # type: ignore[arg-type]
+            reasoning_closer=_without_overlap(base.reasoning_closer, content_opener),
             content_opener=content_opener,
             content_closer=content_closer,
             before_calls=self._before_calls(lead, content_opener, base),
@@ -306,6 +311,19 @@ def _with_channels(format: ReplyFormat) -> ReplyFormat:
     recipient, channel, kind, rest = found.groups()
     orders, kinds = (recipient + channel, channel + recipient), (" ", " <|constrain|>", "<|constrain|>")
     return replace(format, call=tuple(order + lead + kind + rest for order in orders for lead in kinds))
+
+
+def _last_markers(prompt: str, closer: str) -> str:
+    """The shortest end of a prompt that begins with a marker and is not also a part of `closer`."""
+    ends = [prompt[found.start() :] for found in re.finditer(MARKER, prompt)]
+    return next((end for end in reversed(ends) if end.strip() not in closer), "")
+
+
+def _without_overlap(closer: str, opener: str) -> str:
+    """`closer` without the start of `opener`, which it takes in if content and calls begin alike."""
+    atoms = _ATOM.findall(closer)
+    heads = ("".join(atoms[:count]) for count in range(1, len(atoms)))
+    return next((head for head in heads if head.strip() and opener.startswith(closer[len(head) :])), closer)
 
 
 def _cut(text: str, markers: Sequence[str]) -> str:

@@ -13,7 +13,18 @@ import pytest
 
 import constrain as c
 from constrain import Matcher, ReplyFormat, Tool, models
-from tests.chat.templates import ASKED, FAMILIES, after_prompt, each_argument, model, template, turn
+from tests.chat.templates import (
+    ASKED,
+    FAMILIES,
+    OPENING,
+    after_prompt,
+    each_argument,
+    model,
+    rendered,
+    reply,
+    template,
+    turn,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::constrain.ConstrainWarning")
 
@@ -209,6 +220,41 @@ def test_the_recipient_may_follow_the_channel(family, lm):
     assert lm.parse_reply(text) == parsed([("get", {})])
 
 
+@pytest.mark.parametrize("writes_empty_content", [False, True])
+@pytest.mark.parametrize(
+    ("thought", "text", "call"),
+    [
+        (" to=self<|say|>", " to=user<|say|>", " to={{ f.name }}<|say|>"),
+        ("<|part|><|thought|>", "<|part|><|text|>", "<|part|>{{ f.name }}<|args|>"),
+    ],
+)
+def test_reasoning_content_and_calls_that_begin_alike(thought, text, call, writes_empty_content):
+    has_text = "true" if writes_empty_content else "m.content"
+    source = template(
+        call + "{{ f.arguments | tojson }}",
+        separator="<|next|>",
+        text="{% if m.reasoning_content %}" + thought + "{{ m.reasoning_content }}<|next|>{% endif %}"
+        "{% if m.content is not none and " + has_text + " %}" + text + "{{ m.content }}"
+        "{{ '<|next|>' if m.tool_calls }}{% endif %}",
+    )
+    lm, calls = model(source).chat(ASKED, TOOLS), [("get", {})]
+    for parts in [([], "Yes.", "Hm."), (calls, "", "Hm."), (calls, "Yes.", "Hm."), (calls, "", "")]:
+        written = (
+            rendered(source, [*ASKED, reply(*parts)]).rpartition(OPENING)[2].removesuffix("<|im_end|>\n")
+        )
+        assert lm.parse_reply(written) == parsed(*parts)
+        assert lm.reply_grammar().match(written)
+        assert bool(lm.reply_grammar(TOOLS, "required").match(written)) == (not parts[1])
+
+
+def test_a_reasoning_opener_of_several_markers_that_the_prompt_writes():
+    opener, closer = "<|open|>think<|sep|>", "<|close|>think<|sep|>"
+    text = opener + "{{ m.reasoning_content }}" + closer + "{{ m.content }}"
+    lm = model(template("<c>{{ f | tojson }}</c>", text=text, prompt=opener)).chat(ASKED, TOOLS)
+    assert lm.reply_format().reasoning_opener == opener
+    assert (lm + "Hm." + closer).parse_reply("Yes.") == parsed([], "Yes.")
+
+
 def test_a_template_that_takes_a_last_message_as_the_start_of_the_reply():
     top = "{% if messages[-1].role == 'assistant' %}{% set messages = messages[:-1] %}{% endif %}"
     lm = model(template("{{ f | tojson }}", "<CALL>[", ", ", "]</CALL>", top=top)).chat(ASKED, TOOLS)
@@ -241,6 +287,14 @@ def test_a_template_that_closes_only_several_calls_and_wants_no_content():
             "cannot be read",
         ),
         (template("<c>{{ f.name }}</c>"), "cannot be read"),
+        (
+            template(
+                "<c>{{ f.name }}{% if f.arguments is string %}<json>{{ f.arguments }}{% else %}"
+                + each_argument("<a {{ k }}>{{ v | e }}</a>")
+                + "{% endif %}</c>"
+            ),
+            "cannot be read",
+        ),
     ],
 )
 def test_a_format_that_cannot_be_read_is_named_and_hermes_is_used(source, reason):

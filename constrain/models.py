@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal
 
+from constrain._arguments import check_choice, check_switch
 from constrain.backends.base import Backend
 from constrain.decoding import Context, Sampling, Settings
-from constrain.decoding.settings import check_choice, check_switch
 from constrain.dsl.lm.model import Model
 from constrain.errors import UsageError
 

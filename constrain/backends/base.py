@@ -71,8 +71,8 @@ class Logits(Protocol):
 class RemoteLogits(Logits, Protocol):
     """Logits on another device. The decode loop asks for all that a step needs of them at once."""
 
-    def bring_to_host(self, looks: "Sequence[PickRequest[Self]]") -> list[Logits]:
-        """For each look, logits that can answer it at once. It waits for the device one time."""
+    def bring_to_host(self, requests: "Sequence[PickRequest[Self]]") -> list[Logits]:
+        """For each request, logits that can answer it at once. It waits for the device one time."""
 
 
 _Remote = TypeVar("_Remote")

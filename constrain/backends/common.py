@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
-from constrain._arguments import shown
+from constrain import _arguments
 from constrain.backends.base import Backend, Feed, Logits, Shift
 from constrain.errors import ContextOverflowError, NumericsError, UsageError
 from constrain.runtime.kernels._kernels import total_weight
@@ -22,7 +21,7 @@ class ArrayLogits:
     def __init__(self, values: NDArray[np.float32], log_total: float | None = None) -> None:
         self._values = values = np.ascontiguousarray(values, np.float32)
         values.flags.writeable = False
-        # Read now, a pass's rows go through the CPU's caches in one sweep, not between the decoder's steps.
+        # Reducing all rows of a pass now is quicker than doing each between two steps of the decoder.
         self._top = int(values.argmax())
         self._top_value = top = values.item(self._top)
         if log_total is None:
@@ -92,9 +91,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def check_size(name: str, value: object, least: int, below: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < below:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
-    return int(value)
+    return _arguments.check_count(name, value, least, below)
 
 
 def check_feed(feed: Feed, context_size: int | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from constrain._arguments import shown
+from constrain._arguments import check_number, shown
 from constrain.backends.base import Counters, Feed, Identity, Logits, Shift
 from constrain.backends.chat import CHATML
 from constrain.backends.common import ArrayLogits, check_count, check_feed, check_size, hash_tokens
@@ -97,7 +97,7 @@ class MockBackend:
         precision: str = "fp32",
     ) -> None:
         _check_kinds(bos=bos, script=script, chat_template=chat_template, name=name, precision=precision)
-        _check_noise(cut_noise)
+        self._cut_noise = check_number("cut_noise", cut_noise, -_LOUDEST_NOISE, _LOUDEST_NOISE)
         if context_size is not None:
             check_size("context_size", context_size, 1)
         ends, special = _texts(eos, "eos"), _texts(special_tokens, "special_tokens")
@@ -116,7 +116,7 @@ class MockBackend:
         self.vocabulary = Vocabulary(table, [ids[end] for end in ends], [ids[t] for t in special], size=size)
         self.context_size, self.exact, self.counters = context_size, exact, Counters()
         self._patterns = [] if byte_patterns is None else _texts(byte_patterns, "byte_patterns")
-        self._force, self._script, self._cut_noise = force, script, float(cut_noise)
+        self._force, self._script = force, script
         self.identity = Identity(
             name, "", precision, hash_tokens(table), hash_tokens(self._patterns), "cpu", 0
         )
@@ -301,14 +301,6 @@ def _check_kinds(**arguments: object) -> None:
         kind, wanted = _KINDS.get(argument, (str, "a string"))
         if not isinstance(value, kind):
             raise UsageError(f"{argument} must be {wanted}, not {shown(value)}")
-
-
-def _check_noise(noise: object) -> None:
-    if not (
-        isinstance(noise, int | float | np.floating | np.integer)
-        and -_LOUDEST_NOISE <= noise <= _LOUDEST_NOISE
-    ):
-        raise UsageError(f"cut_noise must be a number up to {_LOUDEST_NOISE}, not {shown(noise)}")
 
 
 def _texts(texts: Text | Sequence[Text], argument: str) -> list[bytes]:

@@ -4,15 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from constrain._arguments import encode
 from constrain.backends.chat import render_template
-from constrain.errors import UsageError, VocabularyError
+from constrain.errors import VocabularyError
 
 
 def to_bytes(text: str | bytes) -> bytes:
-    try:
-        return text.encode() if isinstance(text, str) else text
-    except UnicodeEncodeError as error:
-        raise UsageError(f"a mock's text has a lone surrogate at character {error.start}") from None
+    return encode(text) if isinstance(text, str) else text
 
 
 def default_tokens() -> list[bytes]:

@@ -1,13 +1,13 @@
 """From a context and a grammar to text: healing, sampling, the decode loop and whole-answer search."""
 
-from constrain.chat.escaping import special_spellings
+from constrain._arguments import check_count
 from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.records import Step, Token, Trace
 from constrain.decoding.running import Run, generate
 from constrain.decoding.scheduler import Scheduler
-from constrain.decoding.settings import Sampling, Settings, check_choice, check_count, check_number
+from constrain.decoding.settings import Sampling, Settings
 from constrain.decoding.spans.labels import (
     Gen,
     Limit,
@@ -38,15 +38,12 @@ __all__ = [
     "Step",
     "Token",
     "Trace",
-    "check_choice",
     "check_count",
-    "check_number",
     "gen_node",
     "generate",
     "limited",
     "score_options",
     "searched",
     "select_node",
-    "special_spellings",
     "tempered",
 ]

@@ -1,8 +1,8 @@
 """What the decode loop asks of a model, and what it tells of each pick."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,7 @@ Path = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Asks for the logits after a feed and each of `paths`; with none, after each of its last `positions`
-    ids."""
+    """Asks for logits: after `feed` and each of `paths`, or else after its last `positions` ids."""
 
     feed: Feed
     positions: int = 1
@@ -87,9 +86,15 @@ class Step:
 
     token: int
     kind: Kind
-    """`chosen` by the sampler; `forced`, the tokenizer's own split of decided text; `kept`, the prompt's own
-    token, by healing; `end`, a token that ended a span; `closing` a span at its budget; `scored` as an
-    option."""
+    """Where the token came from.
+
+    - `chosen`: the sampler picked it.
+    - `forced`: it is the tokenizer's own split of forced text.
+    - `kept`: it is the prompt's own token, which healing left in place.
+    - `end`: the sampler picked it, and it ended a span.
+    - `closing`: it completes a span that ran out of its budget.
+    - `scored`: it spells a text that was chosen as a whole.
+    """
 
     data: bytes
     """The bytes that it added to the text. For an `end`, that is a head of the token, often empty."""
@@ -101,8 +106,7 @@ class Step:
     """Later ids that shared the last pass of `feed`."""
 
     prefix: bytes = b""
-    """While healing, the rest of the prompt: a pick is `own`, or begins with these bytes and runs past
-    them."""
+    """While healing, the rest of the prompt. A pick is `own`, or begins with these bytes and is longer."""
 
     own: int | None = None
     may_end: bool = False
@@ -132,8 +136,4 @@ class Token(NamedTuple):
     forced: bool
 
 
-_Value = TypeVar("_Value")
 Question: TypeAlias = Request | PickRequest[RemoteLogits]
-DecodeGenerator: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
-"""A part of the loop. It runs no model and waits for no device: it yields a `Question` and is sent the
-logits, or yields a `Step`."""

@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from constrain._arguments import check_count
 from constrain.backends.base import Backend, Batch, Logits, PickRequest
 from constrain.backends.common import check_paths, is_out_of_memory
 from constrain.decoding.records import Question, Request, Step
-from constrain.decoding.settings import check_count
 from constrain.errors import ConstrainError, ConstrainWarning
 
 _Value = TypeVar("_Value")
 Job: TypeAlias = Generator[Question | Step, Iterable[Logits] | None, _Value]
+"""It runs no model and waits for no device: it yields a `Question` and is sent logits, or yields a `Step`."""
+
 _Answer: TypeAlias = Iterable[Logits] | Exception | None
 """An error is raised inside the job, where it waits."""
 

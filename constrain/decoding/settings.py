@@ -1,53 +1,17 @@
 """The settings of a run, checked when they are made."""
 
-import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from hashlib import blake2b
-from numbers import Integral, Real
 from typing import Any, Literal
 
-import numpy as np
-
-from constrain._arguments import shown
-from constrain.backends.common import check_size
+from constrain._arguments import check_choice, check_count, check_number, shown
 from constrain.errors import UsageError
-
-_TOO_LARGE = 10**4300
-"""From here on Python refuses to write a number out, so it could be neither shown nor saved."""
-
-
-def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a float, if it is a finite number from `low` to `high`."""
-    if isinstance(value, Real) and not isinstance(value, bool):
-        with suppress(OverflowError):
-            if math.isfinite(number := float(value)) and low <= number <= high:
-                return number
-    bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
-    raise UsageError(f"{name} must be a finite number{bounds}, not {shown(value)}")
-
-
-def check_count(name: str, value: object, low: int = 0) -> int:
-    """`value` as an int, if it is a whole number of at least `low`."""
-    return check_size(name, value, low, below=_TOO_LARGE)
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
-
-
-def check_switch(name: str, value: object) -> None:
-    """Raise for a value such as "no", which would count as true."""
-    if value is not None and not (isinstance(value, Integral | np.bool_) and int(value) in (0, 1)):
-        raise UsageError(f"{name} must be True or False, not {shown(value)}")
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a token is picked. The stages run in this order: mask, bias, penalties, temperature, top-k, top-p,
-    min-p."""
+    """How a token is picked. The order is mask, bias, penalties, temperature, top-k, top-p and min-p."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -89,6 +53,11 @@ class Sampling:
     @property
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def changes_logits(self) -> bool:
+        """Whether a stage can put another token on top, so that a pick needs all the logits on the host."""
+        return self.penalises or bool(self.logit_bias)
 
     def for_sample(self, index: int) -> "Sampling":
         """The first of several samples is the usual one. The others get seeds that no nearby seed shares."""

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Literal, NamedTuple
 
+from constrain._arguments import encode
 from constrain.decoding import select_node
-from constrain.dsl.values.grammars import encode
 from constrain.dsl.verbs import formats
 from constrain.dsl.verbs.generation import regex
 from constrain.grammar.nodes import Node

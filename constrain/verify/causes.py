@@ -1,4 +1,4 @@
-"""Names the cause where a pick and the scorer disagree. A slip gets one cause, the first in the chain."""
+"""Names the cause where a pick and the scorer disagree. Only the first check that fails is reported."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from constrain import decoding
 from constrain.decoding.loop.masks import unpack
 from constrain.decoding.records import Mask
 from constrain.verify.records import Cause, ScoredStep
-from constrain.verify.scorer import LogProbs, max_logprob_delta
+from constrain.verify.scorer import LogProbs, max_logprob_delta, top_indexes
 from constrain.verify.validity import Position
 from constrain.verify.wording import counted, nats, percent, quoted
 
@@ -15,7 +15,6 @@ Finding = tuple[Cause, str]
 _LITTLE_MASS = 0.5
 BEYOND_ROUNDING = 2.0
 """A shift of more nats than this is too large to put down to rounding."""
-
 
 _SAMPLE = 128
 """How many unlikely tokens that a mask allows, and how many that it hides, are checked at each step."""
@@ -37,15 +36,15 @@ def check_pick(
     own = step if run is None or run is scored else position.rank(run)
     if made.mask is not None and (finding := _check_mask(made.mask, position, scored, made.feed.key)):
         return finding
-    # Forced text owes the model nothing, unless its free top token is valid.
-    bound = made.kind != "forced" or position.is_valid(own.free_top.id)
-    if greedy and bound and own.top_valid.choice != step.pick.choice:
+    # A forced token need not be the top valid one, unless the model's free top token is valid.
+    must_be_top = made.kind != "forced" or position.is_valid(own.free_top.id)
+    if greedy and must_be_top and own.top_valid.choice != step.pick.choice:
         return _wrong_pick(step, own.top_valid.text, was_forced=made.kind == "forced" or run is None)
     if run is None or run is scored:
         return None
     if (
         greedy
-        and (bound or position.is_valid(step.free_top.id))
+        and (must_be_top or position.is_valid(step.free_top.id))
         and step.top_valid.choice != step.pick.choice
     ):
         return Cause.NUMERICS, _other_logits(step, max_logprob_delta(scored, run))
@@ -68,10 +67,10 @@ def _check_mask(mask: Mask, position: Position, scored: LogProbs, seed: bytes) -
     wrong = position.decided & (allowed != position.valid)
     if not wrong.any():
         return None
-    [token] = position.best(scored, wrong, 1)
-    slip = "let the invalid token {} through" if allowed[token] else "hid the valid token {}"
+    [token] = top_indexes(scored, 1, wrong).tolist()
+    fault = "let the invalid token {} through" if allowed[token] else "hid the valid token {}"
     more = f", and is wrong on {counted(int(wrong.sum()) - 1, 'more token')}" if wrong.sum() > 1 else ""
-    return Cause.MASK, f"The mask {slip.format(quoted(position.token(token, scored).text))}{more}."
+    return Cause.MASK, f"The mask {fault.format(quoted(position.token(token, scored).text))}{more}."
 
 
 def _wrong_pick(step: ScoredStep, wanted: str, *, was_forced: bool) -> Finding:

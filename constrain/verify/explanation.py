@@ -102,9 +102,7 @@ def _reason(
         how = _how_found(searches[0]) if searches else "It is the likeliest option as a whole."
     elif any(step.kind == "closing" for step in made):
         how = "max_tokens cut it short."
-    elif (
-        any(step.temperature for step in made) or settings.sampling.penalises or settings.sampling.logit_bias
-    ):
+    elif any(step.temperature for step in made) or settings.sampling.changes_logits:
         how = "It was sampled or penalised, so its picks need not be the top valid tokens."
     elif any(flag.kind != "note" for flag in flags):
         how = ""

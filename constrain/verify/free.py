@@ -14,7 +14,7 @@ from constrain.grammar.nodes import Node
 from constrain.matching import Matcher
 from constrain.verify.causes import Finding
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Ids, LogProbs, Walk, first_best
+from constrain.verify.scorer import Ids, LogProbs, Walk, top_indexes
 from constrain.verify.wording import quoted
 
 _LOOK_AHEAD = 2
@@ -28,7 +28,7 @@ class _Pick(NamedTuple):
 
 
 class FreeRun:
-    """Greedy generation, until the answer is settled and `wants_more` is content with the text."""
+    """Greedy generation, until the answer is known and `wants_more` is false for the text."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class FreeRun:
         """The top token, but for empty ones and the padding of the logits."""
         tokens, ends = self._vocabulary.tokens, self._vocabulary.eos_ids
         among = np.arange(len(values)) < len(tokens)
-        while not tokens[top := first_best(values, among)] and top not in ends:
+        while not tokens[top := int(top_indexes(values, 1, among)[0])] and top not in ends:
             among[top] = False
         return top
 

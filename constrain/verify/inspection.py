@@ -26,6 +26,7 @@ from constrain.verify.scorer import (
     max_logprob_delta,
     other_cuts,
     same_logits,
+    top_indexes,
 )
 from constrain.verify.topk import TopKLogProbs
 from constrain.verify.validity import Position, accept_text, may_end_at
@@ -36,7 +37,6 @@ _WRITTEN = ("closing", "scored")
 
 _RIVALS = 8
 """How many tokens at a step are looked at as the start of a likelier text."""
-
 
 _WINDOW = 8
 """How many steps a batched run makes before its scorer catches up. Their logits are held meanwhile."""
@@ -65,7 +65,7 @@ class Inspection:
         probes: int = 0,
         batched: bool = False,
     ) -> None:
-        self._context, self._backend = context, context.backend
+        self._context, self._backend = context.finished(), context.backend
         self._grammar, self._settings, self._stopwatch = grammar, settings, stopwatch
         self._prompt = spelled(self._backend, context.ids)
         self._probes = [Scorer(self._backend, other_cuts(index)) for index in range(probes)]
@@ -188,7 +188,7 @@ class Inspection:
         self.flag(index, check_steering(step, position))
         self._rivals[index] = [
             (float(values[token]), position.text + position.data(token))
-            for token in position.best(values, position.valid, _RIVALS)
+            for token in top_indexes(values, _RIVALS, position.valid).tolist()
             if token != made.token
         ]
         self.steps.append(step)
@@ -197,7 +197,7 @@ class Inspection:
         return Scored(made, ids, position, values, step)
 
     def _stale(self, made: decoding.Step, values: LogProbs, run: LogProbs) -> Finding | None:
-        """A stock run that is far from a scorer which made the very same passes cannot plead rounding."""
+        """Rounding cannot explain a large difference from a scorer that made the very same passes."""
         if self._backend.exact or made.ahead or not isinstance(self.scorer, Scorer):
             return None
         moved = max(max_logprob_delta(values, run), max_logprob_delta(run, values))
@@ -282,8 +282,7 @@ class Inspection:
             self.flag(first_choice, (Cause.MYOPIA, detail))
 
     def _is_greedy(self, made: decoding.Step) -> bool:
-        sampling = self._settings.sampling
-        return not (made.temperature or sampling.penalises or sampling.logit_bias)
+        return not (made.temperature or self._settings.sampling.changes_logits)
 
 
 def position_of(made: decoding.Step, vocabulary: Vocabulary, grammar: Node) -> Position:

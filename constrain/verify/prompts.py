@@ -1,8 +1,6 @@
 """Checks a prompt's ids against its text. The scorer is given those ids, and would agree with any."""
 
-import operator
-from itertools import takewhile
-
+from constrain._sequences import common_length
 from constrain.backends.base import Backend
 from constrain.verify.scorer import Ids
 from constrain.verify.wording import quoted
@@ -20,7 +18,7 @@ def check_prompt(backend: Backend, ids: Ids, text: str) -> str | None:
         wanted, read = _squeezed(normal), _squeezed(_normalised(backend, read))
         if read in (wanted, start + wanted):
             return None
-    left = min(_left_over(each, read) for each in _spellings(wanted, start))
+    left = min(len(each) - common_length(each, read) for each in _spellings(wanted, start))
     rest = wanted[-left:].decode(errors="replace") if left else ""
     where = f"they leave it at {quoted(rest)}" if rest else "they go on past its end"
     return f"The ids that the model read do not spell the prompt: {where}."
@@ -46,12 +44,6 @@ def check_split(backend: Backend, ids: Ids, text: str, data: str) -> str | None:
     ):
         return None
     return f"The prompt was fed as {len(ids):,} tokens that are not the tokenizer's own {len(own):,}."
-
-
-def _left_over(wanted: bytes, read: bytes) -> int:
-    """How many bytes of `wanted` lie after the start that it shares with `read`."""
-    shared = takewhile(bool, map(operator.eq, wanted, read))
-    return len(wanted) - sum(shared)
 
 
 def _squeezed(text: bytes) -> bytes:

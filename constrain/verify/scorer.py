@@ -54,21 +54,15 @@ def same_logits(first: Logits, second: Logits) -> bool:
 
 
 def top_indexes(values: LogProbs, count: int, among: Among | None = None) -> NDArray[np.intp]:
-    """The indexes of the `count` largest values, largest first."""
+    """The indexes of the `count` largest values, largest first. Ties go to the lowest index."""
     if not isinstance(values, np.ndarray):
         return values.top(count, among)
     if among is not None:
         tokens = np.flatnonzero(among)
         return tokens[top_indexes(values[tokens], count)]
-    chosen = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
-    return chosen[np.lexsort((chosen, -values[chosen]))]
-
-
-def first_best(values: LogProbs, among: Among) -> int:
-    """The lowest of the ids with the largest value."""
-    if not isinstance(values, np.ndarray):
-        return int(values.top(1, among)[0])
-    return int(np.where(among, values, -np.inf).argmax())
+    floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
+    chosen = np.flatnonzero(values >= floor)
+    return chosen[np.argsort(-values[chosen], kind="stable")[:count]]
 
 
 def largest(values: LogProbs, among: Among) -> float:
@@ -184,7 +178,7 @@ def _evaluate(wanted: Sequence[Ids]) -> Job[dict[Ids, Logits]]:
 
 
 class Follower:
-    """Serves a walk from the passes made for a run while it keeps to that run's ids, and then from a fork."""
+    """Answers a `Walk` from the scorer's passes over a run while their ids agree, and then from a fork."""
 
     def __init__(self, scorer: Scorer | BatchedScorer, walk: Walk) -> None:
         self._scorer, self._walk = scorer, walk

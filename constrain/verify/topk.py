@@ -1,6 +1,6 @@
 """A distribution small enough to store: its likeliest tokens, and the rest lumped into one.
 
-Lumping can only lower KL.
+Lumping tokens together can only lower a KL divergence, so those computed here are lower bounds.
 """
 
 import math
@@ -30,7 +30,7 @@ class TopKLogProbs(Packed):
 
     @classmethod
     def of(cls, values: LogProbs, among: NDArray[np.bool_] | None = None) -> "TopKLogProbs":
-        """A sketch of all the tokens, or of those `among`, renormalised."""
+        """The distribution over all the tokens, or of those `among`, renormalised."""
         head = top_indexes(values, _LONGEST_HEAD, among)
         if among is None:
             head = head[: 1 + np.searchsorted(np.cumsum(np.exp(values[head])), 1 - _LIGHTEST_TAIL)]

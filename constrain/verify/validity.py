@@ -192,12 +192,16 @@ class Position:
         candidates = self.candidates.copy()
         weigh = relative_mass(values, candidates)
         self._search(values, weigh)
-        best = [self.token(token, values) for token in self.best(values, self.valid, 2)]
+
+        def leading(count: int, among: Among) -> list[ScoredToken]:
+            return [self.token(token, values) for token in top_indexes(values, count, among).tolist()]
+
+        best = leading(2, self.valid)
         if len(best) == 2 and best[0].ends and best[1].ends:
-            best[1:] = [self.token(token, values) for token in self.best(values, self._continues, 1)]
+            best[1:] = leading(1, self._continues)
         has_rival = len(best) == 2 and best[1].log_prob > IMPOSSIBLE
         return Ranking(
-            free_top=self.token(self.best(values, self.candidates, 1)[0], values),
+            free_top=leading(1, self.candidates)[0],
             top_valid=best[0],
             runner_up=best[1] if has_rival else None,
             margin=best[0].log_prob - best[1].log_prob if has_rival else None,
@@ -214,24 +218,10 @@ class Position:
         """Decide tokens until the two best that continue are known, and nearly all of their mass."""
         size = _FIRST_BATCH
         while (undecided := ~self._decided).any():
-            found = self.best(values, self._continues, 2)
+            found = top_indexes(values, 2, self._continues)
             has_best = len(found) == 2 and values[found[1]] > largest(values, undecided)
             if has_best and weigh(undecided) <= _TOLERANCE * weigh(self.valid):
                 return
             for token in top_indexes(values, size, undecided).tolist():
                 self._decide(token)
             size *= 2
-
-    @staticmethod
-    def best(values: LogProbs, among: NDArray[np.bool_], count: int) -> list[int]:
-        """The `count` best of the tokens `among`. A tie for the first place goes to the lowest id."""
-        if not isinstance(values, np.ndarray):
-            return [int(token) for token in values.top(count, among)]
-        tokens = np.flatnonzero(among)
-        if not len(tokens):
-            return []
-        top = int(tokens[values[tokens].argmax()])
-        return [
-            top,
-            *(token for token in tokens[top_indexes(values[tokens], count)].tolist() if token != top),
-        ][:count]

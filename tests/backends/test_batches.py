@@ -10,7 +10,7 @@ import torch
 from constrain.backends.base import Feed
 from constrain.backends.transformers.stock import batch as stock_batch
 from constrain.backends.transformers.stock import plan
-from constrain.backends.transformers.stock.slots import Kind
+from constrain.backends.transformers.stock.kv_buffer import KVShape
 from constrain.errors import ContextOverflowError, NumericsError
 from tests.backends.helpers import alone, assert_close, assert_same, cold, random_ids, uncached
 from tests.tiny_models import FAMILIES, tiny_backend
@@ -60,10 +60,10 @@ def test_rows_match_plain_transformers(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-def test_rows_on_a_shared_base_match_plain_transformers(family):
+def test_rows_on_a_shared_prefix_match_plain_transformers(family):
     backend, head = cold(family), random_ids(40, 9)
     batch, calls = backend.batch(), list(busy_calls(seed=len(family), steps=5, head=head))
-    # Newcomers share less and less of the base.
+    # Newcomers share less and less of the prefix.
     for shared in (39, 33, 5, 0):
         grown = [feed.then([7]) for feed in calls[-1]]
         calls.append([Feed([*head[: shared + 3], 4]), *grown[:4], Feed([*head[:shared], 4, 5])])
@@ -71,20 +71,20 @@ def test_rows_on_a_shared_base_match_plain_transformers(family):
         for feed, tree in zip(feeds, batch.branches(feeds, [PATHS[:3]] * len(feeds)), strict=True):
             for path, logits in zip(PATHS, tree, strict=False):
                 assert_close(logits, uncached(backend.model, [*feed.ids, *path]))
-        assert number or batch._slots.offset >= len(head)
-    assert batch._slots.offset == 0
+        assert number or batch._kv.offset >= len(head)
+    assert batch._kv.offset == 0
     assert backend.counters.passes == 1 + len(calls)
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_16_bit_rows_share_a_base_too(monkeypatch):
-    assert stock_batch._gains_by_a_base(Kind(1, 1, torch.float16, torch.device("cuda")))
-    monkeypatch.setattr(stock_batch, "_gains_by_a_base", lambda _: True)
+def test_on_a_gpu_16_bit_rows_share_a_prefix_too(monkeypatch):
+    assert stock_batch._gains_by_a_prefix(KVShape(1, 1, torch.float16, torch.device("cuda")))
+    monkeypatch.setattr(stock_batch, "_gains_by_a_prefix", lambda _: True)
     backend, shared = cold("llama", "fp16"), random_ids(200)
     batch, feeds = backend.batch(), [Feed([*shared, token, 5]) for token in (10, 11, 12)]
     for feed, logits in zip(feeds, batch.logits(feeds), strict=True):
         assert_close(logits, uncached(backend.model, feed.ids), tolerance=0.03)
-    assert batch._slots.capacity < len(shared)
+    assert batch._kv.capacity < len(shared)
 
 
 @pytest.mark.gpu

@@ -118,7 +118,7 @@ def test_a_batch_with_a_penalty_fetches_its_logits_at_once(logged):
 def test_each_forced_token_costs_one_transfer_and_one_wait(logged):
     rows = []
     events = logged(lambda lm: rows.append(lm + "The cat" + FORM))
-    steps = rows[0]._state.history.output.result.steps
+    steps = rows[0]._state.history.output.result.steps()
     assert any(step.kind == "forced" and step.ahead for step in steps)
     assert events.count("UW") == events.count("W") == events.count("U") == len(steps)
     assert all(len(list(run)) == 1 for _, run in groupby(events.replace("M", "")))
@@ -139,7 +139,7 @@ def test_the_device_and_the_host_pick_alike(monkeypatch, sampling):
         lm = constrain.models.from_backend(cold(), sampling_params=sampling)
         grammar = constrain.capture(FORM + constrain.gen(max_tokens=2, temperature=0), "x")
         rows = [lm + PROMPTS[0] + grammar, *lm.map(PROMPTS, grammar)]
-        return [(row.token_ids, pytest.approx(row.log_prob("x"), abs=1e-3)) for row in rows]
+        return [(row.compute_token_ids(), pytest.approx(row.log_prob("x"), abs=1e-3)) for row in rows]
 
     on_device = outputs(None)
     assert outputs("cpu") == [(ids, near.expected) for ids, near in on_device]

@@ -59,26 +59,6 @@ def assert_text_stays_text(tokenizer):
         assert [*ours.start_ids, *ours.encode(text, special=True, at_start=True)] == tokenizer.encode(text)
 
 
-@pytest.mark.parametrize("style", ["Prepend", "Metaspace"])
-@pytest.mark.parametrize(
-    "added",
-    [
-        AddedToken("</s>", special=True, normalized=False),
-        AddedToken("</s>", special=True, normalized=False, lstrip=True, rstrip=True),
-        AddedToken("x</", normalized=False),
-        AddedToken("</s>x", normalized=False),
-    ],
-)
-def test_turns_that_are_remembered_keep_the_tokenizers_own_split(style, added):
-    tokenizer = toy_sentencepiece(style)
-    tokenizer.backend_tokenizer.add_tokens([added])
-    ours, _ = wrapped(tokenizer)
-    for text in ["fox</s>sun </s> fox", "</s></s>flower", "sun fox</s>x</s>", "</s> fox <s>"] * 2:
-        assert ours.encode(text, special=True, at_start=True) == tokenizer.encode(
-            text, add_special_tokens=False
-        )
-
-
 def toy_sentencepiece(style):
     pieces = [
         "<unk>",
@@ -210,8 +190,8 @@ def test_a_mistral_folder_with_tekken_loads_beside_mistral_common(tmp_path):
     MistralForCausalLM(MistralConfig(vocab_size=3000, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
     theirs, lm = AutoTokenizer.from_pretrained(tmp_path), constrain.models.Transformers(tmp_path)
     text, messages = "naïve 🦉 [INST] the end", [{"role": "user", "content": "Hi [INST] there"}]
-    assert list((lm + constrain.text(text)).token_ids) == theirs.encode(text)
-    assert list(lm.chat(messages).token_ids) == theirs.apply_chat_template(messages)["input_ids"]
+    assert list((lm + constrain.text(text)).compute_token_ids()) == theirs.encode(text)
+    assert list(lm.chat(messages).compute_token_ids()) == theirs.apply_chat_template(messages)["input_ids"]
     assert (lm.chat(messages) + constrain.select(["a", "b"], name="x"))["x"] in ("a", "b")
     assert lm.reply_format().calls_opener.startswith("[TOOL_CALLS]")
     assert read_tokenizer(theirs.tokenizer).tokens == list(lm.engine.vocabulary.tokens)

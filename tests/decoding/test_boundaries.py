@@ -12,7 +12,7 @@ def test_a_shared_first_character_is_not_forced():
     model = scripted(["[", "[up", "up", "down", "]"], {">": "[up", "[": "down", "up": "]", "down": "]"})
     chosen, free = run(model, select(["[up]", "[down]"])), run(model, gen())
     assert chosen.text == "[up]"
-    assert chosen.context.ids == free.context.ids
+    assert chosen.context.finished().ids == free.context.finished().ids
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -28,7 +28,7 @@ def test_healing_can_keep_one_token_and_swap_the_next(precision):
     table = {">": {"b": 0.5, "banana": 0.1}, ">b": {"ant": 0.5, "a": 0.1}}
     result = run(scripted(["banana", "ant"], table, precision=precision), gen(), ">ban")
     assert spelled(result.context) == [">", "b", "ant"]
-    assert [(step.kind, step.prefix) for step in result.steps[:2]] == [("kept", b"ban"), ("chosen", b"an")]
+    assert [(step.kind, step.prefix) for step in result.steps()[:2]] == [("kept", b"ban"), ("chosen", b"an")]
 
 
 def test_healing_never_splits_the_prompt_another_way():
@@ -46,7 +46,7 @@ def test_without_healing_the_prompt_goes_in_whole():
     assert run(model, gen(), "Pet: ").text == "cat"
     result = run(model, gen(), "Pet: ", heal=False)
     assert result.text == "1"
-    assert result.steps[0].feed.cuts == (6,)
+    assert result.steps()[0].feed.cuts == (6,)
 
 
 def test_the_cuts_of_healing_do_not_depend_on_the_constraint():
@@ -74,14 +74,14 @@ def test_forced_text_takes_the_tokenizers_split_in_one_pass():
     model = scripted(["one", " two", " three"], {"": {"?": 0.5, "b": 0.2}})
     result = run(model, join(select(["a", "b"]), "one two three", select(["a", "b"])))
     assert spelled(result.context) == [">", "b", "one", " two", " three", "b"]
-    assert [step.kind for step in result.steps] == ["chosen", "forced", "forced", "forced", "chosen"]
+    assert [step.kind for step in result.steps()] == ["chosen", "forced", "forced", "forced", "chosen"]
     assert model.counters.passes == 2
 
 
 def test_without_jump_forward_each_token_has_its_pass():
     model = scripted(["one", " two"], {"": {"?": 0.5, "b": 0.2}})
     result = run(model, join(select(["a", "b"]), "one two", select(["a", "b"])), jump_forward=False)
-    assert result.steps[-1].feed.cuts == (2, 3, 4, 5)
+    assert result.steps()[-1].feed.cuts == (2, 3, 4, 5)
 
 
 @pytest.mark.parametrize("jump_forward", [True, False])
@@ -124,8 +124,8 @@ def test_a_decided_tail_is_finished_after_the_model_has_failed_once():
 
     result = run(MockBackend(tokens=[], script=script), select(["bcd", "x"]))
     with pytest.raises(RuntimeError):
-        _ = result.tokens
-    assert [token.data for token in result.tokens] == [b"b", b"c", b"d"]
+        result.tokens()
+    assert [token.data for token in result.tokens()] == [b"b", b"c", b"d"]
 
 
 def test_the_head_of_a_cut_token_is_tokenised_with_what_follows():
@@ -138,7 +138,7 @@ def test_two_gens_equal_one():
     first = run(model, gen(regex="[a-z]+", max_tokens=3, steer=True), temperature=1, seed=5)
     second = generate(first.context, gen(regex="[a-z]+", max_tokens=3, steer=True), heat)
     whole = run(model, gen(regex="[a-z]+", max_tokens=6, steer=True), temperature=1, seed=5)
-    assert second.context.feed == whole.context.feed
+    assert second.context.finished().feed == whole.context.finished().feed
 
 
 def test_a_special_token_in_a_grammar():

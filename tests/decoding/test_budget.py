@@ -19,7 +19,7 @@ def test_a_string_that_never_closes_gives_valid_json():
     result = run(scripted([], {"": "a"}), limited(STRINGS, 8))
     assert json.loads(result.text) == ["aaaa"]
     assert result.cut_short
-    assert [step.data for step in result.steps if step.kind == "closing"] == [b'"', b"]"]
+    assert [step.data for step in result.steps() if step.kind == "closing"] == [b'"', b"]"]
 
 
 def test_output_that_just_fits_is_not_touched():

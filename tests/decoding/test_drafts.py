@@ -20,7 +20,7 @@ def outcome(backend, grammar, prompt=PROMPT, **options):
     backend.clear_cache()
     before = backend.counters.passes
     out = models.from_backend(backend, **options) + prompt + grammar + "!" + gen(max_tokens=2)
-    return (out.token_ids, out["x"], out.log_prob("x")), backend.counters.passes - before
+    return (out.compute_token_ids(), out["x"], out.log_prob("x")), backend.counters.passes - before
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_the_head_of_a_cut_token_does_not_pass_for_the_draft(draft):
 
     lm = models.Mock(tokens=[*following.values(), "cat", "cats"], script=script, exact=True, draft=draft)
     out = lm + "abcdefghijklmncat zzzzzzz#" + (gen("x", stop=",") + gen("y", regex="q*")) + "s"
-    assert [lm.engine.vocabulary.tokens[token] for token in out.token_ids[-2:]] == [b"cat", b"s"]
-    assert any(step.ahead for step in out._state.history.output.result.steps) == draft
+    assert [lm.engine.vocabulary.tokens[token] for token in out.compute_token_ids()[-2:]] == [b"cat", b"s"]
+    assert any(step.ahead for step in out._state.history.output.result.steps()) == draft
 
 
 def test_a_select_keeps_the_passes_of_free_generation():
@@ -81,7 +81,7 @@ def test_under_exact_a_draft_changes_no_bit():
         backend.clear_cache()
         rows = [lm + prompt + grammar, *lm.map([prompt, prompt[5:]], grammar)]
         results.append(
-            ([(row.token_ids, row.log_prob("x")) for row in rows], backend.counters.tokens - tokens)
+            ([(row.compute_token_ids(), row.log_prob("x")) for row in rows], backend.counters.tokens - tokens)
         )
     assert results[0][0] == results[1][0]
     assert results[0][1] > results[1][1]

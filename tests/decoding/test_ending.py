@@ -23,6 +23,11 @@ from tests.decoding.toys import (
 )
 
 
+def finished(started):
+    started.finish()
+    return started.result
+
+
 @pytest.mark.parametrize("wanted", ["7", "70", "700"])
 @pytest.mark.parametrize("after", ["", " apples"])
 def test_an_option_that_is_a_prefix_of_another(wanted, after):
@@ -35,7 +40,7 @@ def test_a_token_that_does_not_continue_means_end_here(after):
     model = scripted([], {">": "4", "4": {",": 0.5, "2": 0.3, "</s>": 0.1}})
     result = run(model, join(gen(regex="[0-9]+"), after))
     assert result.text == "4" + after
-    assert (result.steps[1].kind, result.steps[1].may_end) == ("end", True)
+    assert (result.steps()[1].kind, result.steps()[1].may_end) == ("end", True)
 
 
 @pytest.mark.parametrize(("last", "text"), [("2,", "42"), ("2nd", "4")])
@@ -81,7 +86,7 @@ def test_the_beginning_of_a_stop_after_a_complete_text_is_dropped(after):
 
 def test_a_stop_can_begin_in_given_text():
     context = Context(scripted(["ND"], {"E": "ND"})).append(">")
-    assert Run(context, gen(stop="END"), settings(), given=b"aE").result.text == "a"
+    assert finished(Run(context, gen(stop="END"), settings(), given=b"aE")).text == "a"
 
 
 def test_a_stop_followed_by_the_same_literal():
@@ -170,7 +175,7 @@ def test_log_probs_are_raw_and_count_forced_tokens():
 
 def test_the_output_can_begin_with_given_text():
     context = Context(scripted([], {"b": "c"})).append(">")
-    assert Run(context, gen(regex="[a-z]+"), settings(), given=b"ab").result.text == "abc"
+    assert finished(Run(context, gen(regex="[a-z]+"), settings(), given=b"ab")).text == "abc"
     with pytest.raises(MatchError, match="byte 1"):
         Run(context, gen(regex="[a-z]+"), settings(), given=b"a1")
 

@@ -33,7 +33,7 @@ def test_free_generation_is_plain_generate(smollm):
     prompt = "Three colours: red,"
     ids, log_probs = plain_generate(smollm, smollm.hf_tokenizer(prompt).input_ids, 6)
     result = generate(Context(smollm).append(prompt), gen(max_tokens=6), settings(heal=False))
-    assert [token.id for token in result.tokens] == ids
+    assert [token.id for token in result.tokens()] == ids
     assert result.spans[0].log_prob() == pytest.approx(sum(log_probs), abs=1e-3)
 
 
@@ -41,7 +41,9 @@ def test_free_generation_is_plain_generate(smollm):
 def test_a_trailing_space_is_healed(smollm):
     context = Context(smollm).append("The capital of France is ")
     result = generate(context, select(["Paris", "Rome"]), settings())
-    assert result.context.ids == tuple(smollm.hf_tokenizer("The capital of France is Paris").input_ids)
+    assert result.context.finished().ids == tuple(
+        smollm.hf_tokenizer("The capital of France is Paris").input_ids
+    )
     assert span_of(result, Select).option_scores().probabilities[0] > 0.9
 
 
@@ -71,7 +73,7 @@ def test_select_equals_free_generation_bit_for_bit(precision):
         free = generate(context, gen(regex="[ -~]{5}"), settings())
         backend.clear_cache()
         again = generate(context, select([free.text, free.text[:4] + "\n"]), settings())
-        picked = [token for token in free.tokens if not token.forced]
+        picked = [token for token in free.tokens() if not token.forced]
         assert [token[:3] for token in again.tokens] == [token[:3] for token in picked]
 
 

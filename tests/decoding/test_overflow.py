@@ -27,13 +27,13 @@ def test_a_text_that_just_fits():
 def test_the_model_sees_the_head_and_the_recent_tail(policy, prompt):
     model = MockBackend(context_size=16)
     result = generate(Context(model).append(prompt), DIGITS, Settings(on_overflow=policy, keep_head=3))
-    ids = result.context.ids
-    for index, step in enumerate(result.steps):
+    ids = result.context.finished().ids
+    for index, step in enumerate(result.steps()):
         seen, before = step.feed.ids, ids[: len(ids) - 30 + index]
         assert min(len(before), 10) <= len(seen) <= 16
         assert seen == before[:3] + before[3 - len(seen) :]
         assert step.log_prob == pytest.approx(model.evaluate(Feed(seen)).log_probs([step.token])[0])
-    assert any(isinstance(each, Shift) for each in result.steps[-1].feed.steps) == (policy == "shift")
+    assert any(isinstance(each, Shift) for each in result.steps()[-1].feed.steps) == (policy == "shift")
     assert model.counters.passes <= 31
 
 
@@ -45,7 +45,7 @@ def test_the_window_does_not_depend_on_where_runs_end(policy):
         context = generate(context, gen(regex="[0-9]{5}"), overflow).context
         context = Context.from_json(model, context.to_json())
         assert sum(score_options(context, [b"1234", b"5"], overflow).probabilities) == pytest.approx(1)
-    assert context.ids == generate(start, DIGITS, overflow).context.ids
+    assert context.ids == generate(start, DIGITS, overflow).context.finished().ids
 
 
 def test_settings_that_cannot_work():

@@ -67,7 +67,7 @@ def random_grammar(rng, depth=3):
 
 
 def spelling(context):
-    return b"".join(context.backend.vocabulary.tokens[token] for token in context.ids[1:]).decode()
+    return b"".join(context.backend.vocabulary.tokens[token] for token in context.finished().ids[1:]).decode()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -82,7 +82,7 @@ def test_every_result_is_valid_and_its_ids_spell_it(seed):
         finished += 1
         assert re.fullmatch(pattern, result.text)
         assert spelling(result.context) == result.context.text == prompt + result.text
-        assert b"".join(token.data for token in result.tokens).decode() == result.text
+        assert b"".join(token.data for token in result.tokens()).decode() == result.text
     assert finished > 45
 
 
@@ -94,8 +94,8 @@ def test_a_budget_holds_and_leaves_alone_what_fits(seed):
         roomy = run(model, gen(regex=pattern, max_tokens=60), "a")
         tight = run(model, gen(regex=pattern, max_tokens=limit), "a")
         assert re.fullmatch(pattern, tight.text)
-        assert sum(step.kind != "kept" for step in roomy.steps) > limit or tight.text == roomy.text
-        assert len(tight.tokens) <= limit or tight.steps[-1].kind == "end"
+        assert sum(step.kind != "kept" for step in roomy.steps()) > limit or tight.text == roomy.text
+        assert len(tight.tokens()) <= limit or tight.steps()[-1].kind == "end"
         assert tight.cut_short or tight.text == roomy.text
 
 
@@ -116,7 +116,7 @@ def test_free_generation_without_healing_is_plain_greedy(seed):
     for _ in range(30):
         model, prompt = random_model(rng, cut_noise=1.0, precision="int8"), word(rng, 0, 300)
         result = run(model, gen(max_tokens=8), prompt, heal=False)
-        assert result.context.ids == plain_greedy(model, Context(model).append(prompt).ids, 8)
+        assert result.context.finished().ids == plain_greedy(model, Context(model).append(prompt).ids, 8)
 
 
 @pytest.mark.parametrize("heal", [True, False])
@@ -133,8 +133,8 @@ def test_select_equals_free_generation_bit_for_bit(seed, heal):
             # The model would have gone on, and may do so into a longer option.
             rivals = [rival for rival in rivals if not rival.startswith(free.text)]
         chosen = run(model, select([*rivals, free.text]), prompt, heal=heal)
-        assert (chosen.text, chosen.context.ids) == (free.text, free.context.ids)
-        assert [token.log_prob for token in chosen.tokens] == [token.log_prob for token in free.tokens]
+        assert (chosen.text, chosen.context.finished().ids) == (free.text, free.context.finished().ids)
+        assert [token.log_prob for token in chosen.tokens()] == [token.log_prob for token in free.tokens()]
 
 
 @pytest.mark.parametrize(("cut_noise", "jump_forward"), [(0.0, True), (2.0, False)])
@@ -145,7 +145,8 @@ def test_a_grammar_that_the_free_text_satisfies_changes_no_token(cut_noise, jump
         free = run(model, gen(max_tokens=10), prompt)
         pattern = "".join(rng.choice([letter, letter, letter, "[ab ,]"]) for letter in free.text)
         assert (
-            run(model, gen(regex=pattern), prompt, jump_forward=jump_forward).context.ids == free.context.ids
+            run(model, gen(regex=pattern), prompt, jump_forward=jump_forward).context.finished().ids
+            == free.context.finished().ids
         )
 
 
@@ -196,7 +197,7 @@ def programs(rng, count):
 
 
 def outcome(result):
-    return result.text, result.context.feed, result.tokens
+    return result.text, result.context.finished().feed, result.tokens()
 
 
 def test_threads_and_restores_change_nothing():
@@ -232,4 +233,7 @@ def test_an_exact_batch_equals_single_runs(seed):
                 generate(*job)
         else:
             single = generate(*job)
-            assert (results[index].context.ids, results[index].tokens) == (single.context.ids, single.tokens)
+            assert (results[index].context.finished().ids, results[index].tokens()) == (
+                single.context.finished().ids,
+                single.tokens(),
+            )

@@ -1,8 +1,7 @@
 """Toy models and short ways to build grammars."""
 
 from constrain.backends.mock import MockBackend
-from constrain.decoding import Context, Sampling, Scheduler, Settings, gen_node, generate, select_node
-from constrain.decoding.running import generation
+from constrain.decoding import Context, Run, Sampling, Scheduler, Settings, gen_node, generate, select_node
 from constrain.grammar.nodes import Capture, Literal, Marked, Options, Sequence
 from constrain.grammar.regex import read_regex
 
@@ -61,7 +60,7 @@ def run(backend, grammar, prompt=">", **options):
 def generate_many(runs, batch_size=16):
     """Each run's index and its result or error, from one batch."""
     runs = list(runs)
-    jobs = (generation(*each, batched=True) for each in runs)
+    jobs = (Run(*each, batched=True).until_text_is_known() for each in runs)
     finished = Scheduler(runs[0][0].backend, batch_size).run(jobs)
     return [(index, task.error or task.result()) for index, task in finished]
 
@@ -77,4 +76,6 @@ def span_of(result, kind):
 def spelled(context):
     """The context's tokens as texts, without the BOS."""
     tokens = context.backend.vocabulary.tokens
-    return [tokens[token].decode(errors="replace") for token in context.ids if tokens[token] != b"<s>"]
+    return [
+        tokens[token].decode(errors="replace") for token in context.finished().ids if tokens[token] != b"<s>"
+    ]

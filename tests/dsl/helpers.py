@@ -21,12 +21,16 @@ def says(text, **options):
 
 
 def spelled(lm):
-    return [lm.engine.vocabulary.tokens[token].decode(errors="replace") for token in lm.token_ids]
+    return [lm.engine.vocabulary.tokens[token].decode(errors="replace") for token in lm.compute_token_ids()]
 
 
 def specials(lm):
     vocabulary = lm.engine.vocabulary
-    return [vocabulary.tokens[token].decode() for token in lm.token_ids if token in vocabulary.special_ids]
+    return [
+        vocabulary.tokens[token].decode()
+        for token in lm.compute_token_ids()
+        if token in vocabulary.special_ids
+    ]
 
 
 class Page(HTMLParser):

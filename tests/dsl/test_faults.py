@@ -17,7 +17,7 @@ def test_a_shared_first_character_is_not_forced_alone():
     table = {"Go": {"[up": 0.9}, "Go[up": {"]": 0.9}, "Go[": {"down": 0.9}}
     lm = scripted(table, ["[", "[up", "up", "down", "]"]) + "Go"
     out = lm + select(["[up]", "[down]"])
-    assert (str(out), out.token_ids) == ("Go[up]", (lm + gen()).token_ids)
+    assert (str(out), out.compute_token_ids()) == ("Go[up]", (lm + gen()).compute_token_ids())
 
 
 def test_healing_backs_up_several_tokens():
@@ -158,7 +158,9 @@ def test_a_lexer_does_not_munch():
 def test_a_cached_prompt_gives_no_stale_logits():
     lm, grammar = models.Mock(), gen(regex="[a-z]{6}")
     for prompt in ("p q r s", "p q", "p q", "p z"):
-        assert (lm + prompt + grammar).token_ids == (models.Mock() + prompt + grammar).token_ids
+        assert (lm + prompt + grammar).compute_token_ids() == (
+            models.Mock() + prompt + grammar
+        ).compute_token_ids()
     assert str(lm) == ""
 
 
@@ -190,7 +192,7 @@ def test_overflow_is_an_error_unless_a_policy_is_given():
 def test_one_grammar_on_two_vocabularies_with_swapped_ids():
     grammar = gen(regex="a{3}")
     first, second = (models.Mock(tokens=tokens) + grammar for tokens in (["a", "b"], ["b", "a"]))
-    assert (first.token_ids[1:], second.token_ids[1:]) == ((0, 0, 0), (1, 1, 1))
+    assert (first.compute_token_ids()[1:], second.compute_token_ids()[1:]) == ((0, 0, 0), (1, 1, 1))
 
 
 def test_branches_of_a_model_with_a_sliding_window_equal_a_cold_run():
@@ -225,7 +227,7 @@ def test_select_is_free_gen_where_a_token_holds_an_options_end_and_more(prompt, 
     lm = scripted(table, tokens) + prompt
     free = lm + gen("x", stop="\n") + after
     for out in (lm + (select(options, name="x") + after), lm.map([""], select(options, name="x") + after)[0]):
-        assert (out["x"], out.token_ids) == (free["x"], free.token_ids)
+        assert (out["x"], out.compute_token_ids()) == (free["x"], free.compute_token_ids())
         assert out["x"] == "".join(tokens).strip().partition("\n")[0]
         assert not out.explain("x").causes
 

@@ -44,10 +44,13 @@ def check(seed, path):
     lm = c.models.Mock(tokens=TOKENS, sampling_params={"seed": seed, "temperature": seed % 2}) + prompt
     out = lm + grammar
     assert grammar.match(str(out).removeprefix(prompt))
-    assert b"".join(out.engine.vocabulary.tokens[token] for token in out.token_ids) == f"<s>{out}".encode()
+    assert (
+        b"".join(out.engine.vocabulary.tokens[token] for token in out.compute_token_ids())
+        == f"<s>{out}".encode()
+    )
     out.save(path)
     for other in (list(lm.stream() + grammar)[-1], lm.map([""], grammar)[0], lm.load(path)):
-        assert other.token_ids == out.token_ids
+        assert other.compute_token_ids() == out.compute_token_ids()
         assert [other.get(name) for name in "xyz"] == [out.get(name) for name in "xyz"]
     assert -math.inf < out.log_prob("x", 0) <= 0
     if str(out).isprintable():

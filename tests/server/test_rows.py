@@ -50,9 +50,9 @@ def test_the_deltas_add_up_to_the_librarys_answer(grammar):
         deltas, result = streamed(context, node, settings), generate(context, node, settings)
         assert "".join(delta.content for delta in deltas) == result.text
         assert [each.data for delta in deltas for each in delta.logprobs] == [
-            each.data for each in result.tokens
+            each.data for each in result.tokens()
         ]
-        taken_back += b"".join(step.data for step in result.steps) != result.text.encode()
+        taken_back += b"".join(step.data for step in result.steps()) != result.text.encode()
         if grammar is GRAMMARS[0]:
             jsonschema.validate(json.loads(result.text), NESTED)
     assert taken_back

@@ -11,6 +11,7 @@ from constrain.audit.records import AuditSettings
 from constrain.backends.mock import MockBackend
 from constrain.decoding import Context
 from constrain.decoding.loop import decoder as loop
+from constrain.decoding.loop import drafts
 from constrain.decoding.loop.sampling import Sampler
 from constrain.decoding.spans.cursor import Cursor
 from constrain.decoding.spans.output import Output
@@ -141,10 +142,10 @@ def test_a_shared_first_character_that_is_forced_as_its_own_token(monkeypatch):
     lone, whole = backend.tokenizer.ids[b"["], backend.tokenizer.ids[b"[up"]
     holds = loop.holds
 
-    def forecast(_, matcher):
-        return loop.Forecast((lone,) if matcher.forced_bytes() == b"[" else ())
+    def split_forced_text(_, matcher):
+        return (lone,) if matcher.forced_bytes() == b"[" else (), ()
 
-    monkeypatch.setattr(loop, "forecast", forecast)
+    monkeypatch.setattr(drafts, "split_forced_text", split_forced_text)
     # Only the free run's mask holds token 100.
     monkeypatch.setattr(
         loop, "holds", lambda mask, token: holds(mask, token) and (token != whole or holds(mask, 100))

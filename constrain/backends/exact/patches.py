@@ -23,7 +23,8 @@ from constrain.errors import ExactnessError
 
 REPLACED_ATTENTION = ("sdpa", "eager")
 PACKED = "constrain_packed_"
-"""What a batch, in whichever thread, puts before the name of the model's attention while it runs."""
+"""While any thread runs a packed pass, the name of the model's attention has this prefix."""
+
 _ATTENTION_NAME = "constrain_exact"
 AttentionInterface.register(_ATTENTION_NAME, attend)
 
@@ -48,7 +49,7 @@ class Patches:
         modules = list(model.modules())
         bodies = [module for module in modules if isinstance(module, PreTrainedModel)]
         heads = [head for body in bodies if (head := body.get_output_embeddings()) is not None]
-        self.entrances = {
+        self.entry_points = {
             module: tuple(inspect.signature(module.forward).parameters) for module in (model, *bodies, *heads)
         }
         self.layers = [(module, forward) for module in modules if (forward := exact_forward(module))]
@@ -122,8 +123,8 @@ class _Installation:
             self._set(module, name, functools.partial(_layer, forward, getattr(module, name)))
         for module in patches.attentions:
             self._set(module, "config", _AttentionConfig(module.config))
-        for module, parameters in patches.entrances.items():
-            self._set(module, "forward", _entrance(patches, module.forward, parameters))
+        for module, parameters in patches.entry_points.items():
+            self._set(module, "forward", _entry_point(patches, module.forward, parameters))
 
     def _set(self, module: Module, name: str, value: object) -> None:
         attributes = vars(module)
@@ -162,7 +163,9 @@ def _layer(forward: Forward, stock: Forward, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _entrance(patches: Patches, stock: Callable[..., Any], parameters: tuple[str, ...]) -> Callable[..., Any]:
+def _entry_point(
+    patches: Patches, stock: Callable[..., Any], parameters: tuple[str, ...]
+) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if _thread.in_exact_pass or not is_requested(patches.model):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from constrain._arguments import shown
+from constrain._arguments import check_number, shown
 from constrain.backends.base import Batch, Counters, Feed, Identity, Logits, Stream
 from constrain.backends.common import (
     check_count,
@@ -81,7 +81,10 @@ class TransformersBackend:
             raise UsageError(f"exact must be True or False, not {shown(exact)}")
         if not isinstance(chat_template, str | None):
             raise UsageError(f"chat_template must be Jinja text, not {type(chat_template).__name__}")
-        loading.check_threshold(int8_threshold, precision)
+        if int8_threshold is not None:
+            if precision != "int8":
+                raise UsageError('int8_threshold needs precision="int8"')
+            check_number("int8_threshold", int8_threshold, 0)
         check_size("cache_bytes", cache_bytes, 0)
         check_size("context_size", 2 if context_size is None else context_size, 2)
         load = partial(loading.load, precision=precision, int8_threshold=int8_threshold, options=options)
@@ -105,19 +108,16 @@ class TransformersBackend:
         self._current: PagedEngine | StockEngine
         if not (exact and is_supported(loaded)):
             self._current = self._stock(loaded, exact)
-        elif isinstance(model, str | os.PathLike) and runs_on_triton(loaded):
-            # Until someone asks for the model, nobody can change it, and clearing the cache need not pack it.
-            self._weights_identity = describing.identify(loaded)
-            self._current, self._has_changed = self._paged(loaded, consume=False), None
-            if self.uses_runtime:
-                self._model, self._load_again = None, lambda: loaded
-        elif isinstance(model, str | os.PathLike):
-            # The runtime keeps its own copy of the weights, so a model that nobody else has is taken apart.
-            self._weights_identity = describing.identify(loaded)
-            self._model, self._load_again = None, cache(partial(_loaded, load, model, self.hf_tokenizer))
-            self._current = self._paged(loaded, consume=True)
-        else:
+        elif not isinstance(model, str | os.PathLike):
             self._current = self._paged(loaded, consume=False)
+        else:
+            # Nobody else has this model, so it is not watched for changes until someone asks for it. On the
+            # CPU the runtime keeps its own copy of the weights, and frees the model's as it packs them.
+            self._weights_identity, consume = describing.identify(loaded), not runs_on_triton(loaded)
+            self._current, self._has_changed = self._paged(loaded, consume=consume), None
+            if self.uses_runtime:
+                reload = cache(partial(_loaded, load, model, self.hf_tokenizer))
+                self._model, self._load_again = None, reload if consume else lambda: loaded
         self.vocabulary = describing.vocabulary_of(loaded, self.hf_tokenizer, self._current.width)
         self.tokenizer = TransformersTokenizer(self.hf_tokenizer, self.vocabulary, chat_template)
 

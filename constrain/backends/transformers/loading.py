@@ -246,12 +246,3 @@ def _set_precision(
         settings = {"load_in_4bit": True, "bnb_4bit_quant_type": precision, "bnb_4bit_compute_dtype": dtype}
     with model_errors(f"quantize to {precision}"):
         options["quantization_config"] = BitsAndBytesConfig(**settings)
-
-
-def check_threshold(threshold: object, precision: str | None) -> None:
-    if threshold is None:
-        return
-    if precision != "int8":
-        raise UsageError('int8_threshold needs precision="int8"')
-    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < 1e308:
-        raise UsageError(f"int8_threshold must be a number of at least 0, not {shown(threshold)}")

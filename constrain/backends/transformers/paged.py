@@ -55,7 +55,7 @@ class PagedEngine:
                 check_ids(ids, self.width)
         with self._working():
             holders = [self._load_shift(shift) for shift, _ in contexts.values() if len(shift)]
-            whole = {feed: _stand_ins(shift) + ids for feed, (shift, ids) in contexts.items()}
+            whole = {feed: _placeholder_ids(shift) + ids for feed, (shift, ids) in contexts.items()}
             found = self._run(owner, [(whole[feed] + tuple(map(int, path)), n) for feed, path, n in rows])
             holders.clear()
         return [[logits_of(row) for row in each] for each in found.logits]
@@ -70,19 +70,20 @@ class PagedEngine:
     def _load_shift(self, feed: Feed) -> object:
         """Make sure that the pool has a feed that ends in a shift, for as long as the result lives."""
         holder, missing, model, pool = _Holder(), [], self._runtime.model, self._runtime.pool
-        while len(feed) and not pool.contains(_stand_ins(feed)):
+        while len(feed) and not pool.contains(_placeholder_ids(feed)):
             assert feed.parent is not None
             shift, ids = _since_shift(feed.parent)
-            missing.append((feed, _stand_ins(shift) + ids))
+            missing.append((feed, _placeholder_ids(shift) + ids))
             feed = shift
-        self._run(holder, [(_stand_ins(feed), 0)])
+        self._run(holder, [(_placeholder_ids(feed), 0)])
         for feed, before in reversed(missing):
             head, dropped = feed.last
             block, moved = read_context(model, self._table(holder, before), len(before))
             moved[head:] += dropped
             kept = [*range(head), *range(head + dropped, len(before))]
             pool.hold(
-                holder, [write_context(model, pool, _stand_ins(feed), block[:, :, :, kept], moved[kept])]
+                holder,
+                [write_context(model, pool, _placeholder_ids(feed), block[:, :, :, kept], moved[kept])],
             )
         return holder
 
@@ -106,7 +107,7 @@ class PagedEngine:
         with self._working():
             self.evaluate(self, [(feed, (), 0)])
             block, moved = read_context(
-                self._runtime.model, self._table(self, _stand_ins(shift) + ids), len(feed)
+                self._runtime.model, self._table(self, _placeholder_ids(shift) + ids), len(feed)
             )
         return saving.to_arrays(feed, True, block, moved)
 
@@ -116,7 +117,9 @@ class PagedEngine:
             layers, heads, size, dtype = self._runtime.page_shape
             block = torch.empty(2, layers, heads, len(feed), size, dtype=dtype)
             moved, pool = saving.from_arrays(feed, True, arrays, block)[: len(shift)], self._runtime.pool
-            pool.hold(self, [write_context(self._runtime.model, pool, _stand_ins(shift) + ids, block, moved)])
+            pool.hold(
+                self, [write_context(self._runtime.model, pool, _placeholder_ids(shift) + ids, block, moved)]
+            )
 
     def replica(self, budget: int | None = None) -> "PagedEngine":
         with self._working():
@@ -145,8 +148,8 @@ def _since_shift(feed: Feed) -> tuple[Feed, Ids]:
     return feed, tuple(chain.from_iterable(reversed(passes)))
 
 
-def _stand_ins(shift: Feed) -> Ids:
-    """What the pool files shifted keys under. They depend on the dropped tokens too, so ids would not do."""
+def _placeholder_ids(shift: Feed) -> Ids:
+    """The pool's ids for shifted keys. Real ids would not do, as the keys depend on dropped tokens too."""
     return (-1 - int.from_bytes(shift.key), *[-1] * len(shift))[: len(shift)]
 
 

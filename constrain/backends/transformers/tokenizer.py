@@ -2,19 +2,19 @@
 
 import inspect
 import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from constrain._arguments import encode
 from constrain.backends.chat import NO_TEMPLATE, refusal
 from constrain.errors import ChatTemplateError, UsageError, VocabularyError
 from constrain.matching import Vocabulary
 
 _REMEMBERED_TEXTS = 128
 _LONGEST_REMEMBERED = 16_384
-"""Options, forced text and the earlier turns of a chat come up again in call after call."""
+"""Options and forced text come up again in call after call."""
 
 
 class TransformersTokenizer:
@@ -25,19 +25,11 @@ class TransformersTokenizer:
         self._tokenizer, self._vocabulary, self._chat_template = tokenizer, vocabulary, chat_template
         self._lock = threading.Lock()
         self._encoders = _private_encoders(tokenizer)
-        self._turn_ends = _turn_ends(tokenizer, vocabulary)
         self._remembered = lru_cache(_REMEMBERED_TEXTS)(self._encode)
 
     def encode(self, text: str, *, special: bool, at_start: bool) -> list[int]:
-        try:
-            data = text.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(f"the text has a lone surrogate at character {error.start}") from None
-        ids: list[int] = []
-        for part in self._turn_ends.split(text) if special else [text]:
-            ids += (self._remembered if len(part) <= _LONGEST_REMEMBERED else self._encode)(
-                part, special, at_start
-            )
+        data, split = encode(text), self._remembered if len(text) <= _LONGEST_REMEMBERED else self._encode
+        ids = list(split(text, special, at_start))
         if self._vocabulary.special_ids.isdisjoint(ids):
             if at_start or b"".join([self._vocabulary.tokens[id_] for id_ in ids]) == data:
                 return ids
@@ -95,30 +87,12 @@ class TransformersTokenizer:
 
 
 def _without_mistral_common(tokenizer: Any) -> Any:
-    """mistral-common reads no special token in a text and has no Jinja template, so transformers converts
-    its file to a tokenizer that does."""
+    """An ordinary tokenizer in place of mistral-common's, which reads no special tokens and has no Jinja."""
     if getattr(tokenizer, "backend", None) != "mistral_common":
         return tokenizer
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
     return convert_tekken_tokenizer(str(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path))
-
-
-def _turn_ends(tokenizer: Any, vocabulary: Vocabulary) -> re.Pattern[str]:
-    """The places before an EOS, where the tokenizer is sure to treat the text on either side alone."""
-    has_backend = hasattr(tokenizer, "backend_tokenizer")
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder() if has_backend else {}
-    texts = [token.content for token in added.values()]
-    ends = [
-        re.escape(end.content)
-        for end in map(added.get, vocabulary.eos_ids)
-        if end and end.content.startswith("<") and not (end.normalized or end.lstrip or end.single_word)
-        # No other added token may reach into it.
-        if not any(
-            "<" in text[1:] or (text != end.content and text.startswith(end.content)) for text in texts
-        )
-    ]
-    return re.compile(f"(?={'|'.join(ends)})" if ends else "(?!)")
 
 
 def _private_encoders(tokenizer: Any) -> tuple[Any, Any] | None:

@@ -1,5 +1,8 @@
-"""From logits and a mask to a token. The mask comes first, ties go to the lowest id, and what has probability
-zero is never drawn."""
+"""From logits and a mask to a token.
+
+The mask comes first, ties go to the lowest id, and what has probability zero is never drawn. On a GPU,
+`backends.transformers.logits` repeats the stages from the temperature on.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -57,8 +60,7 @@ class Sampler:
         self.drawn = drawn
 
     def needs_all_logits(self, temperature: float) -> bool:
-        sampling = self._sampling
-        return bool(temperature or sampling.penalises or sampling.logit_bias or sampling.trace)
+        return bool(temperature or self._sampling.changes_logits or self._sampling.trace)
 
     def next_draw(self, position: int, temperature: float, top_p: float) -> Draw | None:
         """What a device needs to sample the next token itself. It knows no bias, penalty or trace."""
@@ -156,7 +158,7 @@ def leading(values: Values, count: int) -> Indices:
 
 
 def _penalised(tokens: Indices, values: Values, latest_first: Iterable[int], sampling: Sampling) -> Values:
-    if not (sampling.logit_bias or sampling.penalises):
+    if not sampling.changes_logits:
         return values
     values = _spread(tokens, values, int(tokens[-1]) + 1)
     with np.errstate(over="ignore", invalid="ignore"):

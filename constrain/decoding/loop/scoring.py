@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,23 +20,18 @@ from constrain.backends.base import Logits
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import splits_word
 from constrain.decoding.prompt.healing import heals_in_one_pass, running_past
-from constrain.decoding.prompt.token_buffer import State
-from constrain.decoding.records import DecodeGenerator, Path, Request
-from constrain.decoding.scheduler import run_alone
+from constrain.decoding.prompt.token_buffer import TokenState
+from constrain.decoding.records import Path, Request
+from constrain.decoding.scheduler import Job, run_alone
 from constrain.decoding.search.best_first import BestFirst
 from constrain.decoding.search.tree import Branch, TokenTree, log_sum
 from constrain.decoding.settings import Settings
 from constrain.errors import GrammarError, NumericsError
-from constrain.matching import Vocabulary
 
 _ALL_IMPOSSIBLE = "the model gives probability zero to every option"
-_NOBODY = -1
+_NO_OPTION = -1
 SMALL_TREE = 32
 """The nodes up to which all options of a select are evaluated at once."""
-
-_REMEMBERED_TREES = 16
-_REMEMBERED_NODES = 64
-_REMEMBERED_TOKENS = 1024
 
 
 class _Node(NamedTuple):
@@ -49,11 +43,6 @@ class _Node(NamedTuple):
     children: list[Path]
     owners: NDArray[np.int32]
     """For each token that ends the path, the index of its option."""
-
-
-# The same small select tends to follow many prompts that end alike.
-_trees: WeakKeyDictionary[Vocabulary, dict[object, tuple[dict[Path, set[int]], dict[Path, _Node]]]]
-_trees = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,14 +77,16 @@ class OptionScores:
 
 def score_options(context: Context, options: Sequence[bytes], settings: Settings) -> OptionScores:
     """Score the options as continuations of `context`, by the model's raw probabilities."""
-    tree = OptionTree(context, context.state, options, settings)
+    tree = OptionTree(context, context.finished().state, options, settings)
     return tree.scores(run_alone(context.backend, tree.ask()))
 
 
 class OptionTree(TokenTree):
     """The paths after which logits are needed. They, and the texts here, begin at the first healing point."""
 
-    def __init__(self, context: Context, state: State, options: Sequence[bytes], settings: Settings) -> None:
+    def __init__(
+        self, context: Context, state: TokenState, options: Sequence[bytes], settings: Settings
+    ) -> None:
         if not options:
             raise GrammarError("select needs at least one option")
         super().__init__(context, state, settings)
@@ -104,31 +95,17 @@ class OptionTree(TokenTree):
         for index, option in enumerate(options):
             self._indexes.setdefault(self._tail + option, index)
         self._texts = sorted(self._indexes)
-        known, key = _trees.setdefault(self._vocabulary, {}), (self._own, *self._healing_points, *options)
-        self._children, self._nodes = found = known.get(key) or ({}, {})
-        if not self._children:
-            self._build()
-            if len(known) >= _REMEMBERED_TREES:
-                known.clear()
-            if max(len(self._children), len(options)) <= _REMEMBERED_NODES:
-                known[key] = found
+        self._children: dict[Path, set[int]] = {(): set()}
+        self._grow(self._own)
+        for text, following in zip(self._texts, [*self._texts[1:], b""], strict=True):
+            # An option's last token needs logits after it only if a longer option may follow.
+            has_longer = len(following) > len(text) and following.startswith(text)
+            for spelling in self._spellings(text[len(self._tail) :]):
+                self._grow(spelling if has_longer else spelling[:-1])
         self.paths = sorted(self._children)
         self._heals_in_one_pass = heals_in_one_pass(context, list(self._healing_points.values())) and all(
             path[: len(self._own)] == self._own[: len(path)] for path in self.paths
         )
-
-    def _build(self) -> None:
-        self._children[()] = set()
-        self._grow(self._own)
-        for text, following in zip(self._texts, [*self._texts[1:], None], strict=True):
-            self._add(
-                text[len(self._tail) :], has_longer=following is not None and following.startswith(text)
-            )
-
-    def _add(self, option: bytes, *, has_longer: bool) -> None:
-        for spelling in self._spellings(option):
-            # An option's last token needs logits after it only if a longer option may follow.
-            self._grow(spelling if has_longer else spelling[:-1])
 
     def _grow(self, path: Path) -> None:
         for length, token in enumerate(path):
@@ -152,17 +129,17 @@ class OptionTree(TokenTree):
         later = [path[own:] for path in paths if len(path) > own]
         return [Request(feed, own + 1)] * (not paths[0]) + [Request(feed, paths=later)] * bool(later)
 
-    def evaluate(self, paths: Sequence[Path]) -> DecodeGenerator[Iterable[Logits]]:
+    def evaluate(self, paths: Sequence[Path]) -> Job[Iterable[Logits]]:
         answers = []
         for request in self._requests(paths):
             answers.append((yield request) or ())
         return chain.from_iterable(answers)
 
-    def ask(self) -> DecodeGenerator[Iterable[Logits]]:
+    def ask(self) -> Job[Iterable[Logits]]:
         """The logits after every path."""
         return self.evaluate(self.paths)
 
-    def likeliest(self) -> DecodeGenerator[bytes]:
+    def likeliest(self) -> Job[bytes]:
         """The best option by `scores`, from only those nodes that could change which it is."""
         search = BestFirst(self)
         if not (yield from search.run()):
@@ -178,7 +155,7 @@ class OptionTree(TokenTree):
         return drafts
 
     def branches(self, path: Path, logits: Logits) -> list[Branch]:
-        tokens, children, owners = self._nodes.get(path) or self._node(path)
+        tokens, children, owners = self._node(path)
         values = logits.log_probs(tokens[: len(children) + len(owners)]) + self._reached[path]
         self._reached.update(zip(children, values[: len(children)].tolist(), strict=True))
         ends = values[len(children) :]
@@ -190,7 +167,7 @@ class OptionTree(TokenTree):
         """What every option that a path may yet count for begins with."""
         text = self._spelled(path)
         passed = self._option_so_far(path, text)
-        return text[len(self._tail) :] if passed == _NOBODY else self._options[passed]
+        return text[len(self._tail) :] if passed == _NO_OPTION else self._options[passed]
 
     def scores(self, rows: Iterable[Logits]) -> OptionScores:
         """The scores, from the logits after each path."""
@@ -198,7 +175,7 @@ class OptionTree(TokenTree):
         totals = np.full(len(self._options), -np.inf)
         past_prompt = -math.inf
         for path, logits in zip(self.paths, rows, strict=True):
-            tokens, children, owners = self._nodes.get(path) or self._node(path)
+            tokens, children, owners = self._node(path)
             values, end = logits.log_probs(tokens) + reached[path], len(children) + len(owners)
             reached.update(zip(children, values[: len(children)].tolist(), strict=True))
             np.logaddexp.at(totals, owners, values[len(children) : end])
@@ -212,19 +189,16 @@ class OptionTree(TokenTree):
 
     def _node(self, path: Path) -> _Node:
         children, owners = list(self._children[path]), self._owners(path)
-        owners[children] = _NOBODY
-        ends, healing_point = np.flatnonzero(owners != _NOBODY), self._healing_points.get(path)
+        owners[children] = _NO_OPTION
+        ends, healing_point = np.flatnonzero(owners != _NO_OPTION), self._healing_points.get(path)
         swaps = running_past(self._vocabulary, healing_point.prefix) if healing_point else []
-        node = _Node(children + ends.tolist() + swaps, [(*path, token) for token in children], owners[ends])
-        if len(node.tokens) <= _REMEMBERED_TOKENS and len(self.paths) <= _REMEMBERED_NODES:
-            self._nodes[path] = node
-        return node
+        return _Node(children + ends.tolist() + swaps, [(*path, token) for token in children], owners[ends])
 
     def _owners(self, path: Path) -> NDArray[np.int32]:
         """For each token, the option that it counts for if it ends a path at this node."""
         vocabulary, healing_point = self._vocabulary, self._healing_points.get(path)
         text = self._spelled(path)
-        owners = np.full(vocabulary.size, _NOBODY, np.int32)
+        owners = np.full(vocabulary.size, _NO_OPTION, np.int32)
         if healing_point and self._tail in self._indexes:
             owners[running_past(vocabulary, healing_point.prefix)] = self._indexes[self._tail]
         elif len(text) >= len(self._tail):
@@ -245,4 +219,4 @@ class OptionTree(TokenTree):
         for end in range(len(text), len(self._tail) - 1, -1):
             if text[:end] in self._indexes and (end in edges or not splits_word(text, end)):
                 return self._indexes[text[:end]]
-        return _NOBODY
+        return _NO_OPTION

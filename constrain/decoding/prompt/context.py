@@ -1,12 +1,12 @@
-"""The immutable text that a run goes on from. Appending takes constant time, and runs neither tokenizer nor
-model."""
+"""The immutable text that a run goes on from. Appending takes constant time, and tokenises nothing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
+from constrain._arguments import check_choice, encode
 from constrain._sequences import common_length
 from constrain.backends.base import Backend, Feed
 from constrain.chat.escaping import escape, special_spellings
@@ -15,11 +15,21 @@ from constrain.chat.messages import Message, read_messages
 from constrain.chat.template import Template, is_in_reasoning, may_wait
 from constrain.decoding.prompt.chat import Conversation, slice_pieces
 from constrain.decoding.prompt.encoding import PASSES, Append, Piece, append_cuts, cut_prompt, encode_pieces
-from constrain.decoding.prompt.token_buffer import State, TokenBuffer
-from constrain.decoding.settings import check_choice
+from constrain.decoding.prompt.token_buffer import TokenBuffer, TokenState
 from constrain.errors import ChatTemplateError, UsageError
 
 _LONGEST_MARKER = 200
+
+
+class PendingRun(Protocol):
+    """A run whose text is known, though it may have passes left that decide its last tokens."""
+
+    is_finished: bool
+
+    def finish(self) -> object: ...
+
+    @property
+    def state(self) -> TokenState: ...
 
 
 class Context:
@@ -30,7 +40,7 @@ class Context:
     an exact model, which can share any prefix, `blocks` in fp32 and `appends` otherwise.
     """
 
-    __slots__ = ("_chat", "_length", "_parent", "_pieces", "_settle", "_state", "backend", "passes")
+    __slots__ = ("_chat", "_length", "_output", "_parent", "_pieces", "_state", "backend", "passes")
 
     def __init__(self, backend: Backend, passes: str = "auto") -> None:
         check_choice("passes", passes, ("auto", *PASSES))
@@ -44,9 +54,9 @@ class Context:
         self._pieces: Append = ()
         self._length = 0
         self._chat = Conversation(Template(backend))
-        # Only the output of a run has this.
-        self._settle: Callable[[], State] | None = None
-        self._state: State | None = None
+        # Set if the last append is the output of a run: the state after it, or the run that will know it.
+        self._output: TokenState | PendingRun | None = None
+        self._state: TokenState | None = None
 
     def __len__(self) -> int:
         return self._length
@@ -58,20 +68,19 @@ class Context:
         """Add text. Special tokens are read in it only if `special`, and never inside a role."""
         if not text:
             return self
-        _check_text(text)
+        encode(text)
         return self._child((Piece(text, special and self._chat.opened is None),))
 
-    def with_output(self, pieces: Append, settle: Callable[[], State]) -> "Context":
-        """Add the output of a run. `settle` gives the state after it, and may be the one to finish the
-        run."""
+    def with_output(self, pieces: Append, output: TokenState | PendingRun) -> "Context":
+        """Add the output of a run."""
         child = self._child(pieces)
-        child._settle = settle
+        child._output = output
         return child
 
     def _child(self, pieces: Append) -> "Context":
         child = Context.__new__(Context)
         child.backend, child.passes, child._chat = self.backend, self.passes, self._chat
-        child._parent, child._pieces, child._settle, child._state = self, pieces, None, None
+        child._parent, child._pieces, child._output, child._state = self, pieces, None, None
         child._length = self._length + sum(len(piece.text) for piece in pieces)
         return child
 
@@ -99,7 +108,19 @@ class Context:
         return context
 
     @property
-    def state(self) -> State:
+    def is_finished(self) -> bool:
+        """Whether the ids are known. `state`, `feed`, `ids` and `reusable` need them, and run no model."""
+        output = self._since_output()[0]._output
+        return isinstance(output, TokenState | None) or output.is_finished
+
+    def finished(self) -> "Context":
+        """This context, once the model has made any passes that the latest run left."""
+        if not isinstance(output := self._since_output()[0]._output, TokenState | None):
+            output.finish()
+        return self
+
+    @property
+    def state(self) -> TokenState:
         if self._state is None:
             self._state = self._encode(final_cut=False)
         return self._state
@@ -118,25 +139,24 @@ class Context:
         """The passes that runs from here and from later appends can be expected to share."""
         return self._encode(final_cut=True).buffer.closed
 
-    def _output_state(self) -> State | None:
-        if self._settle is None:
-            return None
-        state = self._settle()
-        # This lets go of the run and its grammar.
-        self._settle = _constant(state)
-        return state
+    def _output_state(self) -> TokenState | None:
+        if not isinstance(output := self._output, TokenState | None):
+            assert output.is_finished, "the ids are known only after finished()"
+            # This lets go of the run and its grammar.
+            output = self._output = output.state
+        return output
 
     def _since_output(self) -> tuple["Context", list[Append]]:
         """The latest output of a run, or else the empty context, and the appends after it."""
         appends, context = [], self
-        while context._parent is not None and context._settle is None:
+        while context._parent is not None and context._output is None:
             appends.append(context._pieces)
             context = context._parent
         return context, appends[::-1]
 
-    def _encode(self, *, final_cut: bool) -> State:
+    def _encode(self, *, final_cut: bool) -> TokenState:
         base, appends = self._since_output()
-        state = base._output_state() or State(TokenBuffer())
+        state = base._output_state() or TokenState(TokenBuffer())
         if state.retokenize_count and appends:
             buffer = state.buffer
             spelled = b"".join(
@@ -146,7 +166,7 @@ class Context:
             state = state._replace(
                 buffer=buffer.truncated(len(buffer) - state.retokenize_count), retokenize_count=0
             )
-        at_start = base._settle is None
+        at_start = base._output is None
         ids = encode_pieces(self.backend, [piece for each in appends for piece in each], at_start=at_start)
         start_ids = list(self.backend.tokenizer.start_ids)
         # A chat template writes its own BOS, if it wants one.
@@ -264,7 +284,7 @@ class Context:
         """All that `from_json` needs to go on bit for bit."""
         from constrain.decoding.prompt.saving import Chain, dump_chain
 
-        links, context = [], self
+        links, context = [], self.finished()
         while context._parent is not None:
             links.append((context._pieces, context._output_state()))
             context = context._parent
@@ -277,19 +297,6 @@ class Context:
         chain = load_chain(data, backend)
         context = Context(backend, chain.passes)
         for pieces, state in chain.links:
-            context = (
-                context._child(pieces) if state is None else context.with_output(pieces, _constant(state))
-            )
+            context = context._child(pieces) if state is None else context.with_output(pieces, state)
         context._chat = chain.chat
         return context
-
-
-def _check_text(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"the text has a lone surrogate at character {error.start}") from None
-
-
-def _constant(state: State) -> Callable[[], State]:
-    return lambda: state

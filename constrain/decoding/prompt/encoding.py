@@ -1,5 +1,4 @@
-"""Appended text to token ids and passes. The spelling of a special token in data stays ordinary
-characters."""
+"""Appended text to token ids and passes. The spelling of a special token in data stays text."""
 
 import re
 from bisect import bisect_left
@@ -35,18 +34,17 @@ Append = tuple[Piece, ...]
 def encode_pieces(backend: Backend, pieces: Sequence[Piece], *, at_start: bool) -> list[int]:
     """The tokenizer's own split of the pieces as one text."""
     ids: list[int] = []
-    for text, special in _stretches(pieces, special_spellings(backend.vocabulary)):
+    for text, special in _encodable_parts(pieces, special_spellings(backend.vocabulary)):
         if text:
             ids += backend.tokenizer.encode(text, special=special, at_start=at_start and not ids)
     return ids
 
 
-def _stretches(pieces: Sequence[Piece], spellings: re.Pattern[str]) -> Iterator[Piece]:
-    """The text in as few stretches as can each be encoded in one call. They part only next to a special
-    token."""
+def _encodable_parts(pieces: Sequence[Piece], spellings: re.Pattern[str]) -> Iterator[Piece]:
+    """The text in as few parts as can each be encoded in one call. It is cut only beside special tokens."""
     text = "".join(piece.text for piece in pieces)
     is_data = b"".join(bytes([not piece.special]) * len(piece.text) for piece in pieces)
-    # `start` is where the stretch began, and `last` where its last special token ended.
+    # `start` is where the part began, and `last` where its last special token ended.
     start = last = position = 0
     spelled_in_data = False
     while match := spellings.search(text, position):
@@ -66,8 +64,7 @@ def _stretches(pieces: Sequence[Piece], spellings: re.Pattern[str]) -> Iterator[
 
 
 def cut_prompt(buffer: TokenBuffer, ids: Sequence[int], cuts: Sequence[int], *, blocks: bool) -> TokenBuffer:
-    """`buffer` and `ids`, with a pass ending at each of the `cuts` into them, and at aligned blocks if
-    asked."""
+    """`buffer` and `ids`, with a pass ending at each of `cuts` and, with `blocks`, at aligned blocks."""
     aligned = range(-len(buffer) % BLOCK or BLOCK, len(ids), BLOCK) if blocks else ()
     start = 0
     for end in sorted({*cuts, *aligned} - {0}):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from constrain.backends.base import Backend
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import spell
-from constrain.decoding.prompt.token_buffer import State
+from constrain.decoding.prompt.token_buffer import TokenState
 from constrain.matching import Vocabulary
 
 _running_past: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
@@ -26,7 +26,7 @@ class HealingPoint(NamedTuple):
     """What they spell."""
 
 
-def find_healing_points(vocabulary: Vocabulary, state: State) -> list[HealingPoint]:
+def find_healing_points(vocabulary: Vocabulary, state: TokenState) -> list[HealingPoint]:
     """Every healing point, earliest first. None lies before a special token or a sealed one."""
     healing_points: list[HealingPoint] = []
     longest = vocabulary.longest
@@ -43,8 +43,9 @@ def find_healing_points(vocabulary: Vocabulary, state: State) -> list[HealingPoi
 def heals_in_one_pass(context: Context, healing_points: list[HealingPoint]) -> bool:
     """Whether the logits at the healing points are read from one pass over the whole prompt.
 
-    That needs later tokens not to disturb earlier ones, and a swap to cost little: the last pass is made
-    again. After a final space, a swap is the rule.
+    That is right only where later tokens cannot change earlier logits. On a stock model a swap then repeats
+    the last pass, so that pass must be a short block, and the prompt must not end in a space, which is
+    nearly always swapped.
     """
     backend = context.backend
     cheap = context.passes == "blocks" and backend.identity.precision == "fp32"

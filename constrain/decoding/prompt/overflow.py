@@ -1,5 +1,4 @@
-"""What the model is fed once the text has outgrown its context: a head, and a tail that slides in large
-steps.
+"""What the model is fed once the text has outgrown its context: a head, and a tail that slides in steps.
 
 The window is a function of the full feed, so it is the same after a restore, and the cache serves it between
 slides.
@@ -14,15 +13,15 @@ from constrain.decoding.settings import Settings
 from constrain.errors import UsageError
 
 
-def _stand_in(backend: Backend) -> tuple[int, ...]:
-    """What a model with no BOS goes on from when there is no text: the token that parts documents."""
+def _default_start(backend: Backend) -> tuple[int, ...]:
+    """What a model with no BOS goes on from when there is no text: the token that separates documents."""
     if not backend.vocabulary.eos_ids:
         raise UsageError("the model needs at least one token to go on from: add a prompt")
     return backend.vocabulary.eos_ids[:1]
 
 
-def started(backend: Backend, buffer: TokenBuffer) -> TokenBuffer:
-    return buffer if len(buffer) else buffer.extended(_stand_in(backend))
+def non_empty(backend: Backend, buffer: TokenBuffer) -> TokenBuffer:
+    return buffer if len(buffer) else buffer.extended(_default_start(backend))
 
 
 class Window:
@@ -54,7 +53,7 @@ class Window:
             return feed
         self.check(length + spare)
         if not length:
-            return Feed(_stand_in(self._backend))
+            return Feed(_default_start(self._backend))
         beyond = []
         while len(feed) > self._size and feed not in self._known and feed.parent is not None:
             beyond.append(feed)

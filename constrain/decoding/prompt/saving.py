@@ -17,7 +17,7 @@ from constrain.chat.messages import plain_json
 from constrain.chat.template import Template
 from constrain.decoding.prompt.chat import Conversation
 from constrain.decoding.prompt.encoding import Append, Piece
-from constrain.decoding.prompt.token_buffer import State, TokenBuffer
+from constrain.decoding.prompt.token_buffer import TokenBuffer, TokenState
 from constrain.errors import StateError
 
 VERSION = 2
@@ -89,7 +89,7 @@ class Chain(NamedTuple):
     """A context laid flat: each append, with the state after it if it is the output of a run."""
 
     passes: str
-    links: list[tuple[Append, State | None]]
+    links: list[tuple[Append, TokenState | None]]
     chat: Conversation
 
 
@@ -168,7 +168,7 @@ def _ids(ids: list[int], count: int) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _link(saved: _Prompt, feeds: list[Feed], tokens: tuple[bytes, ...]) -> tuple[Append, State | None]:
+def _link(saved: _Prompt, feeds: list[Feed], tokens: tuple[bytes, ...]) -> tuple[Append, TokenState | None]:
     pieces = tuple(Piece(*piece) for piece in saved.pieces)
     if not isinstance(saved, _Output):
         return pieces, None
@@ -177,7 +177,7 @@ def _link(saved: _Prompt, feeds: list[Feed], tokens: tuple[bytes, ...]) -> tuple
         raise ValueError("more ids are to be tokenised again than there are")
     # The ids that the next append tokenises again must spell a text.
     b"".join(tokens[token] for token in saved.pending[len(saved.pending) - saved.loose :]).decode()
-    return pieces, State(buffer, saved.sealed, saved.loose, saved.drawn)
+    return pieces, TokenState(buffer, saved.sealed, saved.loose, saved.drawn)
 
 
 def _upgraded(data: dict[str, Any], backend: Backend) -> _Chat:

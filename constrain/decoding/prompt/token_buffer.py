@@ -36,15 +36,14 @@ class TokenBuffer:
         return TokenBuffer(self.feed)
 
     def truncated(self, length: int) -> "TokenBuffer":
-        """The first `length` ids. What is left of a broken pass waits again, to go in with what follows
-        it."""
+        """The first `length` ids. If that is inside a pass, the kept ids of that pass are pending again."""
         closed, pending = self.closed, self.pending
         while closed.parent is not None and len(closed) > length:
             closed, pending = closed.parent, tuple(closed.last)
         return TokenBuffer(closed, pending[: length - len(closed)])
 
 
-class State(NamedTuple):
+class TokenState(NamedTuple):
     """A context as the decode loop needs it."""
 
     buffer: TokenBuffer

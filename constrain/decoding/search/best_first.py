@@ -4,7 +4,7 @@ All probability that can still become an answer lies in open branches. So a text
 been given, plus the open branches that it begins with. The search ends when that rules out all texts but one.
 
 The likeliest open branches are short ones, and a search that only took those would seldom reach an answer. So
-each starts a *dive*, which follows its likeliest token until it ends or falls below the best answer.
+each starts a rollout, which follows its likeliest token until it ends or falls below the best answer.
 """
 
 import math
@@ -15,15 +15,16 @@ from operator import attrgetter
 import numpy as np
 
 from constrain.backends.base import Logits
-from constrain.decoding.records import DecodeGenerator, Path
+from constrain.decoding.records import Path
+from constrain.decoding.scheduler import Job
 from constrain.decoding.search.tree import ROOT, Branch, TokenTree, add_to
 
-_MOST_DIVES = 8
-_NODES_PER_DIVE = 16
-"""A small budget goes to few dives at a time, so that they can reach an answer."""
+_MOST_ROLLOUTS = 8
+_NODES_PER_ROLLOUT = 16
+"""A small budget goes to few rollouts at a time, so that they can reach an answer."""
 
 _NEAR = 1.0
-"""Until there is an answer, a branch waits if it is more than so many nats below the leading dive."""
+"""Until there is an answer, a branch waits if it is more than so many nats below the leading rollout."""
 
 _LOG_PROB = attrgetter("log_prob")
 
@@ -33,25 +34,25 @@ class BestFirst:
         self._tree = tree
         self._open: dict[Path, Branch] = {(): ROOT}
         self._evaluated: set[Path] = set()
-        self._dives = {ROOT}
+        self._rollouts = {ROOT}
         self.found: dict[bytes, float] = {}
         """A lower bound on the log-probability of each answer."""
 
-    def run(self, max_nodes: float = math.inf) -> DecodeGenerator[bool]:
-        """Whether the best answer was proved so. Drafts and the dive to a first answer are not counted."""
-        width = int(min(_MOST_DIVES, 1 + max_nodes / _NODES_PER_DIVE))
+    def run(self, max_nodes: float = math.inf) -> Job[bool]:
+        """Whether the best answer was proved so. Drafts and the rollout to a first answer are not counted."""
+        width = int(min(_MOST_ROLLOUTS, 1 + max_nodes / _NODES_PER_ROLLOUT))
         while contenders := self._contenders():
             best = max(self.found.values(), default=-math.inf)
-            dives = sorted((each for each in self._dives if each.log_prob > best), reverse=True)
-            uncounted = int(bool(dives) and not self.found)
-            floor = dives[0].log_prob - _NEAR if uncounted else -math.inf
-            wanted = dict.fromkeys([*dives, *nlargest(width, contenders, _LOG_PROB)])
+            rollouts = sorted((each for each in self._rollouts if each.log_prob > best), reverse=True)
+            uncounted = int(bool(rollouts) and not self.found)
+            floor = rollouts[0].log_prob - _NEAR if uncounted else -math.inf
+            wanted = dict.fromkeys([*rollouts, *nlargest(width, contenders, _LOG_PROB)])
             count = int(min(width, max_nodes + uncounted))
             chosen = [each for each in wanted if each.log_prob > floor][:count]
             if not chosen:
                 return False
             max_nodes -= len(chosen) - uncounted
-            self._dives = set(chosen)
+            self._rollouts = set(chosen)
             yield from self._expand(chosen)
         return bool(self.found)
 
@@ -60,21 +61,21 @@ class BestFirst:
         shares = [each.log_prob for each in self._open.values() if text.startswith(each.text)]
         return float(np.logaddexp.reduce([self.found.get(text, -math.inf), *shares]))
 
-    def _expand(self, branches: Sequence[Branch]) -> DecodeGenerator[None]:
+    def _expand(self, branches: Sequence[Branch]) -> Job[None]:
         nodes = {each.path for each in branches if each.path is not None}
         drafts = {draft for path in nodes - self._evaluated for draft in self._tree.drafts(path)}
         paths = sorted(nodes | drafts)
         # Parents come first, so a draft has been opened by the time that its logits are read.
         for path, logits in zip(paths, (yield from self._tree.evaluate(paths)), strict=True):
             if path in self._open:
-                self._divide(path, logits)
+                self._split_mass(path, logits)
 
-    def _divide(self, path: Path, logits: Logits) -> None:
+    def _split_mass(self, path: Path, logits: Logits) -> None:
         self._evaluated.add(path)
         branches = [each for each in self._tree.branches(path, logits) if each.log_prob > -math.inf]
-        if (parent := self._open.pop(path)) in self._dives:
-            self._dives.remove(parent)
-            self._dives.update(nlargest(1, (each for each in branches if each.path != path), _LOG_PROB))
+        if (parent := self._open.pop(path)) in self._rollouts:
+            self._rollouts.remove(parent)
+            self._rollouts.update(nlargest(1, (each for each in branches if each.path != path), _LOG_PROB))
         for branch in branches:
             if branch.path is None:
                 add_to(self.found, branch.text, branch.log_prob)

@@ -20,8 +20,9 @@ from constrain.decoding.loop.sampling import Values, leading
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import spell, splits_word
 from constrain.decoding.prompt.healing import running_past
-from constrain.decoding.prompt.token_buffer import State
-from constrain.decoding.records import DecodeGenerator, Path, Request
+from constrain.decoding.prompt.token_buffer import TokenState
+from constrain.decoding.records import Path, Request
+from constrain.decoding.scheduler import Job
 from constrain.decoding.search.tree import Branch, TokenTree, add_to, log_sum
 from constrain.decoding.settings import Settings
 from constrain.errors import VocabularyError
@@ -35,7 +36,7 @@ _OVERRUNS = 16
 """Of the tokens that leave the grammar, only so many of the likeliest are looked into for a valid end."""
 
 _LONGEST_DRAFT = 64
-_TRUNK_PASS = 8
+_SHARED_PASS = 8
 
 
 class Successors(NamedTuple):
@@ -51,7 +52,7 @@ class GrammarTree(TokenTree):
     def __init__(
         self,
         context: Context,
-        state: State,
+        state: TokenState,
         grammar: Node,
         settings: Settings,
         max_tokens: float = math.inf,
@@ -83,20 +84,20 @@ class GrammarTree(TokenTree):
         spellings += [] if path else [self._own]
         return [each[:end] for each in spellings for end in ends if end <= len(each)]
 
-    def evaluate(self, paths: Sequence[Path]) -> DecodeGenerator[Iterable[Logits]]:
+    def evaluate(self, paths: Sequence[Path]) -> Job[Iterable[Logits]]:
         # A stock model keeps the keys of a feed but not those of a tree, so what all paths share goes there.
-        shared = max(common_length(paths[0], paths[-1]) - 1, 0) // _TRUNK_PASS * _TRUNK_PASS
+        shared = max(common_length(paths[0], paths[-1]) - 1, 0) // _SHARED_PASS * _SHARED_PASS
         feed = self._root if len(self._root) else self._window.fit(self._root)
-        for start in range(0, shared, _TRUNK_PASS):
-            feed = feed.then(paths[0][start : start + _TRUNK_PASS])
+        for start in range(0, shared, _SHARED_PASS):
+            feed = feed.then(paths[0][start : start + _SHARED_PASS])
         rest = [path[shared:] for path in paths]
         rows = (yield Request(self._window.fit(feed, max(map(len, rest))), paths=rest)) or ()
         if not self._reached:
             self._reached[()], rows = 0.0, list(rows)
-            self._weigh_tail(dict(zip(paths, rows, strict=True)))
+            self._score_healed_tail(dict(zip(paths, rows, strict=True)))
         return rows
 
-    def _weigh_tail(self, logits: dict[Path, Logits]) -> None:
+    def _score_healed_tail(self, logits: dict[Path, Logits]) -> None:
         kept, swapped = 0.0, []
         for length, token in enumerate(self._own):
             path = self._own[:length]

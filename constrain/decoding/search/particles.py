@@ -14,14 +14,13 @@ import numpy as np
 
 from constrain.backends.base import Logits
 from constrain.decoding.loop.sampling import Indices, Values, uniform
-from constrain.decoding.records import DecodeGenerator, Path
+from constrain.decoding.records import Path
+from constrain.decoding.scheduler import Job
 from constrain.decoding.search.grammar_tree import GrammarTree
 from constrain.decoding.search.tree import ROOT, Branch, add_to, log_sum
 
 
-def sample(
-    tree: GrammarTree, count: int, number: float
-) -> DecodeGenerator[tuple[dict[bytes, float], list[bytes]]]:
+def sample(tree: GrammarTree, count: int, number: float) -> Job[tuple[dict[bytes, float], list[bytes]]]:
     """An estimate of each answer's log-probability, and one answer drawn by those, if there is any.
 
     All draws are a function of `number`. A particle is a branch that holds its log weight.

@@ -12,9 +12,10 @@ from constrain.backends.base import Logits
 from constrain.decoding.prompt.context import Context
 from constrain.decoding.prompt.encoding import spell
 from constrain.decoding.prompt.healing import find_healing_points, healed_spelling
-from constrain.decoding.prompt.overflow import Window, started
-from constrain.decoding.prompt.token_buffer import State
-from constrain.decoding.records import DecodeGenerator, Path
+from constrain.decoding.prompt.overflow import Window, non_empty
+from constrain.decoding.prompt.token_buffer import TokenState
+from constrain.decoding.records import Path
+from constrain.decoding.scheduler import Job
 from constrain.decoding.settings import Settings
 
 
@@ -45,13 +46,13 @@ class Found(NamedTuple):
 
 
 class TokenTree(ABC):
-    def __init__(self, context: Context, state: State, settings: Settings) -> None:
+    def __init__(self, context: Context, state: TokenState, settings: Settings) -> None:
         self._backend, self._vocabulary = context.backend, context.backend.vocabulary
         self._window = Window(context.backend, settings)
         points = find_healing_points(self._vocabulary, state) if settings.heal else []
         self._own, self._tail = (points[0].own, points[0].prefix) if points else ((), b"")
         self._healing_points = {self._own[: len(self._own) - len(each.own)]: each for each in points}
-        self._buffer = started(context.backend, state.buffer)
+        self._buffer = non_empty(context.backend, state.buffer)
         self._root = self._buffer.truncated(len(self._buffer) - len(self._own)).feed
 
     @abstractmethod
@@ -59,7 +60,7 @@ class TokenTree(ABC):
         """Later nodes that are worth evaluating in the same pass as `path`."""
 
     @abstractmethod
-    def evaluate(self, paths: Sequence[Path]) -> DecodeGenerator[Iterable[Logits]]:
+    def evaluate(self, paths: Sequence[Path]) -> Job[Iterable[Logits]]:
         """The logits after each of these sorted paths. The first call is for the root and its drafts."""
 
     @abstractmethod

@@ -32,8 +32,7 @@ def check_budgets(backend: Backend, nodes: list[Marked]) -> None:
 
 
 def close_within_budget(backend: Backend, cursor: Cursor, output: Output, span: OpenSpan, limit: int) -> int:
-    """Bring the span to a valid end within `limit` tokens. Returns the offset at which the model's text
-    ends."""
+    """Bring the span to a valid end within `limit` tokens. Returns where the model's own text ends."""
     places = [end for end in output.ends if span.start < end <= cursor.offset]
     for offset in (*reversed(places), span.start):
         room = limit - output.count(span.start, offset)
@@ -93,8 +92,7 @@ def _ending(backend: Backend, matcher: Matcher, room: int, *, search: bool) -> l
 
 
 def _search(vocabulary: Vocabulary, start: Matcher, room: int) -> list[int] | None:
-    """A beam search over tokens. The shortest text need not have the fewest: `aaaaa` has more than
-    `hello`."""
+    """A beam search for few tokens, since a shortest text such as `aaaaa` may have more than `hello`."""
     beam, mask = [(start.fork(), list[int]())], vocabulary.new_mask()
     for depth in range(1, min(room, _SEARCH_STATES // _BEAM) + 1):
         reached = []

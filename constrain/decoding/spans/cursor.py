@@ -18,13 +18,13 @@ from constrain.decoding.spans.labels import Gen, Select
 from constrain.grammar.nodes import Marked, Node
 from constrain.matching import Boundary, Matcher, Vocabulary
 
-_RIVALS = 16
+_MOST_INACTIVE_STARTS = 16
 """How many starts of one span are followed while another span is active. The latest are kept."""
 
 _Label = TypeVar("_Label")
 
 
-class Track:
+class RewindableMatcher:
     """A matcher that starts at a byte offset, and can be taken back to any later one."""
 
     def __init__(self, matcher: Matcher, start: int) -> None:
@@ -66,13 +66,14 @@ class Track:
             self.take(move, offset)
 
 
-class OpenSpan(Track):
+class OpenSpan(RewindableMatcher):
     """A `Marked` node that may have begun at `start`."""
 
     def __init__(self, vocabulary: Vocabulary, node: Marked, start: int) -> None:
         super().__init__(Matcher(vocabulary, node.body), start)
         self.node = node
         self.inside: frozenset[OpenSpan] = frozenset()
+        """The spans that this one lies inside."""
 
     @property
     def finished(self) -> bool:
@@ -104,7 +105,7 @@ class Cursor:
     def __init__(self, vocabulary: Vocabulary, grammar: Node, nodes: list[Marked]) -> None:
         """`nodes` are those of the grammar whose spans are followed."""
         self._vocabulary = vocabulary
-        self._whole = Track(Matcher(vocabulary, grammar), 0)
+        self._whole = RewindableMatcher(Matcher(vocabulary, grammar), 0)
         self.matcher = self._whole.matcher
         self.nodes = nodes
         self._ranks = {node: rank for rank, node in enumerate(self.nodes)}
@@ -142,7 +143,7 @@ class Cursor:
         closing = Boundary(node, True)
         return sorted({frame.offset for frame in self._since(since) if closing in frame.boundaries})
 
-    def can_close(self, span: Track) -> bool:
+    def can_close(self, span: RewindableMatcher) -> bool:
         if isinstance(span, OpenSpan) and Boundary(span.node, True) not in self._frames[-1].boundaries:
             return False
         return span.matcher.can_end
@@ -151,9 +152,8 @@ class Cursor:
         """Whether a span of this node was closed at this very offset."""
         return any(frame.move == Boundary(node, True) for frame in self._since(self.offset))
 
-    def ending(self) -> Track | None:
-        """What ends here if the model's token does not continue the text: a gen, a select, the whole, or
-        nothing."""
+    def ending(self) -> RewindableMatcher | None:
+        """What ends here if the next token does not continue the text: a gen, a select or the whole."""
         frame = self._frames[-1]
         for span in reversed(frame.active) if frame.boundaries else ():
             if isinstance(span.node.label, (Gen, Select)) and self.can_close(span):
@@ -235,18 +235,20 @@ class Cursor:
             if not any(span.node is node and span.start == offset for span in live)
         ]
         if opened:
-            live = _without_old_rivals(live, before.active) + opened
+            live = _without_old_starts(live, before.active) + opened
             for span in opened:
-                healing_point = Boundary(span.node, False)
-                span.inside = frozenset(
-                    each for each in live if healing_point in each.matcher.boundaries()
-                ) - {span}
+                opening = Boundary(span.node, False)
+                span.inside = frozenset(each for each in live if opening in each.matcher.boundaries()) - {
+                    span
+                }
             live = [span for span in live if not span.finished]
         active = before.active if tuple(live) == before.live else self._chain(live, before, offset)
         latest = self._ranks[active[-1].node] if active else before.latest
         return _Frame(move, offset, boundaries, tuple(live), active, latest)
 
     def _chain(self, pool: list[OpenSpan], before: _Frame, offset: int) -> tuple[OpenSpan, ...]:
+        """The active spans, outermost first. One that was active stays so; else the next in the grammar."""
+
         def preference(span: OpenSpan) -> tuple[bool, bool, int, int]:
             distance = (self._ranks[span.node] - before.latest - 1) % len(self._ranks)
             return span not in before.active, span.start == offset, distance, -span.start
@@ -259,11 +261,11 @@ class Cursor:
         return tuple(chain)
 
 
-def _without_old_rivals(live: list[OpenSpan], active: tuple[OpenSpan, ...]) -> list[OpenSpan]:
+def _without_old_starts(live: list[OpenSpan], active: tuple[OpenSpan, ...]) -> list[OpenSpan]:
     seen: Counter[Marked] = Counter()
     kept = []
     for span in reversed(live):
         seen[span.node] += 1
-        if span in active or seen[span.node] <= _RIVALS:
+        if span in active or seen[span.node] <= _MOST_INACTIVE_STARTS:
             kept.append(span)
     return kept[::-1]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from constrain.decoding.settings import check_choice, check_count, check_number
+from constrain._arguments import check_choice, check_count, check_number
 from constrain.errors import BudgetError, GrammarError, UsageError
 from constrain.grammar import automata, nodes
 from constrain.grammar.nodes import Capture, Marked, Node
@@ -261,10 +261,10 @@ def _walk(grammar: Node) -> Iterator[Node]:
         if node not in seen:
             seen.add(node)
             yield node
-            stack += reversed(_children(node))
+            stack += reversed(children(node))
 
 
-def _children(node: Node) -> Sequence[Node]:
+def children(node: Node) -> Sequence[Node]:
     """The parts of a node that may hold a `Marked`."""
     match node:
         case nodes.Sequence():

@@ -6,13 +6,15 @@ from copy import copy
 from constrain.backends.base import Backend
 from constrain.decoding.prompt.encoding import spell
 from constrain.decoding.prompt.healing import HealingPoint, healed_spelling
-from constrain.decoding.prompt.token_buffer import TokenBuffer
+from constrain.decoding.prompt.overflow import non_empty
+from constrain.decoding.prompt.token_buffer import TokenState
 from constrain.decoding.records import Token
 
 
 class Output:
-    def __init__(self, backend: Backend, buffer: TokenBuffer, healing_points: list[HealingPoint]) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, state: TokenState, healing_points: list[HealingPoint]) -> None:
+        self._backend, self._start = backend, state
+        buffer = non_empty(backend, state.buffer)
         self._healing_points = {each.position: each for each in healing_points}
         self._prompt_length = len(buffer)
         self.buffer = buffer.truncated(healing_points[0].position) if healing_points else buffer
@@ -82,7 +84,7 @@ class Output:
             if cut is None or cut.log_prob is None:
                 self.add(token, None, forced=True)
             else:
-                # What happened is that the model picked the longer token.
+                # The model picked the token that was cut, so its head keeps that log-probability.
                 self.add(token, 0.0 if index else cut.log_prob, forced=cut.forced)
 
     def _spelling(self, data: bytes) -> list[int]:
@@ -99,3 +101,9 @@ class Output:
         twin.tokens, twin.ends, twin.data = self.tokens.copy(), self.ends.copy(), self.data.copy()
         twin.rewrite(offset, data)
         return twin
+
+    def state_at(self, offset: int) -> TokenState:
+        """The context's state at a byte of the output."""
+        if not offset:
+            return self._start
+        return self._start._replace(buffer=self.rewritten(offset).buffer, retokenize_count=0)

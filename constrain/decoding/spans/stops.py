@@ -7,7 +7,7 @@ from constrain.decoding.spans.labels import Stop
 from constrain.matching import text_matcher
 
 
-class Sighting(NamedTuple):
+class StopMatch(NamedTuple):
     """A stop in the output, or the beginning of one at the output's end."""
 
     span: OpenSpan
@@ -17,7 +17,7 @@ class Sighting(NamedTuple):
     """None while the stop is not complete."""
 
 
-def find_stop(cursor: Cursor, span: OpenSpan, stop: Stop, text: bytearray, since: int) -> Sighting | None:
+def find_stop(cursor: Cursor, span: OpenSpan, stop: Stop, text: bytearray, since: int) -> StopMatch | None:
     """The stop that ends first, and of those the longest; failing that, the longest beginning of one.
 
     A stop counts only where it begins at or after `since`, and the span could close.
@@ -38,5 +38,5 @@ def find_stop(cursor: Cursor, span: OpenSpan, stop: Stop, text: bytearray, since
         matcher.rollback(taken)
     if complete:
         end, start = min(complete)
-        return Sighting(span, stop, start, end)
-    return Sighting(span, stop, begun[0], None) if begun else None
+        return StopMatch(span, stop, start, end)
+    return StopMatch(span, stop, begun[0], None) if begun else None

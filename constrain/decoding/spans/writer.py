@@ -9,16 +9,16 @@ from typing import NamedTuple
 from constrain.backends.base import Backend
 from constrain.decoding.prompt.encoding import splits_word
 from constrain.decoding.spans import budget
-from constrain.decoding.spans.cursor import Cursor, OpenSpan, Track
+from constrain.decoding.spans.cursor import Cursor, OpenSpan, RewindableMatcher
 from constrain.decoding.spans.labels import Gen, Limit, Select, past_options
 from constrain.decoding.spans.output import Output
-from constrain.decoding.spans.stops import Sighting, find_stop
+from constrain.decoding.spans.stops import StopMatch, find_stop
 from constrain.errors import MatchError, VocabularyError
 from constrain.grammar.nodes import Marked, Node
 from constrain.matching import Matcher
 
 
-class Cut(NamedTuple):
+class BudgetCut(NamedTuple):
     """A span that its budget ended. The model's own text goes up to `at`."""
 
     start: int
@@ -29,37 +29,39 @@ class Cut(NamedTuple):
 class Writer:
     def __init__(self, backend: Backend, cursor: Cursor, output: Output) -> None:
         self._backend, self._vocabulary = backend, backend.vocabulary
-        self._cursor, self._output = cursor, output
+        self.cursor, self.output = cursor, output
         self._has_stops = any(isinstance(node.label, Gen) and node.label.stop for node in cursor.nodes)
         self._ended = False
+        self._begun_stop: StopMatch | None = None
+        self._spellable: Node | None = None
         self.stuck = False
         """A pick neither went on with the text nor ended anything, which only a wrong mask can cause."""
-        self._begun_stop: Sighting | None = None
-        self._spellable: Node | None = None
+
         self.ended_freely = False
         """Whether the text ends where the model or a budget ended it, with nothing forced since."""
 
-        self.cuts: list[Cut] = []
+        self.cuts: list[BudgetCut] = []
         self.stop_texts: dict[tuple[Marked, int], bytes] = {}
         """By the gen's node and end."""
 
     @property
     def done(self) -> bool:
-        return self._ended or (self._cursor.matcher.must_end and not self._cursor.active(Gen))
+        return self._ended or (self.cursor.matcher.must_end and not self.cursor.active(Gen))
 
     @property
     def overhanging(self) -> bool:
-        return len(self._output.data) > self._cursor.offset
+        """Whether the output has bytes that the grammar did not take, such as the beginning of a stop."""
+        return len(self.output.data) > self.cursor.offset
 
     @property
     def visible(self) -> int:
         """How many bytes of the output are not the beginning of a stop."""
-        return self._begun_stop.start if self._begun_stop and not self.done else len(self._output.data)
+        return self._begun_stop.start if self._begun_stop and not self.done else len(self.output.data)
 
     @property
     def settled(self) -> int:
         """How many bytes of the output nothing can take back, or 0 where that is not known."""
-        is_safe = not self.overhanging and budget.keeps_text(self._vocabulary, self._cursor, self._output)
+        is_safe = not self.overhanging and budget.keeps_text(self._vocabulary, self.cursor, self.output)
         return self.visible if is_safe else 0
 
     def overrun_grammar(self) -> tuple[Node, bytes] | None:
@@ -74,7 +76,7 @@ class Writer:
         return overrun_grammar
 
     def _overrun_grammar(self) -> tuple[Node, bytes] | None:
-        cursor, data = self._cursor, self._output.data
+        cursor, data = self.cursor, self.output.data
         for span, label in cursor.active(Gen):
             if label.unbanned and cursor.can_close(span):
                 return label.unbanned, bytes(data[span.start :])
@@ -92,15 +94,17 @@ class Writer:
 
     def begin_with(self, given: bytes) -> None:
         if given:
-            taken = self._cursor.feed(given)
+            taken = self.cursor.feed(given)
             if taken < len(given):
                 raise MatchError(f"the constraint does not allow {given[taken:]!r:.40} after byte {taken}")
-            self._output.rewrite(0, given)
+            self.output.rewrite(0, given)
             self._begun_stop = self._find_stop(0)
 
-    def take(self, token: int, log_prob: float | None, ending: Track | None, *, forced: bool) -> bool:
+    def take(
+        self, token: int, log_prob: float | None, ending: RewindableMatcher | None, *, forced: bool
+    ) -> bool:
         """Write a pick. False if it ended a span instead, in which case at most a head of it stays."""
-        cursor, output = self._cursor, self._output
+        cursor, output = self.cursor, self.output
         start, overhanging = cursor.offset, self.overhanging
         self.ended_freely = False
         if token in self._vocabulary.special_ids:
@@ -118,40 +122,40 @@ class Writer:
         output.add(token, log_prob, forced=forced, picked=True)
         if not overhanging:
             cursor.feed(output.tokens[-1].data)
-        sighting = self._begun_stop = self._find_stop(start)
-        if sighting and sighting.end is not None:
-            stop_text = bytes(output.data[sighting.start : sighting.end])
-            self.stop_texts[sighting.span.node, sighting.start] = stop_text
-            self._close_at(sighting.span, sighting.start)
+        found = self._begun_stop = self._find_stop(start)
+        if found and found.end is not None:
+            stop_text = bytes(output.data[found.start : found.end])
+            self.stop_texts[found.span.node, found.start] = stop_text
+            self._close_at(found.span, found.start)
             return False
         if not self.overhanging:
             return True
-        if sighting:
-            cursor.rewind(sighting.start)
-            if sighting.span in cursor.active_since(sighting.start):
+        if found:
+            cursor.rewind(found.start)
+            if found.span in cursor.active_since(found.start):
                 return True
-            # The span's text is settled, and nobody asks which stop this is.
-            self._close_at(sighting.span, sighting.start)
+            # The span's text cannot change, and its stop is not captured, so the stop need not be completed.
+            self._close_at(found.span, found.start)
         else:
             self._close_at(ending, self._last_end(ending, start))
         return False
 
-    def _find_stop(self, token_start: int) -> Sighting | None:
+    def _find_stop(self, token_start: int) -> StopMatch | None:
         if not self._has_stops:
             return None
         since = self._begun_stop.start if self._begun_stop else token_start
-        for span in self._cursor.active_since(token_start):
+        for span in self.cursor.active_since(token_start):
             label = span.node.label
             if isinstance(label, Gen) and label.stop:
-                sighting = find_stop(self._cursor, span, label.stop, self._output.data, since)
-                if sighting:
-                    return sighting
+                found = find_stop(self.cursor, span, label.stop, self.output.data, since)
+                if found:
+                    return found
         return None
 
-    def _last_end(self, ending: Track | None, start: int) -> int:
+    def _last_end(self, ending: RewindableMatcher | None, start: int) -> int:
         """The last offset in the token after `start` at which `ending` can close without breaking a word."""
-        cursor = self._cursor
-        token = bytes(self._output.data[start:])
+        cursor = self.cursor
+        token = bytes(self.output.data[start:])
         for offset in range(cursor.offset, start, -1):
             cursor.rewind(offset)
             if ending and cursor.can_close(ending) and not splits_word(token, offset - start):
@@ -160,16 +164,16 @@ class Writer:
 
     def _drop_overhang(self) -> None:
         if self.overhanging:
-            self._output.rewrite(self._cursor.offset)
+            self.output.rewrite(self.cursor.offset)
 
-    def _close_at(self, span: Track | None, offset: int) -> None:
-        self._cursor.rewind(offset)
-        self._output.rewrite(offset)
+    def _close_at(self, span: RewindableMatcher | None, offset: int) -> None:
+        self.cursor.rewind(offset)
+        self.output.rewrite(offset)
         self._close(span)
 
-    def _close(self, span: Track | None) -> None:
-        cursor = self._cursor
-        self._output.finish_healing()
+    def _close(self, span: RewindableMatcher | None) -> None:
+        cursor = self.cursor
+        self.output.finish_healing()
         self._begun_stop, self.ended_freely = None, True
         if not isinstance(span, OpenSpan):
             self._ended, self.stuck = True, not cursor.matcher.can_end
@@ -179,9 +183,8 @@ class Writer:
             self._leave_repeat(span.node)
 
     def _leave_repeat(self, node: Marked) -> None:
-        """Leave a repeat whose span keeps ending up empty, by the shortest way to a later choice or the
-        end."""
-        cursor = self._cursor
+        """Leave a repeat whose span keeps ending empty, by the shortest way to a later span or the end."""
+        cursor = self.cursor
         later = [
             each
             for each in cursor.nodes[cursor.nodes.index(node) :]
@@ -193,23 +196,25 @@ class Writer:
         for token in ids:
             if cursor.enter_any(later):
                 return
-            budget.write_tokens(self._vocabulary, cursor, self._output, [token])
+            budget.write_tokens(self._vocabulary, cursor, self.output, [token])
         self._ended = not cursor.enter_any(later)
 
     def spent_budget(self) -> tuple[OpenSpan, int] | None:
         """The innermost active span that has no token left, and its limit."""
-        for span, label in self._cursor.active(Limit):
-            if self._output.count(span.start, len(self._output.data)) >= label.max_tokens:
+        for span, label in self.cursor.active(Limit):
+            if self.output.count(span.start, len(self.output.data)) >= label.max_tokens:
                 return span, label.max_tokens
         return None
 
     def close_at_limit(self, span: OpenSpan, limit: int) -> int:
         """End a span within its budget. Returns the offset from which the text is not the model's."""
         self._drop_overhang()
-        at = self._cursor.offset
-        if not self._cursor.can_close(span) or self._output.count(span.start, at) > limit:
-            at = budget.close_within_budget(self._backend, self._cursor, self._output, span, limit)
-        self.cuts = [cut for cut in self.cuts if cut.end <= at] + [Cut(span.start, at, self._cursor.offset)]
+        at = self.cursor.offset
+        if not self.cursor.can_close(span) or self.output.count(span.start, at) > limit:
+            at = budget.close_within_budget(self._backend, self.cursor, self.output, span, limit)
+        self.cuts = [cut for cut in self.cuts if cut.end <= at] + [
+            BudgetCut(span.start, at, self.cursor.offset)
+        ]
         self._close(span)
         return at
 
@@ -218,7 +223,7 @@ class Writer:
 
         Returns the offset from which the text is not the model's.
         """
-        cursor, output = self._cursor, self._output
+        cursor, output = self.cursor, self.output
         cursor.rewind(span.start)
         self._ended, limits, tight = False, cursor.active(Limit), None
         for text in texts:
@@ -230,7 +235,7 @@ class Writer:
                 output.rewrite(span.start, text)
                 self._close(span)
                 self.ended_freely = False
-                self.cuts += [Cut(tight[0].start, span.start, end)] if tight else []
+                self.cuts += [BudgetCut(tight[0].start, span.start, end)] if tight else []
                 return span.start
             tight = over[0]
         assert tight is not None

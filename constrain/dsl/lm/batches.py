@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from constrain._arguments import check_count, check_switch
 from constrain.decoding.functions import function_job
-from constrain.decoding.running import generation, row_error
+from constrain.decoding.running import Run
 from constrain.decoding.scheduler import Job, Scheduler
-from constrain.decoding.settings import check_count, check_switch
 from constrain.dsl.lm import running
 from constrain.dsl.lm.blocks import entered_blocks
-from constrain.dsl.lm.captures import Output
+from constrain.dsl.lm.captures import RunRecord
 from constrain.dsl.lm.protocol import AnyLm, Messages
 from constrain.dsl.values.grammars import Addable, Grammar, Program, as_grammar, read_string
 from constrain.errors import ConstrainError, ConstrainWarning, UsageError
@@ -69,8 +69,17 @@ def _rows(
         state, node = running.add_prompt(row._state, value, None)
         if node is None:
             return row._with(state)
-        result = yield from generation(state.context, node, state.settings, batched=True)
-        return row._with(running.add_output(state, Output(state.context, node, state.settings, result)))
+        result = yield from Run(state.context, node, state.settings, batched=True).until_text_is_known()
+        return row._with(running.add_output(state, RunRecord(state.context, node, state.settings, result)))
 
     for index, task in Scheduler(lm.engine, batch_size).run(map(job, prompts)):
-        yield index, row_error(task.error) if task.error else task.result()
+        yield index, _row_error(task.error) if task.error else task.result()
+
+
+def _row_error(error: Exception) -> ConstrainError:
+    """What a row that failed holds: an error of ours, with any other as its cause."""
+    if isinstance(error, ConstrainError):
+        return error
+    ours = ConstrainError(f"{type(error).__name__}: {error}")
+    ours.__cause__ = error
+    return ours

@@ -26,7 +26,7 @@ class Block:
     left: bool = False
     """Whether the statement has ended."""
 
-    loose: bool = False
+    detached: bool = False
     """Whether there is no statement: the block was loaded from a file, or opened by `lm.chat`."""
 
 
@@ -45,17 +45,17 @@ def plan(
 ) -> tuple[tuple[OpenBlock, ...], list[Block]]:
     """The open blocks that stay open, and the blocks to open after them.
 
-    A block that another thread is still inside stays open, as does a loose one, until this thread wants a
-    role in its place. A `with` that is like a loose block takes it over.
+    A block that another thread is still inside stays open, as does a detached one, until this thread wants a
+    role in its place. A `with` that is like a detached block takes it over.
     """
     wanted = list(entered)
     kept = []
     for block, start in opened:
-        if block.loose and not block.left and wanted and _alike(block, wanted[0]):
+        if block.detached and not block.left and wanted and _alike(block, wanted[0]):
             block = wanted[0]
         if block in wanted:
             wanted.remove(block)
-        elif block.left or ((block.role or block.loose) and any(each.role for each in wanted)):
+        elif block.left or ((block.role or block.detached) and any(each.role for each in wanted)):
             break
         kept.append(OpenBlock(block, start))
     return tuple(kept), wanted

@@ -25,7 +25,7 @@ from constrain.grammar.nodes import Capture, Marked, Node
 _TOKENS_PER_PASS = 64
 
 
-class Output(NamedTuple):
+class RunRecord(NamedTuple):
     """One run of a grammar, with all that is needed to repeat it."""
 
     context: Context
@@ -40,10 +40,10 @@ class Output(NamedTuple):
 class History:
     """The runs that made an `lm`, latest first."""
 
-    output: Output
+    output: RunRecord
     earlier: "History | None"
 
-    def __iter__(self) -> Iterator[Output]:
+    def __iter__(self) -> Iterator[RunRecord]:
         history: History | None = self
         while history is not None:
             yield history.output
@@ -98,6 +98,8 @@ class Stored:
     """Holds the Python value where it differs from the text, or nothing if it could not be saved."""
 
     answers: Answers | None = None
+    choice: "Choice | None" = None
+    """Set for a loaded capture of a select."""
 
     @property
     def value(self) -> Any:
@@ -130,18 +132,11 @@ class Choice:
         return probabilities_by_key(self.options.keys, self._scores)
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Chosen(Stored):
-    """A loaded capture of a select."""
-
-    choice: Choice
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Generated:
     """A span of a run."""
 
-    output: Output
+    output: RunRecord
     span: SpanResult
     label: Capture
 
@@ -163,37 +158,32 @@ class Generated:
 
     @property
     def answers(self) -> Answers | None:
-        node = self.span.node
-        while not isinstance(node.label, Search) and isinstance(node.body, Marked):
-            node = node.body
-        spans = (
-            each for each in self.output.result.spans if (each.node, each.start) == (node, self.span.start)
-        )
-        return next((_answers(each.found, self.text) for each in spans if each.found), None)
+        found = self._inner(Search).found
+        return found and _answers(found, self.text)
 
-    def select(self) -> tuple[Marked, tuple[bytes, ...]] | None:
-        """The select that this span is, and its options, if they are all plain text."""
-        node = self.span.node
-        while not isinstance(node.label, Select) and isinstance(node.body, Marked):
-            node = node.body
-        if not isinstance(node.label, Select) or node.label.options is None:
-            return None
-        return node, node.label.options
+    @property
+    def options(self) -> tuple[bytes, ...] | None:
+        """If this span is a select whose options are all plain text, those."""
+        label = self._inner(Select).label
+        return label.options if isinstance(label, Select) else None
 
     def probabilities(self) -> Probabilities:
-        if (select := self.select()) is None:
+        if self.options is None:
             raise UsageError(f"{self.label.name!r} is not a select over strings or numbers")
-        node, options = select
-        spans = self.output.result.spans
-        scores = next(
-            each for each in spans if (each.node, each.start) == (node, self.span.start)
-        ).option_scores()
-        convert = self.label.convert or str
-        return probabilities_by_key((convert(option.decode()) for option in options), scores)
+        keys = map(self.label.convert or str, map(bytes.decode, self.options))
+        return probabilities_by_key(keys, self._inner(Select).option_scores())
+
+    def _inner(self, kind: type) -> SpanResult:
+        """The span with this kind of label that the capture directly wraps, or else the capture's own."""
+        node = self.span.node
+        while not isinstance(node.label, kind) and isinstance(node.body, Marked):
+            node = node.body
+        spans = self.output.result.spans if isinstance(node.label, kind) else ()
+        return next((each for each in spans if (each.node, each.start) == (node, self.span.start)), self.span)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Stretch:
+class TextRange:
     """All the text between two contexts, whoever wrote it."""
 
     start: Context
@@ -216,8 +206,8 @@ class Stretch:
     @cached_property
     def log_prob(self) -> float:
         """Of the tokens that hold any of the text. The very first token of a context has no probability."""
-        ids = self.end.ids
-        first = max(common_length(self.start.ids, ids), 1)
+        ids = self.end.finished().ids
+        first = max(common_length(self.start.finished().ids, ids), 1)
         if first >= len(ids):
             return 0.0
         stream = self.end.backend.stream()
@@ -229,7 +219,7 @@ class Stretch:
         return total
 
 
-Captured = Stored | Generated | Stretch
+Captured = Stored | Generated | TextRange
 Captures = Mapping[str, Captured | tuple[Captured, ...]]
 
 

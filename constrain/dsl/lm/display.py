@@ -41,7 +41,10 @@ def to_html(state: State) -> str:
         start = len(output.context)
         # A chat template may have rewritten an earlier turn, which is then shown as prompt.
         if start >= position and text.startswith(output.result.text, start):
-            pieces += _escaped(text[position:start]), *_token_spans(output.result.tokens, output.result.text)
+            pieces += (
+                _escaped(text[position:start]),
+                *_token_spans(output.result.tokens(), output.result.text),
+            )
             position = start + len(output.result.text)
     pieces.append(_escaped(text[position:]))
     # A browser drops one newline straight after <pre>.

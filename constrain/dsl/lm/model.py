@@ -1,28 +1,27 @@
 """The `lm` value: a model and a text. Nothing changes one; `+` and the methods give a new one."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from constrain._arguments import check_path, shown
+from constrain._arguments import check_count, check_path, shown
 from constrain.backends.base import Backend
 from constrain.chat import ReplyFormat, ReplyParser
 from constrain.chat.parsing import parse_reply
 from constrain.chat.tools import ToolChoice
 from constrain.decoding import Context, Run, Settings, Trace
-from constrain.decoding.settings import check_count
 from constrain.dsl.lm import display, running
 from constrain.dsl.lm.batches import map_prompts
 from constrain.dsl.lm.blocks import Block, OpenBlock, entered_blocks
 from constrain.dsl.lm.captures import (
     Answers,
     Captured,
-    Chosen,
     Generated,
-    Output,
+    RunRecord,
     Stored,
-    Stretch,
+    TextRange,
     check_name,
 )
 from constrain.dsl.lm.protocol import Messages
@@ -33,7 +32,7 @@ from constrain.dsl.tools import replies
 from constrain.dsl.tools.definitions import Tools
 from constrain.dsl.values.grammars import Addable, Grammar, Program, describe_type, read_string
 from constrain.dsl.values.markers import has_markers
-from constrain.errors import CaptureError, ConstrainError, UsageError
+from constrain.errors import CaptureError, ConstrainError, ConstrainWarning, UsageError
 
 
 class Traces(tuple[Trace, ...]):
@@ -103,7 +102,7 @@ class Model:
         watch = self._watcher()
         template = replies.updated_template(self._state.context, tools, reply_format, template_variables)
         state = running.end_turn(self._state, entered_blocks.get(), watch)
-        turn = OpenBlock(Block(role="assistant", loose=True), state.context)
+        turn = OpenBlock(Block(role="assistant", detached=True), state.context)
         context = state.context.chat(messages, template, continue_last=bool(continue_final_message))
         return self._with(running.with_context(state._replace(blocks=(*state.blocks, turn)), context, watch))
 
@@ -176,14 +175,21 @@ class Model:
             raise UsageError(f"endswith takes a string, not {shown(suffix)}")
         return str(self).endswith(suffix)
 
+    def compute_token_ids(self) -> tuple[int, ...]:
+        """The ids that spell the text, as the model has them or would get them. This may run the model.
+
+        A run returns once its text is known, as a `select` does after a first token that decides it. The
+        passes in which the model splits the rest of that text into tokens are made here.
+        """
+        return self._state.context.finished().ids
+
     @property
     def token_ids(self) -> tuple[int, ...]:
-        """The ids that spell the text, as the model has them or would get them.
-
-        A run returns once its text is known. If the model has yet to choose the tokens that spell the end of
-        that text, as after a `select` that its first token decided, asking for them runs those passes.
-        """
-        return self._state.context.ids
+        """What `compute_token_ids` gives. If that has to run the model, this warns first."""
+        if not self._state.context.is_finished:
+            message = "token_ids has to run the model over the end of this text: call lm.compute_token_ids()"
+            warnings.warn(message, ConstrainWarning, stacklevel=2)
+        return self.compute_token_ids()
 
     @property
     def engine(self) -> Backend:
@@ -221,8 +227,8 @@ class Model:
         """
 
         def read(captured: Captured) -> Any:
-            choice = captured.choice if isinstance(captured, Chosen) else _generated(key, captured)
-            return choice.probabilities()
+            loaded = captured.choice if isinstance(captured, Stored) else None
+            return (loaded or _generated(key, captured)).probabilities()
 
         return self._each(key, read)
 
@@ -230,7 +236,7 @@ class Model:
         """`{text: weight}` from `method="likelihood"` or `particles`, with `proved` and `valid_mass`."""
 
         def read(captured: Captured) -> Answers:
-            if isinstance(captured, Stretch) or (answers := captured.answers) is None:
+            if isinstance(captured, TextRange) or (answers := captured.answers) is None:
                 raise UsageError(f'{key!r} is not a regex or grammar with method="likelihood" or particles')
             return answers
 
@@ -245,8 +251,8 @@ class Model:
 
         def of_capture(captured: Captured) -> float:
             generated = _generated(str(key), captured)
-            select, text = generated.select(), generated.text.encode()
-            may_go_on = select is None or any(each != text and each.startswith(text) for each in select[1])
+            options, text = generated.options, generated.text.encode()
+            may_go_on = options is None or any(each != text and each.startswith(text) for each in options)
             return least_margin(*generated.output, generated.span.start, generated.span.end + may_go_on)
 
         if key is not None:
@@ -279,10 +285,9 @@ class Model:
         """
         top = check_count("top", top, 1)
         context, node, settings, result, given = self._latest(key)
-        if not settings.sampling.trace:
-            sampling = replace(settings.sampling, trace=top)
-            result = Run(context, node, replace(settings, sampling=sampling), given=given).result
-        return Traces(step.trace for step in result.steps if step.trace is not None)
+        traced = replace(settings, sampling=replace(settings.sampling, trace=top))
+        steps = result.steps() if settings.sampling.trace else Run(context, node, traced, given=given)
+        return Traces(step.trace for step in steps if step.trace is not None)
 
     def _entry(self, key: str) -> Captured | tuple[Captured, ...]:
         if key not in self:
@@ -294,7 +299,7 @@ class Model:
         entry = self._entry(key)
         return [read(each) for each in entry] if isinstance(entry, tuple) else read(entry)
 
-    def _latest(self, key: str | None) -> Output:
+    def _latest(self, key: str | None) -> RunRecord:
         if key is not None:
             entry = self._entry(key)
             return _generated(key, (entry or (None,))[-1] if isinstance(entry, tuple) else entry).output

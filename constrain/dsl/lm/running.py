@@ -8,7 +8,7 @@ from constrain._sequences import common_length
 from constrain.chat.escaping import special_spellings
 from constrain.decoding import Context, Gen, Run, Settings, generate
 from constrain.dsl.lm.blocks import Block, OpenBlock, plan
-from constrain.dsl.lm.captures import Captured, Captures, Generated, History, Output, Stretch
+from constrain.dsl.lm.captures import Captured, Captures, Generated, History, RunRecord, TextRange
 from constrain.dsl.lm.specials import resolve
 from constrain.dsl.lm.steps import StepConfig, Stepper
 from constrain.dsl.values.grammars import Grammar
@@ -93,7 +93,7 @@ def add_grammar(state: State, grammar: Grammar, watch: Watcher | None) -> State:
     if watch is not None or state.steps is not None:
         return add_output(state, _step_by_step(state, node, watch))
     context, settings = state.context, state.settings
-    return add_output(state, Output(context, node, settings, generate(context, node, settings)))
+    return add_output(state, RunRecord(context, node, settings, generate(context, node, settings)))
 
 
 def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[State, Node | None]:
@@ -109,7 +109,7 @@ def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[S
     return state, None if rest is None else resolve(rest, state.context)
 
 
-def add_output(state: State, output: Output) -> State:
+def add_output(state: State, output: RunRecord) -> State:
     state = state._replace(context=output.result.context, history=History(output, state.history))
     return _with_blocks_captured(state.with_captures(_captures_of(output)))
 
@@ -125,21 +125,21 @@ def with_context(state: State, context: Context, watch: Watcher | None) -> State
 def _with_blocks_captured(state: State) -> State:
     for block, start in state.blocks:
         if block.name is not None:
-            state = state.with_captures([(block.name, Stretch(start, state.context, state.history), False)])
+            state = state.with_captures([(block.name, TextRange(start, state.context, state.history), False)])
     return state
 
 
-def _captures_of(output: Output) -> Iterator[tuple[str, Captured, bool]]:
+def _captures_of(output: RunRecord) -> Iterator[tuple[str, Captured, bool]]:
     for span in output.result.spans:
         label = span.label
         if isinstance(label, Capture):
             yield label.name, Generated(output, span, label), label.list_append
         elif isinstance(label, Gen) and label.stop_name is not None:
             end = span.before().append(span.text)
-            yield label.stop_name, Stretch(end, end.append(span.stop_text or ""), None), False
+            yield label.stop_name, TextRange(end, end.append(span.stop_text or ""), None), False
 
 
-def _step_by_step(state: State, node: Node, watch: Watcher | None) -> Output:
+def _step_by_step(state: State, node: Node, watch: Watcher | None) -> RunRecord:
     """Run `node` for a watcher or a step callback. An injection starts a run that begins with it."""
     context, settings = state.context, state.settings
     stepper = None if state.steps is None else Stepper(state.steps, _texts(state.captures))
@@ -165,7 +165,7 @@ def _step_by_step(state: State, node: Node, watch: Watcher | None) -> Output:
         else:
             result = run.result
             show(result.text, "generated")
-            return Output(context, node, settings, result, given)
+            return RunRecord(context, node, settings, result, given)
 
 
 def _texts(captures: Captures) -> dict[str, object]:

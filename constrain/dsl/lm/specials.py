@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from constrain.chat.escaping import special_spellings
 from constrain.chat.markup import markup
 from constrain.decoding import Context
-from constrain.decoding.spans.labels import through_specials
+from constrain.decoding.spans.labels import children, through_specials
 from constrain.dsl.values.grammars import Grammar, Markup, Text, sequence_of
 from constrain.grammar import nodes
 from constrain.grammar.nodes import Node
@@ -50,7 +50,7 @@ def _with_specials(root: Node, spellings: re.Pattern[str]) -> Node:
         node = waiting.pop()
         if isinstance(node, Markup) and spellings.search(node.text):
             changed.append(node)
-        for child in _children(node):
+        for child in children(node):
             waiting += [] if child in parents else [child]
             parents.setdefault(child, []).append(node)
     # Each node on the way to such markup gets a rule for its copy, so that cycles need no special care.
@@ -60,24 +60,14 @@ def _with_specials(root: Node, spellings: re.Pattern[str]) -> Node:
             rules[node] = nodes.Rule("with special tokens")
             changed += parents[node]
     for node, rule in rules.items():
-        children = tuple(rules.get(child, child) for child in _children(node))
+        parts = tuple(rules.get(child, child) for child in children(node))
         match node:
             case Markup():
                 rule.body = markup(node.text, spellings)
             case nodes.Sequence() | nodes.Choice():
-                rule.body = type(node)(children)
+                rule.body = type(node)(parts)
             case nodes.Repeat() | nodes.Marked():
-                rule.body = replace(node, body=children[0])
+                rule.body = replace(node, body=parts[0])
             case _:
-                rule.body = children[0]
+                rule.body = parts[0]
     return rules.get(root, root)
-
-
-def _children(node: Node) -> tuple[Node, ...]:
-    """The parts of a node that a verb may have put markup in."""
-    match node:
-        case nodes.Sequence(parts) | nodes.Choice(parts):
-            return parts
-        case nodes.Repeat() | nodes.Marked() | nodes.Rule() if node.body is not None:
-            return (node.body,)
-    return ()

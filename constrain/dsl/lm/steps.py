@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from constrain.decoding.settings import check_count
+from constrain._arguments import check_count
 from constrain.errors import UsageError
 
 _KEYS = ("step_every_k", "step_stop_tokens", "callback")

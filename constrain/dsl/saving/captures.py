@@ -17,17 +17,16 @@ from constrain.chat.template import Template
 from constrain.decoding import Context, Sampling, Settings
 from constrain.decoding.prompt.chat import Conversation
 from constrain.decoding.prompt.saving import Chain, Count, Flag, Saved, Text, dump_chain, load_chain
-from constrain.decoding.prompt.token_buffer import State
+from constrain.decoding.prompt.token_buffer import TokenState
 from constrain.dsl.lm.captures import (
     Answers,
     Captured,
     Captures,
     Choice,
-    Chosen,
     Generated,
     Options,
     Stored,
-    Stretch,
+    TextRange,
 )
 from constrain.errors import ContextOverflowError, StateError
 
@@ -86,7 +85,7 @@ class _Writer:
     """Writes captures, and gathers what their selects share: a loop uses one list of options many times."""
 
     def __init__(self) -> None:
-        self._states: list[State] = []
+        self._states: list[TokenState] = []
         self._options_of: dict[tuple[int, int], Options] = {}
         self._options: dict[int, tuple[int, Options]] = {}
         self._settings: dict[Settings, int] = {}
@@ -104,16 +103,16 @@ class _Writer:
                 "options": place,
                 "settings": self._settings.setdefault(choice.settings, len(self._settings)),
             }
-        if not isinstance(captured, Stretch) and (answers := captured.answers) is not None:
+        if not isinstance(captured, TextRange) and (answers := captured.answers) is not None:
             data["answers"] = {"weights": answers, "valid_mass": answers.valid_mass, "proved": answers.proved}
         return data | _value_to_json(captured)
 
     def _choice(self, captured: Captured) -> Choice | None:
         if not isinstance(captured, Generated):
-            return captured.choice if isinstance(captured, Chosen) else None
-        if (select := captured.select()) is None:
+            return captured.choice if isinstance(captured, Stored) else None
+        if (texts := captured.options) is None:
             return None
-        texts, convert = select[1], captured.label.convert or str
+        convert = captured.label.convert or str
         if (key := (id(texts), id(convert))) not in self._options_of:
             self._options_of[key] = Options(texts, tuple(_key(convert, text.decode()) for text in texts))
         return Choice(captured.span.before(), self._options_of[key], captured.output.settings)
@@ -141,7 +140,7 @@ def _log_prob(captured: Captured) -> float | None:
         return captured.log_prob
     except ContextOverflowError:
         # A block may be longer than the model's context. That must not keep the session from being saved.
-        if isinstance(captured, Stretch):
+        if isinstance(captured, TextRange):
             return None
         raise
 
@@ -190,7 +189,7 @@ def captures_from_json(backend: Backend, saved: SavedCaptures) -> Captures:
         if (places := data.choice) is None:
             return Stored(*parts, Answers(**dict(data.answers)) if data.answers else None)
         choice = Choice(contexts[places.state], options[places.options], settings[places.settings])
-        return Chosen(*parts, choice=choice)
+        return Stored(*parts, choice=choice)
 
     return {
         name: tuple(map(stored, entry)) if isinstance(entry, list) else stored(entry)
@@ -198,10 +197,10 @@ def captures_from_json(backend: Backend, saved: SavedCaptures) -> Captures:
     }
 
 
-def _context_at(empty: Context, state: State | None) -> Context:
+def _context_at(empty: Context, state: TokenState | None) -> Context:
     if state is None:
         raise ValueError("a select has no token ids")
-    return empty.with_output((), lambda: state)
+    return empty.with_output((), state)
 
 
 def settings_from_json(data: Mapping[str, Any]) -> Settings:

@@ -209,6 +209,6 @@ def _block_to_json(block: Block, start: Context) -> dict[str, Any]:
 
 def _block_from_json(saved: _Block, context: Context) -> OpenBlock:
     closer = Grammar(*(Text(*text) for text in saved.closer))
-    block = Block(saved.name, saved.role, closer=closer, left=saved.left, loose=True)
+    block = Block(saved.name, saved.role, closer=closer, left=saved.left, detached=True)
     # A chat template that rewrites earlier turns can leave a block's start past the end of the text.
     return OpenBlock(block, context.truncated(saved.start))

@@ -23,7 +23,7 @@ from constrain.chat.styles import wrap_result
 from constrain.decoding import Context, Limit, Result, gen_node, generate, limited, select_node, tempered
 from constrain.decoding.spans.labels import through_specials
 from constrain.dsl.lm import running
-from constrain.dsl.lm.captures import Captures, Stored, Stretch
+from constrain.dsl.lm.captures import Captures, Stored, TextRange
 from constrain.dsl.lm.model import Model
 from constrain.dsl.tools.definitions import Tool
 from constrain.dsl.values.grammars import Grammar, Text
@@ -122,7 +122,7 @@ class _ToolLoop:
         vocabulary = self.context.backend.vocabulary
         if stop := next((span.stop_text for span in result.spans if span.stop_text), None):
             return stop, ""
-        for step in result.steps[-1:]:
+        for step in result.steps()[-1:]:
             if step.kind == "end" and step.token in vocabulary.special_ids.difference(vocabulary.eos_ids):
                 spelling = vocabulary.tokens[step.token].decode(errors="replace")
                 if marker := next((marker for marker in markers if spelling in marker), None):
@@ -182,9 +182,9 @@ class _ToolLoop:
     def _capture(self, captures: Captures, start: Context) -> None:
         """Make the text since `start` the answer, on top of the earlier `captures`."""
         if label := self.options.label:
-            stretch = Stretch(start, self.context, self.lm._state.history)
+            text_range = TextRange(start, self.context, self.lm._state.history)
             state = self.lm._state._replace(captures=captures)
-            self.lm = self.lm._with(state.with_captures([(label.name, stretch, label.list_append)]))
+            self.lm = self.lm._with(state.with_captures([(label.name, text_range, label.list_append)]))
 
     def _reason(self, must_close: bool) -> bool:
         """Write reasoning to its end. False if the model ends its turn instead."""

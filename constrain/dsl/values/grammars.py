@@ -5,7 +5,7 @@ from itertools import groupby
 from numbers import Number
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
-from constrain._arguments import shown
+from constrain._arguments import encode, shown
 from constrain.dsl.values.markers import Embeddable, has_markers, split_markers
 from constrain.dsl.values.matches import Match, match_text
 from constrain.errors import GrammarError, UsageError
@@ -204,13 +204,6 @@ def describe_type(value: object) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return f"the function {value.__name__}: call it first"
     return type(value).__name__
-
-
-def encode(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{shown(text)} holds a lone surrogate at character {error.start}") from None
 
 
 def sequence_of(parts: list[Node]) -> Node:

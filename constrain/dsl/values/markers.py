@@ -25,7 +25,7 @@ _MARKER = re.compile(re.escape(_OPENING) + r"(?:([0-9a-f]{32})\]\])?")
 
 
 @dataclass(eq=False, slots=True)
-class _Place:
+class _CallSite:
     """The values whose markers one expression made, oldest first."""
 
     unused: OrderedDict["Embeddable", None] = field(default_factory=OrderedDict)
@@ -34,13 +34,13 @@ class _Place:
 
 @dataclass(slots=True)
 class _Tag:
-    """The key in a value's marker, and the places that hold the value."""
+    """The key in a value's marker, and the call sites that hold the value."""
 
     key: str
-    places: set[_Place]
+    call_sites: set[_CallSite]
 
 
-class _Templates:
+class _UsedStrings:
     """Strings that have been used, with their values.
 
     A string has no weak references, so its reference count tells when only we still hold it.
@@ -53,18 +53,18 @@ class _Templates:
     def add(self, string: str, values: "list[Embeddable]") -> None:
         self._held[id(string)] = string, values
         if len(self._held) > self._sweep_at:
-            # What counts as no other reference differs between interpreters, so a new string shows it.
+            # The count of a string that only we hold differs between interpreters, so a new one is counted.
             self._held[0] = secrets.token_hex(8), []
             counts = {key: sys.getrefcount(entry[0]) for key, entry in self._held.items()}
             self._held = {key: entry for key, entry in self._held.items() if counts[key] > counts[0]}
             self._sweep_at = 2 * len(self._held) + 8
 
 
-_templates = _Templates()
+_used_strings = _UsedStrings()
 _lock = threading.RLock()
 _tags: weakref.WeakKeyDictionary["Embeddable", _Tag] = weakref.WeakKeyDictionary()
 _alive: weakref.WeakValueDictionary[str, "Embeddable"] = weakref.WeakValueDictionary()
-_places: defaultdict[tuple[str, int, int], _Place] = defaultdict(_Place)
+_call_sites: defaultdict[tuple[str, int, int], _CallSite] = defaultdict(_CallSite)
 
 
 class Embeddable:
@@ -87,9 +87,9 @@ def _marker(value: Embeddable, frame: FrameType) -> str:
         if (tag := _tags.get(value)) is None:
             tag = _tags[value] = _Tag(secrets.token_hex(16), set())
             _alive[tag.key] = value
-        place = _places[caller.f_code.co_filename, caller.f_lineno, caller.f_lasti]
-        tag.places.add(place)
-        _hold(place.unused, value, KEPT_UNUSED)
+        site = _call_sites[caller.f_code.co_filename, caller.f_lineno, caller.f_lasti]
+        tag.call_sites.add(site)
+        _hold(site.unused, value, KEPT_UNUSED)
     return f"{_OPENING}{tag.key}]]"
 
 
@@ -106,7 +106,7 @@ def split_markers(string: str) -> list[str | Embeddable]:
         elif piece:
             pieces.append(piece)
     with _lock:
-        _templates.add(string, [piece for piece in pieces if isinstance(piece, Embeddable)])
+        _used_strings.add(string, [piece for piece in pieces if isinstance(piece, Embeddable)])
     return pieces
 
 
@@ -120,9 +120,9 @@ def _claim(key: str | None) -> Embeddable:
                 "a grammar in this f-string was dropped, as its line has since made thousands of others; "
                 "keep the grammar in a variable, or join with + instead"
             )
-        for place in _tags[value].places:
-            place.unused.pop(value, None)
-            _hold(place.used, value, KEPT_USED)
+        for site in _tags[value].call_sites:
+            site.unused.pop(value, None)
+            _hold(site.used, value, KEPT_USED)
     return value
 
 

@@ -7,10 +7,9 @@ from functools import partial
 from numbers import Number
 from typing import Any, Literal, overload
 
-from constrain._arguments import check_list, shown
+from constrain._arguments import check_count, check_list, encode, shown
 from constrain.decoding import gen_node, limited, select_node, tempered
-from constrain.decoding.settings import check_count
-from constrain.dsl.lm.captures import Stretch, check_name
+from constrain.dsl.lm.captures import TextRange, check_name
 from constrain.dsl.values.grammars import (
     Call,
     Convert,
@@ -18,7 +17,6 @@ from constrain.dsl.values.grammars import (
     Program,
     Text,
     as_grammar,
-    encode,
     read_string,
 )
 from constrain.dsl.values.markers import has_markers
@@ -134,8 +132,8 @@ def capture(value: Value | Program, name: str, list_append: bool = False) -> Gra
     def run(lm: Any) -> Any:
         start = lm._state.context
         lm += inner
-        stretch = Stretch(start, lm._state.context, lm._state.history)
-        return lm._with(lm._state.with_captures([(name, stretch, list_append)]))
+        text_range = TextRange(start, lm._state.context, lm._state.history)
+        return lm._with(lm._state.with_captures([(name, text_range, list_append)]))
 
     return Program(Call("capture", run))
 

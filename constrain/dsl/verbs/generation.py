@@ -6,16 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from constrain._arguments import shown
+from constrain._arguments import check_count, encode, shown
 from constrain.chat.tools import ToolChoice, read_tool_choice
 from constrain.decoding import gen_node, searched
-from constrain.decoding.settings import check_count
 from constrain.dsl.lm.captures import check_name
 from constrain.dsl.lm.model import Model
 from constrain.dsl.lm.running import add_grammar
 from constrain.dsl.tools.calls import ToolOptions, run_tools
 from constrain.dsl.tools.definitions import Tools, read_tools
-from constrain.dsl.values.grammars import Call, Grammar, Program, Text, encode
+from constrain.dsl.values.grammars import Call, Grammar, Program, Text
 from constrain.dsl.values.markers import has_markers
 from constrain.dsl.verbs.combinators import capture_label, named
 from constrain.errors import GrammarError, UnsatisfiableError, UsageError

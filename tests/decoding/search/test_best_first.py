@@ -57,7 +57,7 @@ def test_a_budget_bounds_the_paths():
 def test_a_node_with_many_tokens_is_divided_until_the_answer_is_proved():
     lm, letters = models.Mock(heal=False) + "1", "abcdefghijklmnopqrstuvwxyz"
     texts = [a + b for a in letters for b in letters]
-    ids, feed = lm.engine.tokenizer.ids, Feed(lm.token_ids)
+    ids, feed = lm.engine.tokenizer.ids, Feed(lm.compute_token_ids())
 
     def probability(*tokens):
         path = [ids[token.encode()] for token in tokens]
@@ -165,7 +165,7 @@ def test_a_long_answer_has_the_probability_that_plain_transformers_gives(exact):
     # No token holds two of these characters, so each text has one split.
     for how in ({"method": "likelihood", "max_nodes": 8}, {"particles": 1}):
         out = lm + c.regex("[#%]{20}", name="x", **how)
-        ids, answers, expected = out.token_ids, out.answers("x"), 0.0
+        ids, answers, expected = out.compute_token_ids(), out.answers("x"), 0.0
         valid = lm.engine.tokenizer.encode("#%", special=False, at_start=False)
         for end in range(len(ids) - 20, len(ids)):
             weights = np.exp(uncached(model, ids[:end]).astype(float))

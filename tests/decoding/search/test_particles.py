@@ -72,4 +72,4 @@ def test_rows_of_a_batch_equal_single_runs(how):
     prompts = ["a", "b.", ".ab"]
     for prompt, row in zip(prompts, lm.map(prompts, grammar), strict=True):
         alone = lm + prompt + grammar
-        assert (row.token_ids, row.answers("x")) == (alone.token_ids, alone.answers("x"))
+        assert (row.compute_token_ids(), row.answers("x")) == (alone.compute_token_ids(), alone.answers("x"))

@@ -22,7 +22,7 @@ def triage(lm, ticket, depth=2):
 
 
 def outcome(lm):
-    return str(lm), lm.token_ids, lm["notes"], lm.log_prob("team"), lm.probabilities("team")
+    return str(lm), lm.compute_token_ids(), lm["notes"], lm.log_prob("team"), lm.probabilities("team")
 
 
 def test_functions_with_their_own_arguments_equal_single_runs_in_fewer_passes():
@@ -78,8 +78,8 @@ def test_rows_may_go_on_from_one_unfinished_result():
     choose = c.guidance(lambda lm: lm + ">" + c.select(["one long option", "the other one"], name="x"))
     lm, step = models.Mock(exact=True), c.guidance(lambda lm: lm + c.gen(max_tokens=3))
     [base] = lm.map([choose()])
-    expected = [(lm + choose() + prompt + step()).token_ids for prompt in "abc"]
-    assert [row.token_ids for row in base.map(list("abc"), step())] == expected
+    expected = [(lm + choose() + prompt + step()).compute_token_ids() for prompt in "abc"]
+    assert [row.compute_token_ids() for row in base.map(list("abc"), step())] == expected
 
 
 def test_a_batch_does_not_change_the_bits_of_the_lm_that_it_goes_on_from():
@@ -90,7 +90,7 @@ def test_a_batch_does_not_change_the_bits_of_the_lm_that_it_goes_on_from():
 
     step = c.guidance(lambda lm: lm + " " + c.gen(max_tokens=3))
     assert passes_left_after(lambda lm: lm.map(["a", "b"], step())) == passes_left_after(
-        lambda lm: lm.token_ids
+        lambda lm: lm.compute_token_ids()
     )
 
 

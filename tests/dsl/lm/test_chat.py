@@ -72,14 +72,16 @@ def test_chat_is_the_same_as_role_blocks_and_goes_on_with_them():
     with assistant():
         blocks += "ok"
     chat = lm.chat([{"role": "user", "content": ATTACK}]) + "ok"
-    assert chat.token_ids == blocks.token_ids
+    assert chat.compute_token_ids() == blocks.compute_token_ids()
     with user():
-        assert (chat + "more").token_ids == (blocks + "more").token_ids
+        assert (chat + "more").compute_token_ids() == (blocks + "more").compute_token_ids()
     with user():
         expected = blocks + "more"
     with assistant():
         expected += ""
-    assert chat.chat([{"role": "user", "content": "more"}]).token_ids == expected.token_ids
+    assert (
+        chat.chat([{"role": "user", "content": "more"}]).compute_token_ids() == expected.compute_token_ids()
+    )
 
 
 def test_mistakes_with_roles_are_named():
@@ -101,7 +103,7 @@ def test_eight_threads_in_roles_equal_the_serial_run():
             lm = base + f"Question {index}"
         with assistant():
             wait()
-            return (lm + gen(regex="[a-z]{12}")).token_ids
+            return (lm + gen(regex="[a-z]{12}")).compute_token_ids()
 
     barrier = Barrier(8)
     with ThreadPoolExecutor(8) as pool:
@@ -126,7 +128,7 @@ def test_roles_give_the_ids_of_the_tokenizers_own_template(smollm, smollm_tokeni
         lm += ""
     listed = [{"role": name, "content": content} for name, content in messages]
     expected = smollm_tokenizer.apply_chat_template(listed, add_generation_prompt=True, return_dict=False)
-    assert list(lm.token_ids) == expected
+    assert list(lm.compute_token_ids()) == expected
 
 
 def test_messages_may_come_from_a_generator():

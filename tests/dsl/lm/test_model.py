@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import threading
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -157,7 +158,7 @@ def test_reasoning_then_a_constrained_answer(special):
         out = lm + answer
         hurried = lm + c.reasoning("why", max_tokens=1) + select([3, 4], name="n")
     assert (str(out), out["why"], out.value("n")) == (turn, "2+2 is 4", 4)
-    assert len(lm.engine.vocabulary.special_ids & set(out.token_ids)) == 1 + len(special)
+    assert len(lm.engine.vocabulary.special_ids & set(out.compute_token_ids())) == 1 + len(special)
     assert "<think>2</think>" in str(hurried)
 
 
@@ -220,7 +221,9 @@ def test_map_equals_one_by_one_in_fewer_passes():
     rows = lm.map(iter(prompts), grammar, batch_size=8)
     expected = [alone + prompt + grammar for prompt in prompts]
     assert lm.engine.counters.passes * 3 < alone.engine.counters.passes
-    assert [(row["x"], row.token_ids) for row in rows] == [(row["x"], row.token_ids) for row in expected]
+    assert [(row["x"], row.compute_token_ids()) for row in rows] == [
+        (row["x"], row.compute_token_ids()) for row in expected
+    ]
 
 
 def test_a_failing_row_loses_no_other(capsys):
@@ -290,3 +293,22 @@ def test_the_verbs_are_also_in_library_as_in_guidance():
 
     assert same is select
     assert all(getattr(c.library, name) is getattr(c, name) for name in c.library.__all__)
+
+
+def test_token_ids_warns_exactly_where_it_runs_the_model():
+    def chosen():
+        return models.Mock("<s>>one long option") + ">" + select(["one long option", "two"], name="x") + "!"
+
+    lm, counted = chosen(), chosen()
+    with pytest.warns(c.ConstrainWarning, match="compute_token_ids"):
+        ids = lm.token_ids
+    before = counted.engine.counters.passes
+    with warnings.catch_warnings(action="error"):
+        assert counted.compute_token_ids() == ids
+        assert (after := counted.engine.counters.passes) > before
+        assert counted.token_ids == (counted + "").token_ids == ids
+        assert counted.engine.counters.passes == after
+        # Any other method that needs those passes makes them too.
+        scored = chosen()
+        scored.log_prob("x")
+        assert scored.token_ids == ids

@@ -39,7 +39,7 @@ def go_on(lm):
         lm += "And?"
     with assistant():
         lm += MORE
-    return lm.token_ids, lm["more"], lm.log_prob("more")
+    return lm.compute_token_ids(), lm["more"], lm.log_prob("more")
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6])
@@ -48,11 +48,11 @@ def test_a_new_process_goes_on_bit_for_bit(tmp_path, temperature):
     lm.save(tmp_path / "state")
     code = (
         "import sys, constrain as c; lm = c.models.Mock(cut_noise=1.0).load(sys.argv[1]);"
-        "lm += c.gen('more', regex='[a-z ]{20}'); print((lm.token_ids, lm.log_prob('more')))"
+        "lm += c.gen('more', regex='[a-z ]{20}'); print((lm.compute_token_ids(), lm.log_prob('more')))"
     )
     other = subprocess.run([sys.executable, "-c", code, tmp_path / "state"], capture_output=True, text=True)
     lm += MORE
-    assert other.stdout == f"{lm.token_ids, lm.log_prob('more')}\n", other.stderr
+    assert other.stdout == f"{lm.compute_token_ids(), lm.log_prob('more')}\n", other.stderr
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -75,7 +75,7 @@ def test_a_text_that_has_outgrown_the_context_is_saved_with_its_cache(tmp_path, 
         return models.from_backend(backend, on_overflow=policy, keep_head=3)
 
     lm = begin(model()) + gen(regex="[0-9]{12}") + select([" cat", " car", " dog"], name="pet")
-    assert len(lm.token_ids) > 48
+    assert len(lm.compute_token_ids()) > 48
     work = {}
     for cache in (False, True):
         lm.save(tmp_path / "state", cache=cache)
@@ -107,7 +107,7 @@ def test_an_exact_state_of_the_first_format_opens_with_its_cache():
 def test_the_second_format_still_opens():
     lm = models.Mock().load(FIXTURE.with_name("state-2.safetensors"))
     assert str(lm).endswith("<|im_start|>assistant\n<1 dog[false, true]eao é")
-    assert (len(lm.token_ids), lm["note"], lm.value("pair")) == (49, {"a": [None]}, (False, True))
+    assert (len(lm.compute_token_ids()), lm["note"], lm.value("pair")) == (49, {"a": [None]}, (False, True))
     assert lm.probabilities("pet") == pytest.approx({"cat": 0.824144, "dog": 0.175856}, abs=1e-5)
     assert (lm + "")["all"] == "<1 dog[false, true]eao é>"
     assert go_on(lm)[1].islower()
@@ -130,7 +130,7 @@ def test_an_exact_cache_is_used_only_under_the_arithmetic_that_made_it(tmp_path,
     loaded = fresh.load(path)
     before = fresh.engine.counters.tokens
     str(loaded + gen(max_tokens=1))
-    assert (fresh.engine.counters.tokens - before < len(lm.token_ids)) == (origin == "here")
+    assert (fresh.engine.counters.tokens - before < len(lm.compute_token_ids())) == (origin == "here")
     assert go_on(loaded) == go_on(lm)
 
 
@@ -190,7 +190,7 @@ def test_open_blocks_go_on_with_or_without_their_statement(tmp_path):
     for loaded in (inside, without):
         with user():
             loaded += "c"
-        assert (loaded.token_ids, loaded["all"]) == (lm.token_ids, "<ab>")
+        assert (loaded.compute_token_ids(), loaded["all"]) == (lm.compute_token_ids(), "<ab>")
 
 
 def test_captures_keep_their_values_and_say_what_is_gone(tmp_path):
@@ -287,13 +287,13 @@ def test_a_transformers_model_goes_on_bit_for_bit_in_a_new_process(tmp_path):
         lm = begin(models.Transformers(tiny_folder(), precision=precision), temperature)
         lm.save(tmp_path / f"{len(expected)}.{precision}", cache=cache)
         lm += MORE
-        expected.append(str((lm.token_ids, lm.log_prob("more"))))
+        expected.append(str((lm.compute_token_ids(), lm.log_prob("more"))))
     code = """
 import pathlib, sys, constrain as c
 for path in sorted(pathlib.Path(sys.argv[2]).iterdir()):
     lm = c.models.Transformers(sys.argv[1], precision=path.suffix[1:]).load(path)
     lm += c.gen("more", regex="[a-z ]{20}")
-    print((lm.token_ids, lm.log_prob("more")))
+    print((lm.compute_token_ids(), lm.log_prob("more")))
 """
     other = subprocess.run(
         [sys.executable, "-c", code, tiny_folder(), tmp_path], capture_output=True, text=True

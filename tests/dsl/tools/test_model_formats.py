@@ -39,7 +39,7 @@ def test_calls_then_an_answer_leave_the_text_of_the_template(family, special):
     whole = [*messages, reply([], "Done.", thought), *ASKED]
     later = out.chat(ASKED)
     assert str(later) == rendered(FAMILIES[family], whole, [tool], True)
-    assert later.token_ids.count(later.engine.vocabulary.eos_ids[0]) == len(whole) + 1
+    assert later.compute_token_ids().count(later.engine.vocabulary.eos_ids[0]) == len(whole) + 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,13 +12,13 @@ from constrain.backends.base import Backend, Batch, Counters, Feed, Logits, Stre
 from constrain.backends.common import RowByRow
 from constrain.backends.transformers import saving
 from constrain.backends.transformers.stock.batch import PackedBatch
+from constrain.backends.transformers.stock.kv_buffer import KVBuffer, KVLayout, holds_only_keys
 from constrain.backends.transformers.stock.packing import can_pack
 from constrain.backends.transformers.stock.plan import Path, Plan
 from constrain.backends.transformers.stock.prefix_cache import PrefixCache
 from constrain.backends.transformers.stock.rotary import Rotary
 from constrain.backends.transformers.stock.runner import Runner
-from constrain.backends.transformers.stock.slots import Layout, Slots, holds_only_keys
-from constrain.backends.transformers.stock.stream import ModelStream, SnapshotCache
+from constrain.backends.transformers.stock.stream import SnapshotCache, StockStream
 
 
 class StockEngine:
@@ -28,9 +28,9 @@ class StockEngine:
         self._runner = runner = Runner(model, exact, counters)
         self._context_size, self._budget, self.lock = context_size, budget, runner.lock
         with runner.working(), runner.probing():
-            probe = ModelStream(runner, None)
+            probe = StockStream(runner, None)
             self.width = len(probe.feed([runner.probe_token, runner.probe_token + 1]).numpy())
-            self._layout = Layout(probe.cache) if holds_only_keys(probe.cache) else None
+            self._layout = KVLayout(probe.cache) if holds_only_keys(probe.cache) else None
             runner.one_at_a_time = self._layout is None and probe.forgets_state()
         self._rotary = Rotary(runner, context_size)
         self._caches: dict[bool, PrefixCache | SnapshotCache] = {}
@@ -42,7 +42,7 @@ class StockEngine:
     @property
     def can_shift(self) -> bool:
         with self._runner.working():
-            return self._layout is not None and self._rotary.turns is not None
+            return self._layout is not None and self._rotary.rotations is not None
 
     @property
     def cached_bytes(self) -> int:
@@ -52,7 +52,7 @@ class StockEngine:
     def can_pack(self) -> bool:
         """Whether several rows, or a tree, can share a pass."""
         with self._runner.working():
-            return self._layout is not None and can_pack(self._runner, Slots(self._layout))
+            return self._layout is not None and can_pack(self._runner, KVBuffer(self._layout))
 
     def _cache(self) -> PrefixCache | SnapshotCache:
         """The cache of the present mode, which `with exact(model)` changes under a stock backend."""
@@ -78,7 +78,7 @@ class StockEngine:
         with self._runner.working():
             cache = self._prefix_cache()
             cache.load(feed)
-            found = plan.run(self._runner, cache.slots, ends)
+            found = plan.run(self._runner, cache.kv, ends)
         return [found[end] for end in ends]
 
     def batch(self, backend: Backend) -> Batch:
@@ -87,7 +87,7 @@ class StockEngine:
         return PackedBatch(backend, self._runner, self._layout)
 
     def stream(self) -> Stream:
-        return ModelStream(self._runner, self._context_size)
+        return StockStream(self._runner, self._context_size)
 
     def export_cache(self, feed: Feed) -> dict[str, NDArray[Any]]:
         if self._layout is None:
@@ -102,13 +102,13 @@ class StockEngine:
         if self._layout is None:
             return
         with self._runner.working():
-            kinds = self._layout.members
+            shapes = self._layout.members
             block = [
-                torch.empty(members, kind.heads, len(feed), kind.features, dtype=kind.dtype)
-                for kind, members in kinds.items()
+                torch.empty(members, shape.heads, len(feed), shape.features, dtype=shape.dtype)
+                for shape, members in shapes.items()
             ]
             moved = saving.from_arrays(feed, self.exact, arrays, self._layout.by_layer(block))
-            placed = [part.to(kind.device) for part, kind in zip(block, kinds, strict=True)]
+            placed = [part.to(shape.device) for part, shape in zip(block, shapes, strict=True)]
             self._prefix_cache().restore(feed, placed, moved)
 
     def replica(self) -> "StockEngine":

@@ -1,7 +1,7 @@
 """A pass over the tokens of several rows, or of a tree, packed into one sequence with no padding.
 
 Everything but attention treats each token alone. Attention is swapped for a function that puts each token's
-key into its row of the slots and lets each query see its own past, and the base that all rows share.
+key into its row of the KV buffer and lets each query see its own past, and the prefix that all rows share.
 """
 
 import sys
@@ -22,15 +22,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from constrain.backends.device import upload, upload_indices
 from constrain.backends.exact.attention import attend as attend_exactly
 from constrain.backends.exact.patches import PACKED, in_exact_pass
+from constrain.backends.transformers.stock.kv_buffer import KVBuffer
 from constrain.backends.transformers.stock.runner import Runner
-from constrain.backends.transformers.stock.slots import Slots
 
 _FEW_QUERIES = 8
 """Rows with no more queries than this share one padded call of attention."""
 
 
 class Query(NamedTuple):
-    """A token of a pass. It sees the first `trunk` cells of its row, and the cells in `branch`."""
+    """A token of a pass. It attends to the first `trunk` cells of its row, and in a tree to `branch` too."""
 
     id: int
     row: int
@@ -76,8 +76,8 @@ class _Group:
 
 
 class _Pass:
-    def __init__(self, slots: Slots, queries: Sequence[Query], writes: Sequence[Write], exact: bool) -> None:
-        self._slots, self._exact = slots, exact
+    def __init__(self, kv: KVBuffer, queries: Sequence[Query], writes: Sequence[Write], exact: bool) -> None:
+        self._kv, self._exact = kv, exact
         by_row = defaultdict(list)
         for token, query in enumerate(queries):
             by_row[query.row].append(token)
@@ -108,8 +108,8 @@ class _Pass:
             self._tensors[key] = []
             for group in self._groups:
                 hidden = upload(np.tile(~group.visible(window), (1, repeats, 1)), like.device).unsqueeze(1)
-                mask = like.new_zeros(*hidden.shape[:3], self._slots.offset + group.width)
-                mask[..., self._slots.offset :].masked_fill_(hidden, torch.finfo(like.dtype).min)
+                mask = like.new_zeros(*hidden.shape[:3], self._kv.offset + group.width)
+                mask[..., self._kv.offset :].masked_fill_(hidden, torch.finfo(like.dtype).min)
                 self._tensors[key].append(mask)
         return list(self._tensors[key])
 
@@ -124,7 +124,7 @@ class _Pass:
     ) -> torch.Tensor:
         layer = module.layer_idx
         self.layers_seen.append(layer)
-        keys, values = self._slots.keys[layer], self._slots.values[layer]
+        keys, values = self._kv.keys[layer], self._kv.values[layer]
         tokens, rows, cells, order, *picks = self._indices(query.device)
         keys[rows, :, cells] = key[0].transpose(0, 1)[tokens].to(keys.dtype)
         values[rows, :, cells] = value[0].transpose(0, 1)[tokens].to(values.dtype)
@@ -133,15 +133,15 @@ class _Pass:
         has_extras = options.get("softcap") or options.get("s_aux") is not None
         if self._exact or stock == "eager" or (has_extras and stock != "sdpa"):
             function, repeats = attend_exactly if self._exact else _stock_attention("eager", module), 1
-        masks = self._masks(self._slots.layout.windows[layer], query, repeats)
-        by_token, results, base = query[0].transpose(0, 1), [], self._slots.base_of(layer)
+        masks = self._masks(self._kv.layout.windows[layer], query, repeats)
+        by_token, results, prefix = query[0].transpose(0, 1), [], self._kv.prefix_of(layer)
         for group, pick, mask in zip(self._groups, picks, masks, strict=True):
             seen = (group.rows, slice(None), slice(group.width))
             queries, own = by_token[pick].transpose(1, 2), [keys[seen], values[seen]]
-            if base and function is _attend_folded and len(queries) > 1:
-                mixed = _attend_in_two_parts(queries, base, own, mask, options.get("scaling"))
+            if prefix and function is _attend_folded and len(queries) > 1:
+                mixed = _attend_in_two_parts(queries, prefix, own, mask, options.get("scaling"))
             else:
-                all_keys, all_values = _joined(base, own)
+                all_keys, all_values = _joined(prefix, own)
                 mixed = function(module, queries, all_keys, all_values, mask, **options)[0]
             results.append(mixed.flatten(0, 1))
         return torch.cat(results)[order].unsqueeze(0)
@@ -162,30 +162,31 @@ def _attend_folded(
     return mixed.reshape(rows, heads, count, -1).transpose(1, 2), None
 
 
-def _joined(base: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    if not base:
+def _joined(prefix: Sequence[torch.Tensor], own: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if not prefix:
         return own
     return [
-        torch.cat((head.expand(len(tail), -1, -1, -1), tail), 2) for head, tail in zip(base, own, strict=True)
+        torch.cat((head.expand(len(tail), -1, -1, -1), tail), 2)
+        for head, tail in zip(prefix, own, strict=True)
     ]
 
 
 def _attend_in_two_parts(
     query: torch.Tensor,
-    base: Sequence[torch.Tensor],
+    prefix: Sequence[torch.Tensor],
     own: Sequence[torch.Tensor],
     mask: torch.Tensor,
     scale: float | None,
 ) -> torch.Tensor:
-    """Attention over the base and each row's own keys. The base is read once for all rows."""
+    """Attention over the prefix and each row's own keys. The prefix is read once for all rows."""
     rows, heads, count, features = query.shape
     # This is no fused kernel, so in 16 bits it would round its scores.
-    base, own = [part.float() for part in base], [part.float() for part in own]
-    folded = query.float().reshape(rows, len(base[0]), -1, features)
+    prefix, own = [part.float() for part in prefix], [part.float() for part in own]
+    folded = query.float().reshape(rows, len(prefix[0]), -1, features)
     folded = folded * (features**-0.5 if scale is None else scale)
-    scores = torch.cat((torch.einsum("rhqf,hkf->rhqk", folded, base[0]), folded @ own[0].mT), 3)
-    shared, private = scores.add_(mask).softmax(3).tensor_split((base[0].shape[1],), 3)
-    mixed = torch.einsum("rhqk,hkf->rhqf", shared, base[1]) + private @ own[1]
+    scores = torch.cat((torch.einsum("rhqf,hkf->rhqk", folded, prefix[0]), folded @ own[0].mT), 3)
+    shared, private = scores.add_(mask).softmax(3).tensor_split((prefix[0].shape[1],), 3)
+    mixed = torch.einsum("rhqk,hkf->rhqf", shared, prefix[1]) + private @ own[1]
     return mixed.to(query.dtype).reshape(rows, heads, count, -1).transpose(1, 2)
 
 
@@ -235,20 +236,20 @@ def _swapped_attention(config: Any, current: _Pass) -> Iterator[None]:
 
 
 def run_packed(
-    runner: Runner, slots: Slots, queries: Sequence[Query], writes: Sequence[Write], wanted: Sequence[int]
+    runner: Runner, kv: KVBuffer, queries: Sequence[Query], writes: Sequence[Write], wanted: Sequence[int]
 ) -> torch.Tensor:
     """One pass. Returns the logits of the `wanted` tokens, which ascend."""
-    current, model = _Pass(slots, queries, writes, runner.exact), runner.model
-    positions = upload_indices([[slots.offset + query.position for query in queries]], runner.device)
+    current, model = _Pass(kv, queries, writes, runner.exact), runner.model
+    positions = upload_indices([[kv.offset + query.position for query in queries]], runner.device)
     ids = [query.id for query in queries]
     with _swapped_attention(model.config.get_text_config(decoder=True), current):
         logits, _ = runner.forward(ids, None, wanted, position_ids=positions, use_cache=False)
-    if current.layers_seen != list(range(len(slots.keys))):
+    if current.layers_seen != list(range(len(kv.keys))):
         raise TypeError("the model does not take its attention from transformers' registry")
     return logits
 
 
-def can_pack(runner: Runner, slots: Slots) -> bool:
+def can_pack(runner: Runner, kv: KVBuffer) -> bool:
     """Whether the model works with our attention and goes by the positions that it is given."""
     if getattr(runner.model.config.get_text_config(decoder=True), "attention_chunk_size", None):
         return False
@@ -260,10 +261,10 @@ def can_pack(runner: Runner, slots: Slots) -> bool:
         Query(first, 0, 1, (2,)),
         Query(second, 0, 1, (3,)),
     ]
-    slots.reserve(1, len(queries))
+    kv.reserve(1, len(queries))
     try:
         with runner.probing():
-            logits = run_packed(runner, slots, queries, [(n, 0, n) for n in range(4)], [1, 3]).float()
+            logits = run_packed(runner, kv, queries, [(n, 0, n) for n in range(4)], [1, 3]).float()
     except (TypeError, AttributeError, KeyError, IndexError, RuntimeError, ValueError):
         return False
     return bool((logits[0] - logits[1]).norm() <= 0.01 * (logits[0] - logits[0].mean()).norm())

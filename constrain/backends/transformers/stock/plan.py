@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from constrain.backends.base import Logits
 from constrain.backends.transformers.logits import split_logits
+from constrain.backends.transformers.stock.kv_buffer import KVBuffer
 from constrain.backends.transformers.stock.packing import Query, Write, run_packed
 from constrain.backends.transformers.stock.runner import Runner
-from constrain.backends.transformers.stock.slots import Slots
 
 Path = Sequence[int]
 
@@ -51,14 +51,14 @@ class Plan:
             ends.append(number)
         return ends
 
-    def run(self, runner: Runner, slots: Slots, wanted: Sequence[int]) -> dict[int, Logits]:
+    def run(self, runner: Runner, kv: KVBuffer, wanted: Sequence[int]) -> dict[int, Logits]:
         """The logits after each wanted token. Negative numbers are left out."""
         numbers, writes = sorted(set(wanted)), sorted(self._writes)
         # A row's cells are added in ascending order.
         if ends := {row: cell + 1 for _, row, cell in self._writes}:
-            slots.reserve(max(ends) + 1, max(ends.values()))
+            kv.reserve(max(ends) + 1, max(ends.values()))
         for row, end in ends.items():
-            slots.note_filled(row, end)
+            kv.note_filled(row, end)
         results: dict[int, Logits] = {}
         for start in range(0, len(self._queries), _TOKENS_PER_PASS):
             stop = start + _TOKENS_PER_PASS
@@ -66,7 +66,7 @@ class Plan:
             due = writes[bisect_left(writes, (start,)) : bisect_left(writes, (stop,))]
             if start:
                 due = [(token - start, row, cell) for token, row, cell in due]
-            logits = run_packed(runner, slots, self._queries[start:stop], due, [n - start for n in here])
+            logits = run_packed(runner, kv, self._queries[start:stop], due, [n - start for n in here])
             results.update(zip(here, split_logits(logits), strict=True))
         return results
 

@@ -17,7 +17,7 @@ from constrain.backends.exact.feeding import input_device
 from constrain.backends.transformers.describing import precision_of
 from constrain.backends.transformers.int8 import prepare_int8
 from constrain.backends.transformers.loading import model_errors
-from constrain.backends.transformers.stock.slots import SlotCache
+from constrain.backends.transformers.stock.kv_buffer import BufferCache
 from constrain.errors import ModelError
 
 # Backends that share a model share its lock: bitsandbytes' layers keep state between the steps of a pass.
@@ -36,6 +36,7 @@ class Runner:
         self.counters = counters
         self.one_at_a_time = False
         """Whether every pass but the first must be cut into single tokens."""
+
         # Wrappers such as PEFT's pass their keywords on to the model inside.
         inner = next(module for module in model.modules() if hasattr(type(module), "get_input_embeddings"))
         keywords = inspect.signature(inner.forward).parameters
@@ -92,11 +93,16 @@ class Runner:
         return logits, getattr(output, self._cache_keyword, None)
 
     def _row_index(self, rows: Sequence[int]) -> torch.Tensor | list[int]:
-        """A list makes the host wait for the pass. But accelerate moves a tensor to the first layer's device,
-        where it cannot index the last layer's result."""
+        """A tensor, since a list makes the host wait for the pass.
+
+        A model on several devices needs the list: accelerate would move a tensor to the first layer's device,
+        where it cannot index the last layer's result.
+        """
         return list(rows) if self._is_spread else upload_indices(rows, self.device)
 
-    def forward_in_slots(self, ids: Sequence[int], cache: SlotCache, start: int, count: int) -> torch.Tensor:
+    def forward_in_buffer(
+        self, ids: Sequence[int], cache: BufferCache, start: int, count: int
+    ) -> torch.Tensor:
         """One pass that writes its keys from `start` on. Returns the logits after the last `count` ids."""
         rows = range(len(ids) - count, len(ids))
         cache.prepare(start, len(ids))

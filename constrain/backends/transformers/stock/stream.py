@@ -11,12 +11,12 @@ import torch
 from constrain.backends.base import Feed, Logits
 from constrain.backends.common import check_length
 from constrain.backends.transformers.logits import split_logits
+from constrain.backends.transformers.stock.kv_buffer import holds_only_keys
 from constrain.backends.transformers.stock.runner import Runner
-from constrain.backends.transformers.stock.slots import holds_only_keys
 from constrain.errors import ModelError
 
 
-class ModelStream:
+class StockStream:
     def __init__(self, runner: Runner, context_size: int | None) -> None:
         self._runner, self._context_size = runner, context_size
         self.cache: Any = None
@@ -41,7 +41,7 @@ class ModelStream:
             self._length += len(ids)
             return split_logits(logits)
 
-    def fork(self) -> "ModelStream":
+    def fork(self) -> "StockStream":
         twin = copy.copy(self)
         with self._runner.working():
             if holds_only_keys(self.cache):
@@ -55,7 +55,7 @@ class ModelStream:
     def forgets_state(self) -> bool:
         """Whether a pass of several tokens ignores the state before it, as some recurrent layers do.
 
-        A state of NaN must reach the logits.
+        It fills the state with NaN, which reaches the logits of any model that reads the state.
         """
         for name in ("conv_states", "recurrent_states"):
             twin = self.fork()
@@ -75,7 +75,7 @@ class SnapshotCache:
 
     def __init__(self, runner: Runner, budget: int) -> None:
         self._runner, self._budget = runner, budget
-        self._snapshots: OrderedDict[Feed, tuple[ModelStream, int]] = OrderedDict()
+        self._snapshots: OrderedDict[Feed, tuple[StockStream, int]] = OrderedDict()
         self.held_bytes = 0
 
     def logits(self, feed: Feed, count: int) -> list[Logits]:
@@ -83,7 +83,7 @@ class SnapshotCache:
         while feed.parent is not None and (not pending or feed not in self._snapshots):
             pending.append(feed)
             feed = feed.parent
-        stream = self._take(feed) if feed in self._snapshots else ModelStream(self._runner, None)
+        stream = self._take(feed) if feed in self._snapshots else StockStream(self._runner, None)
         for child in reversed(pending):
             if len(feed.last) > 1:
                 self._keep(feed, stream.fork())
@@ -91,12 +91,12 @@ class SnapshotCache:
         self._keep(feed, stream)
         return logits
 
-    def _take(self, feed: Feed) -> ModelStream:
+    def _take(self, feed: Feed) -> StockStream:
         stream, size = self._snapshots.pop(feed)
         self.held_bytes -= size
         return stream
 
-    def _keep(self, feed: Feed, stream: ModelStream) -> None:
+    def _keep(self, feed: Feed, stream: StockStream) -> None:
         if feed in self._snapshots:
             self._take(feed)
         while self.held_bytes > self._budget:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-# Capacities are multiples of this, so that a key's alignment, which kernels may go by, never depends on them.
-_GRAIN = 64
+_CAPACITY_STEP = 64
+"""Capacities are multiples of this. A key's alignment, which may choose the kernel, then never changes."""
 
 Block = list[torch.Tensor]
-"""A run of positions: a tensor [member, head, position, feature] for each `Kind` of the layout."""
+"""A run of positions: a tensor [member, head, position, feature] for each `KVShape` of the layout."""
 
 
-class Kind(NamedTuple):
-    """Keys and values of one kind share a tensor, so that moving a run of positions is one copy."""
+class KVShape(NamedTuple):
+    """Keys and values of one shape share a tensor, so that moving a run of positions is one copy."""
 
     heads: int
     features: int
@@ -32,12 +32,14 @@ def holds_only_keys(cache: Any) -> bool:
     )
 
 
-class Layout:
+class KVLayout:
     """Where a model's keys and values go, read off a cache that it has filled."""
 
     def __init__(self, cache: Any) -> None:
         self.windows: list[int | None] = [getattr(layer, "sliding_window", None) for layer in cache.layers]
-        self.members: dict[Kind, int] = {}
+        self.members: dict[KVShape, int] = {}
+        """How many layers' keys or values have each shape."""
+
         self.keys = [self._place(layer.keys) for layer in cache.layers]
         self.values = [self._place(layer.values) for layer in cache.layers]
 
@@ -46,20 +48,20 @@ class Layout:
         return [[block[kind][member] for kind, member in places] for places in (self.keys, self.values)]
 
     def _place(self, tensor: torch.Tensor) -> tuple[int, int]:
-        kind = Kind(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
+        kind = KVShape(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
         self.members[kind] = self.members.get(kind, 0) + 1
         return list(self.members).index(kind), self.members[kind] - 1
 
 
-class Slots:
+class KVBuffer:
     """Rows of positions for every layer. `keys[layer]` is [row, head, position, feature]."""
 
-    def __init__(self, layout: Layout, base: Block | None = None) -> None:
+    def __init__(self, layout: KVLayout, prefix: Block | None = None) -> None:
         self.layout = layout
-        self.base = base or []
+        self.prefix = prefix or []
         """The positions before the first of every row, which all rows share."""
 
-        self.offset = base[0].shape[2] if base else 0
+        self.offset = prefix[0].shape[2] if prefix else 0
         self.filled: dict[int, int] = {}
         """For each row, the position from which it holds only zeros, as far as `Plan` and `write` know."""
 
@@ -72,9 +74,9 @@ class Slots:
         if rows <= self.rows and length <= self.capacity:
             return
         rows = max(rows, self.rows)
-        capacity = self.capacity or _GRAIN
+        capacity = self.capacity or _CAPACITY_STEP
         if length > self.capacity:
-            capacity = -(-(length + max(length // 4, _GRAIN)) // _GRAIN) * _GRAIN
+            capacity = -(-(length + max(length // 4, _CAPACITY_STEP)) // _CAPACITY_STEP) * _CAPACITY_STEP
         # Zeros, because attention over several rows reads past the end of the shorter ones.
         tensors = [
             _zeros((count, rows, kind.heads, capacity, kind.features), kind)
@@ -86,10 +88,10 @@ class Slots:
         self.keys = [tensors[kind][member] for kind, member in self.layout.keys]
         self.values = [tensors[kind][member] for kind, member in self.layout.values]
 
-    def base_of(self, layer: int) -> list[torch.Tensor]:
-        """The base's keys and values, [head, position, feature], or nothing."""
+    def prefix_of(self, layer: int) -> list[torch.Tensor]:
+        """The prefix's keys and values, [head, position, feature], or nothing."""
         places = (self.layout.keys[layer], self.layout.values[layer]) if self.offset else ()
-        return [self.base[kind][member] for kind, member in places]
+        return [self.prefix[kind][member] for kind, member in places]
 
     def view(self, start: int, end: int, row: int = 0) -> Block:
         return [tensor[:, row, :, start:end] for tensor in self._tensors]
@@ -115,7 +117,7 @@ class Slots:
             target.copy_(part)
 
 
-def _zeros(shape: tuple[int, ...], kind: Kind) -> torch.Tensor:
+def _zeros(shape: tuple[int, ...], kind: KVShape) -> torch.Tensor:
     if kind.device.type != "cpu":
         return torch.zeros(shape, dtype=kind.dtype, device=kind.device)
     # New pages are zero already, and those that no key is written to take neither time nor memory.
@@ -127,25 +129,25 @@ def block_bytes(block: Sequence[torch.Tensor]) -> int:
     return sum(part.nbytes for part in block)
 
 
-class SlotCache(Cache):  # type: ignore[misc]
-    """Row 0 of some slots as a transformers cache. The model sees the shapes that its own would give."""
+class BufferCache(Cache):  # type: ignore[misc]
+    """Row 0 of a KV buffer as a transformers cache. The model sees the shapes that its own would give."""
 
-    def __init__(self, slots: Slots) -> None:
-        self._slots = slots
-        super().__init__(layers=[_SlotLayer(slots, index) for index in range(len(slots.layout.windows))])
+    def __init__(self, kv: KVBuffer) -> None:
+        self._kv = kv
+        super().__init__(layers=[_BufferLayer(kv, index) for index in range(len(kv.layout.windows))])
 
     def prepare(self, start: int, count: int) -> None:
         """Make the next pass write `count` positions from `start` on."""
-        self._slots.reserve(1, start + count)
+        self._kv.reserve(1, start + count)
         for layer in self.layers:
             layer.length = start
 
 
-class _SlotLayer(DynamicLayer):  # type: ignore[misc]
-    def __init__(self, slots: Slots, index: int) -> None:
+class _BufferLayer(DynamicLayer):  # type: ignore[misc]
+    def __init__(self, kv: KVBuffer, index: int) -> None:
         super().__init__()
-        self._slots, self._index = slots, index
-        self.sliding_window = slots.layout.windows[index]
+        self._kv, self._index = kv, index
+        self.sliding_window = kv.layout.windows[index]
         self.is_sliding, self.is_initialized = self.sliding_window is not None, True
         self.length = 0
 
@@ -154,7 +156,7 @@ class _SlotLayer(DynamicLayer):  # type: ignore[misc]
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
         first, start, count = self._first_visible(), self.length, keys.shape[2]
-        all_keys, all_values = self._slots.keys[self._index], self._slots.values[self._index]
+        all_keys, all_values = self._kv.keys[self._index], self._kv.values[self._index]
         all_keys.narrow(2, start, count).copy_(keys)
         all_values.narrow(2, start, count).copy_(values)
         self.length = start + count

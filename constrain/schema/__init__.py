@@ -56,9 +56,10 @@ def compile_schema(
 
     def is_impossible(document: Any) -> bool:
         try:
-            return written(document)[0] is NOTHING
+            node, reader = written(document)
         except ConstrainError:
             return False
+        return node is NOTHING and not reader.narrowed
 
     try:
         node, reader = deeply(lambda: written(load_document(schema)), "the schema")
@@ -66,6 +67,10 @@ def compile_schema(
         raise SchemaError(f"the schema's text {error.object[:40]!a} has half of a surrogate pair") from None
     for warning in reader.warnings.values():
         warnings.warn(warning, ConstrainWarning, stacklevel=2)
+    if node is NOTHING and reader.narrowed:
+        raise UnsatisfiableSchemaError(
+            f"no value that can be written satisfies the schema: {reader.narrowed}"
+        )
     if node is NOTHING:
         cause = deeply(lambda: conflicting_part(load_document(schema), is_impossible), "the schema")
         raise UnsatisfiableSchemaError(f"no JSON value satisfies the schema, because of this part: {cause}")

@@ -13,7 +13,6 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
-from jsonschema_specifications import REGISTRY
 
 import constrain as c
 from bench.schema_walks import judge, walk
@@ -59,6 +58,28 @@ NEVER = {"type": "string", "pattern": "^a{5}$", "maxLength": 4}
             {"type": "object", "required": ["a"], "properties": {"a": NEVER, "b": {"type": "null"}}},
             {"type": "object", "required": ["a"], "properties": {"a": NEVER}},
         ),
+        (
+            {"properties": {"a": NEVER}, "additionalProperties": False, "required": ["a"], "type": "object"},
+            {"properties": {"a": NEVER}, "required": ["a"], "type": "object"},
+        ),
+        ({"multipleOf": 6, "not": {"multipleOf": 3}}, None),
+        (
+            {"type": "object", "minProperties": 2, "properties": {"a": {}}, "additionalProperties": False},
+            None,
+        ),
+        ({"type": "object", "minProperties": 2, "propertyNames": {"maxLength": 0}}, None),
+        ({"type": "object", "required": ["a", "b"], "maxProperties": 1}, None),
+        (
+            {
+                "type": "object",
+                "required": ["a"],
+                "dependentRequired": {"a": ["b"]},
+                "properties": {"b": False},
+            },
+            None,
+        ),
+        ({"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, None),
+        ({"type": "string", "pattern": r"^(?=.{0,2}$)\w+@\w+"}, None),
     ],
 )
 def test_an_impossible_schema_names_its_cause_when_built(schema, cause):
@@ -75,6 +96,12 @@ def test_an_impossible_schema_names_its_cause_when_built(schema, cause):
         ({"items": {"name": {"type": "string"}}}, "#/items has no keyword"),
         ({"type": "string", "maxlength": 3}, "#/maxlength .* maxLength"),
         ({"properties": {"a": {"type": "array", "min_items": 3}}}, "#/properties/a/min_items .* minItems"),
+        ({"type": "string", "maxLenght": 3}, "#/maxLenght .* maxLength"),
+        ({"type": "number", "minimun": 3}, "#/minimun .* minimum"),
+        ({"type": "object", "requred": ["a"]}, "#/requred .* required"),
+        ({"type": "object", "name": {"type": "string"}}, "# has no keyword for its fields"),
+        ({"type": "array", "maxLength": 3}, "#/maxLength has no effect on the type array"),
+        ({"items": {"type": "string", "minimum": 3}}, "#/items/minimum has no effect on the type string"),
     ],
 )
 def test_a_schema_that_cannot_mean_what_it_says_warns(schema, message):
@@ -85,6 +112,8 @@ def test_a_schema_that_cannot_mean_what_it_says_warns(schema, message):
 def test_annotations_and_extensions_do_not_warn():
     with warnings.catch_warnings(action="error"):
         assert c.json(schema={"title": "string", "x-kind": "object", "properties": {"a": {"unit": "kg"}}})
+        assert c.json(schema={"type": "integer", "format": "int32", "x-minimum": 1, "formal": True})
+        assert c.json(schema={"type": "object", "required": ["a"], "title": "string"})
 
 
 @pytest.mark.parametrize(
@@ -173,10 +202,44 @@ def test_references_to_documents_that_the_caller_supplies(tmp_path):
         c.json(schema=schema, documents=[schema])
 
 
-def test_the_metaschema_as_a_document():
-    documents = {uri: REGISTRY.contents(uri) for uri in REGISTRY}
-    schema = {"$ref": "https://json-schema.org/draft/2020-12/schema"}
-    check(schema, ['{"items": {"minLength": 1}}'], ['{"items": {"minLength": -1}}'], documents=documents)
+def test_relative_documents_are_found_however_their_paths_are_spelled():
+    documents = {
+        "./a.json": {"$ref": "sub/b.json"},
+        "sub/b.json": {"prefixItems": [{"$ref": "../c.json"}, {"$ref": "../../c.json"}]},
+        "c.json": {"const": "here"},
+        "../c.json": {"const": "above"},
+    }
+    for path in ("a.json", "./a.json", "sub/../a.json"):
+        check({"$ref": path}, ['["here","above"]'], ['["here","here"]'], documents=documents)
+
+
+def test_a_document_is_read_by_its_own_draft():
+    latest = {"$schema": "https://json-schema.org/draft/2020-12/schema", "$dynamicAnchor": "node"}
+    documents = {
+        "urn:tree": latest | {"type": "array", "items": {"$dynamicRef": "#node"}},
+        "urn:chain": latest | {"$ref": "urn:tree", "maxItems": 1},
+        "https://example.org/old": {
+            "$schema": "http://json-schema.org/draft-04/schema#",
+            "items": {"id": "sub/", "items": {"$ref": "leaf"}},
+        },
+        "https://example.org/leaf": {"type": "null"},
+        "https://example.org/sub/leaf": {"type": "boolean"},
+    }
+    old_root = {"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "urn:chain"}
+    check(old_root, ["[[[]]]"], ["[[[],[]]]"], documents=documents)
+    check({"$ref": "https://example.org/old"}, ["[[true]]"], ["[[null]]"], documents=documents)
+
+
+def test_a_document_that_is_not_json_is_named():
+    with pytest.raises(SchemaError, match=r"^b\.json is not JSON: line 1"):
+        c.json(schema={}, documents={"a.json": "{}", "b.json": "{"})
+
+
+@pytest.mark.parametrize(
+    "uri", ["https://json-schema.org/draft/2020-12/schema", "http://json-schema.org/draft-04/schema#"]
+)
+def test_the_metaschemas_need_not_be_supplied(uri):
+    check({"$ref": uri}, ['{"items": {"minLength": 1}}'], ['{"items": {"minLength": -1}}'])
 
 
 def test_distinct_objects_run_out_without_a_dead_end():
@@ -202,6 +265,72 @@ def test_a_free_layout_is_not_kept_inside_distinct_objects_silently():
     schema = {"items": {"type": "object", "additionalProperties": {"type": "null"}}, "uniqueItems": True}
     with pytest.warns(c.ConstrainWarning, match="#/uniqueItems: .* one layout"):
         assert not c.json(schema=schema, whitespace_flexible=True).match('[{"a": null}, {"a":null}]')
+
+
+def test_each_branch_of_a_tagged_union_keeps_its_key_order_among_distinct_items():
+    def branch(tag, *names):
+        return {
+            "type": "object",
+            "properties": {"kind": {"const": tag}} | dict.fromkeys(names, NUMBER),
+            "required": ["kind"],
+        }
+
+    schema = {"items": {"anyOf": [branch("x", "b"), branch("y", "a", "b")]}, "uniqueItems": True}
+    with warnings.catch_warnings(action="error"):
+        grammar = c.json(schema=schema)
+    item = {"kind": "y", "a": 1, "b": 2}
+    assert grammar.match(dumps([item, {"kind": "x", "b": 2}]))
+    assert not grammar.match(dumps([item, item]))
+    schema["items"]["anyOf"][0] = branch("y", "b")
+    with pytest.warns(c.ConstrainWarning, match="key order"):
+        assert not c.json(schema=schema).match(dumps([item, {"kind": "y", "b": 2, "a": 1}]))
+
+
+NUMBER = {"type": "number"}
+TAGS = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+
+
+@pytest.mark.filterwarnings("ignore::constrain.errors.ConstrainWarning")
+def test_items_that_differ_in_their_first_member_are_free_in_the_rest():
+    item = {"type": "object", "properties": {"id": NUMBER, "tags": TAGS}, "required": ["id"]}
+    distinct = [{"id": 1, "tags": ["a", "b"]}, {"id": 12, "x": 0, "y": 0, "tags": ["a", "b"]}, {"id": 2}]
+    check(
+        {"items": item, "uniqueItems": True},
+        [dumps(distinct), json.dumps(distinct, indent=2), '[{"id": 1, "tags": ["a"]}, {"id": 1}]'],
+        [
+            dumps([*distinct, distinct[0]]),
+            '[{"id": 1, "tags": ["a", "b"]}, {"id": 1.0, "tags": ["a", "b"]}]',
+            '[{"id": 1, "tags": ["a", "a"]}]',
+            '[{"id": 1, "id": 2}]',
+        ],
+    )
+
+
+@pytest.mark.filterwarnings("ignore::constrain.errors.ConstrainWarning")
+@pytest.mark.parametrize("seed", range(30))
+def test_items_told_apart_by_their_first_member_are_valid(seed):
+    rng = random.Random(seed)
+    first = {"type": "object", "properties": {"a": {"type": ["integer", "string"]}, "tags": TAGS}}
+    schema = {"type": "array", "items": {"allOf": [first, random_schema(rng, 1, theme="object")]}}
+    schema |= {"uniqueItems": True, "maxItems": 3}
+    grammar, fault = c.json(schema=schema), judge(schema)
+    for _ in range(6):
+        assert fault(walk(BYTES, grammar, rng, rng.choice([12, 40]))) is None
+    for rest in (value for _ in range(40) if isinstance(value := random_value(rng), dict)):
+        items = [{"a": number, "tags": ["x", "y"]} | rest for number in (1, 2)]
+        for text in map(dumps, (items, items[:1] * 2)):
+            assert not grammar.match(text) or fault(text) is None
+
+
+def test_a_schema_whose_values_are_all_left_out_is_not_called_impossible():
+    schema = {
+        "type": "array",
+        "items": {"type": "object", "minProperties": 2},
+        "minItems": 1,
+        "uniqueItems": True,
+    }
+    with pytest.warns(c.ConstrainWarning), pytest.raises(SchemaError, match=r"can be written.*#/uniqueItems"):
+        c.json(schema=schema)
 
 
 @pytest.mark.filterwarnings("ignore::constrain.errors.ConstrainWarning")

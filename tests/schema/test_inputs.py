@@ -31,9 +31,10 @@ TEXT = json.dumps({"enum": ["é", 1]}, indent=2, ensure_ascii=False)
     [
         TEXT,
         "\ufeff" + TEXT.replace("\n", "\r\n") + "\r\n",
-        *map(TEXT.encode, ["utf-8", "utf-8-sig", "utf-16"]),
+        *map(TEXT.encode, ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_text_as_people_save_it(saved, tmp_path):
     check(saved, ['"é"', "1"], ["2"])
     path = tmp_path / "schema.json"

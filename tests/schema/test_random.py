@@ -1,6 +1,7 @@
 """Random schemas against `jsonschema`: the same verdicts, and only valid values from walks."""
 
 import random
+import re
 import warnings
 
 import pytest
@@ -16,7 +17,7 @@ from tests.schema.support import BYTES, acceptor, dumps, random_schema, random_v
 def compare(schema, rng):
     """Whether the schema compiled. One that warns may leave valid values out, but no more."""
     fault = judge(schema)
-    with warnings.catch_warnings(record=True) as narrowed:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             accepts = acceptor(schema)
@@ -24,6 +25,7 @@ def compare(schema, rng):
             if "uniqueItems" in str(error):
                 return False
             raise
+        narrowed = any(re.search("left out|one layout", str(each.message)) for each in caught)
         for text in {dumps(random_value(rng)) for _ in range(40)}:
             if accepts(text):
                 assert fault(text) is None, (schema, text)

@@ -178,6 +178,18 @@ EXPLOSIONS = {
     "oneOf": {"oneOf": [{"required": [f"k{n}"]} for n in range(300)]},
     "patternProperties": {"patternProperties": {f"x{n}y": {"minimum": n} for n in range(40)}},
     "contains": {"allOf": [{"contains": {"minimum": n}} for n in range(40)]},
+    "many contains": {"allOf": [{"contains": {"const": n}} for n in range(25)]},
+    "nested anyOf": {
+        "allOf": [
+            {
+                "anyOf": [
+                    {"properties": {"a": {"anyOf": [{"required": [f"{side}{n}{last}"]} for last in "xy"]}}}
+                    for side in "ab"
+                ]
+            }
+            for n in range(9)
+        ]
+    },
     "witnesses": {"allOf": [{"not": {"additionalProperties": {"maximum": n}}} for n in range(30)]},
     "needs": {"minProperties": 2, "dependentRequired": {f"k{n}": [f"v{n}"] for n in range(40)}},
 }

@@ -36,5 +36,9 @@ def _dialect(raw: object) -> str:
     return uri if isinstance(uri, str) else ""
 
 
+def id_keyword(draft: int) -> str:
+    return "id" if draft == 4 else "$id"
+
+
 def later_keywords(draft: int) -> frozenset[str]:
     return _LATER_KEYWORDS.get(draft, frozenset())

@@ -16,7 +16,7 @@ from constrain.schema.read.containers import (
     subschema_at,
     subschemas_at,
 )
-from constrain.schema.read.drafts import draft_of, later_keywords
+from constrain.schema.read.drafts import draft_of, id_keyword, later_keywords
 from constrain.schema.read.keywords import (
     BARE_TYPE_LEAVES,
     NUMBER_KEYWORDS,
@@ -26,7 +26,13 @@ from constrain.schema.read.keywords import (
     read_types,
     scalar_leaf,
 )
-from constrain.schema.read.mistakes import ANNOTATIONS, lists_fields, meant_keyword, refuse_wrapper
+from constrain.schema.read.mistakes import (
+    ANNOTATIONS,
+    inapplicable_keywords,
+    lists_fields,
+    meant_keyword,
+    refuse_wrapper,
+)
 from constrain.schema.read.references import References
 from constrain.schema.read.unevaluated import Applied, unevaluated
 from constrain.schema.sets.effort import Effort
@@ -70,7 +76,10 @@ _TAG_KEYWORDS = {frozenset([*typed, keyword]) for keyword in ("enum", "const") f
 
 
 class Reader:
-    """`bare_integers` keeps `1.0` from being an integer. `warnings` has one message per topic."""
+    """`bare_integers` keeps `1.0` from being an integer.
+
+    `warnings` has one message per topic, and `narrowed` is the latest to say that valid values are left out.
+    """
 
     def __init__(
         self, document: Any, bare_integers: bool, lenient: bool, documents: dict[str, dict[str, Any]]
@@ -78,6 +87,7 @@ class Reader:
         refuse_wrapper(document, _KEYWORDS)
         self.effort = Effort()
         self.warnings: dict[str, str] = {}
+        self.narrowed = ""
         self.lenient = lenient
         self._bare_integers = bare_integers
         self._references = References(document, draft_of(document), documents)
@@ -91,6 +101,10 @@ class Reader:
         if not self.lenient:
             raise SchemaError(f"{place}: {reason}. Pass lenient=True to go on without it") from None
         self.warnings[place] = f"{place} is not enforced: {reason}"
+
+    def narrow(self, place: str, reason: str, topic: str | None = None) -> None:
+        """Warn that valid values are left out."""
+        self.narrowed = self.warnings.setdefault(topic or place, f"{place}: {reason}")
 
     def read(self, source: Source) -> Term:
         """What a subschema says, with its own subschemas still unread."""
@@ -138,6 +152,9 @@ class Reader:
             self._check_unknown_keys(raw, keywords, parent, path)
         if not keywords:
             return TRUE
+        if len(keywords) > 1 and (unused := inapplicable_keywords(raw, keywords)):
+            message = f"{pointer(parent, (*path, min(unused)))} has no effect on the type {raw['type']}"
+            self.warnings.setdefault("inapplicable", message)
         if "$schema" in raw:
             scope = self._references.enter(scope, raw)
         if keywords <= _SCALAR:
@@ -145,7 +162,7 @@ class Reader:
                 return leaf
         elif keywords in _TAG_KEYWORDS and (leaf := self._tag_leaf(raw, scope)) is not None:
             return leaf
-        if self._references.id_keyword in raw:
+        if id_keyword(scope.draft) in raw:
             scope = self._references.enter(scope, raw)
         if parent and "$ref" in keywords and (len(keywords) == 1 or _is_reference_alone(scope)):
             # Skipping a bare reference lets all its uses share one term. `read` reports a bad one.
@@ -166,10 +183,10 @@ class Reader:
             meant = None if key in _KNOWN or key in self.warnings else meant_keyword(key, _KEYWORDS)
             if meant and meant not in raw:
                 self.warnings[key] = f"{pointer(parent, (*path, key))} is ignored; is it meant to be {meant}?"
-        if not keywords and "fields" not in self.warnings and lists_fields(raw):
+        if "fields" not in self.warnings and lists_fields(raw, keywords):
             self.warnings["fields"] = (
-                f"{pointer(parent, path)} has no keyword, so it allows any value; fields go under properties,"
-                ' each with a schema such as {"type": "string"}'
+                f"{pointer(parent, path)} has no keyword for its fields, so it allows any; they go under"
+                ' properties, each with a schema such as {"type": "string"}'
             )
 
     def _is_bare(self, scope: Scope) -> bool:

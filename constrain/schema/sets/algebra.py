@@ -44,8 +44,6 @@ from constrain.schema.sets.values import WHOLE_KINDS, where_applicable
 Shapes = Sequence[Shape]
 
 _PROBE_DEPTH = 6
-# A pair of branches is told apart in a small part of the time that an alternative takes.
-_PAIRS_PER_ALTERNATIVE = 10
 
 
 class Algebra:
@@ -190,23 +188,18 @@ class Algebra:
         branches = [(part, allowed) for part in one.parts if (allowed := self.within(shape, part))]
         if len(branches) > 1 and (listed := _listed_once([allowed for _, allowed in branches])) is not None:
             return listed
-        found: list[Shape] = []
-        self.effort.spend(sum(len(allowed) for _, allowed in branches) ** 2 // 2 // _PAIRS_PER_ALTERNATIVE)
-
-        def alone(branch: tuple[Term, Shapes]) -> Shapes:
-            others = (each for each in branches if each is not branch)
-            near = [part for part, allowed in others if not self._are_apart(branch[1], allowed)]
-            return self._failing(branch[1], near, one.source)
-
-        self.effort.foresee(branches, alone)
+        self.effort.spend_on_pairs(sum(len(allowed) for _, allowed in branches))
         rivals: list[list[Term]] = [[] for _ in branches]
-        for first, second in combinations(range(len(branches)), 2):
-            if not self._are_apart(branches[first][1], branches[second][1]):
-                rivals[first].append(branches[second][0])
-                rivals[second].append(branches[first][0])
-        for (_, allowed), others in zip(branches, rivals, strict=True):
-            found += self._failing(allowed, others, one.source)
-        return _union(found)
+
+        def only_in(index: int) -> Shapes:
+            part, allowed = branches[index]
+            for later in range(index + 1, len(branches)):
+                if not self.are_disjoint(allowed, branches[later][1]):
+                    rivals[index].append(branches[later][0])
+                    rivals[later].append(part)
+            return self._failing(allowed, rivals[index], one.source)
+
+        return _union([shape for found in self.effort.map(only_in, range(len(branches))) for shape in found])
 
     def _failing(self, shapes: Shapes, rivals: list[Term], source: Source) -> Shapes:
         """The values of one branch of a `oneOf` that are in none of its rivals."""
@@ -219,7 +212,7 @@ class Algebra:
                 shapes = plainest(shapes, most, source)
         return shapes
 
-    def _are_apart(self, firsts: Shapes, seconds: Shapes) -> bool:
+    def are_disjoint(self, firsts: Shapes, seconds: Shapes) -> bool:
         """A quick test for objects that differ in a required name, as most branches do."""
         return all(
             type(first) is ObjectShape

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from statistics import median_low
 from typing import TypeVar
 
 from constrain._limits import limits
@@ -11,8 +12,11 @@ _Case = TypeVar("_Case")
 _Factor = TypeVar("_Factor")
 _Result = TypeVar("_Result")
 
+_PAIRS_PER_ALTERNATIVE = 10
 _SAMPLE = 7
-_WORTH_SAMPLING = 150
+_RECENT = 3
+# The first cases fill caches and so cost more. No forecast is made from them while this little is spent.
+_SAFE_SHARE = 1 / 25
 
 
 class Effort:
@@ -25,6 +29,10 @@ class Effort:
     def spend(self, alternatives: int) -> None:
         self._alternatives += alternatives
         self._check(self._alternatives)
+
+    def spend_on_pairs(self, shapes: int) -> None:
+        """For testing whether each two of this many shapes are disjoint."""
+        self.spend(shapes**2 // 2 // _PAIRS_PER_ALTERNATIVE)
 
     def multiply(
         self,
@@ -45,11 +53,20 @@ class Effort:
             cases = step(cases, factor)
         return cases
 
-    def foresee(self, cases: Sequence[_Case], work: Callable[[_Case], object]) -> None:
-        """Raise now if, to judge by a sample, `work` on every case would pass the limit."""
-        if len(cases) > _WORTH_SAMPLING:
-            _, cost = self._try(random.Random(0).sample(cases, _SAMPLE), work)
-            self._check(self._alternatives + (len(cases) - _SAMPLE) * cost)
+    def map(self, work: Callable[[_Case], _Result], cases: Sequence[_Case]) -> list[_Result]:
+        """The result for each case. Raises once the latest costs show that the rest will not fit."""
+        results, costs = [], []
+        for case in cases:
+            before = self._alternatives
+            results.append(work(case))
+            costs.append(self._alternatives - before)
+            if len(costs) >= _RECENT and self._alternatives > _SAFE_SHARE * limits.schema_expansion:
+                self.expect((len(cases) - len(costs)) * min(costs[-_RECENT:]))
+        return results
+
+    def expect(self, alternatives: int) -> None:
+        """Raise now if this many more would pass the limit."""
+        self._check(self._alternatives + alternatives)
 
     def _look_ahead(
         self,
@@ -61,24 +78,19 @@ class Effort:
         count, forecast = float(len(cases)), float(self._alternatives)
         for factor in factors:
             sample = chance.sample(cases, min(_SAMPLE, len(cases)))
-            results, cost = self._try([[case] for case in sample], step, factor)
-            forecast += count * cost
+            results: list[_Case] = []
+            costs = []
+            for case in sample:
+                before = self._alternatives
+                results += step([case], factor)
+                costs.append(self._alternatives - before)
+            # The median leaves out the work that is done once for all cases.
+            forecast += count * median_low(costs)
             self._check(forecast)
-            cases = [case for result in results for case in result]
+            cases = results
             if not cases:
                 return
             count *= len(cases) / len(sample)
-
-    def _try(
-        self, sample: Sequence[object], work: Callable[..., _Result], *arguments: object
-    ) -> tuple[list[_Result], int]:
-        """The results, and the median cost, which leaves out the work that is done once for all cases."""
-        results, costs = [], []
-        for case in sample:
-            before = self._alternatives
-            results.append(work(case, *arguments))
-            costs.append(self._alternatives - before)
-        return results, sorted(costs)[(len(costs) - 1) // 2]
 
     def _check(self, alternatives: float) -> None:
         if alternatives > limits.schema_expansion:

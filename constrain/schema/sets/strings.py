@@ -68,6 +68,11 @@ class StringShape(Shape):
             return ()
         return () if len(met.patterns) <= _MOST_SEARCHED and met.matches_nothing() else (met,)
 
+    def may_be_empty(self) -> bool:
+        """Whether it has constraints that could contradict each other, such as a pattern and a length."""
+        constraints = len(self.patterns) + len(self.avoided) + bool(self.low or self.high is not None)
+        return constraints > 1 or any(isinstance(each, Intersection | Difference) for each in self.patterns)
+
     def matches_nothing(self) -> bool:
         return bool(self.patterns or self.avoided) and automata.is_empty(self.language())
 

@@ -1,13 +1,12 @@
 """Any JSON values as a regular tree in which each has one spelling, so that equal values are equal bytes.
 
-Members keep one order, which all the objects at one place share. What has no such spelling is left out.
+Object shapes that could hold equal values share one order of keys. What has no such spelling is left out.
 """
 
-import json
 from collections.abc import Iterable
 
 from constrain.grammar.build import choice, repeat, sequence
-from constrain.grammar.nodes import EMPTY, NOTHING, Literal, Node, Options, Sequence
+from constrain.grammar.nodes import EMPTY, NOTHING, Literal, Node, Sequence
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.arrays import ArrayShape
 from constrain.schema.sets.numbers import NumberShape, is_enforceable
@@ -18,7 +17,7 @@ from constrain.schema.sets.values import ConstantShape
 from constrain.schema.write.layout import Layout
 from constrain.schema.write.members import undeclared_members
 from constrain.schema.write.numerals import one_numeral
-from constrain.schema.write.spelling import QUOTE, closed, one_spelling
+from constrain.schema.write.spelling import QUOTE, closed, constants, one_spelling
 
 DEEPEST = 6
 
@@ -52,7 +51,9 @@ class Canonical:
         nodes = {shape: node for shape in every if (node := self._scalar(shape))}
         if depth < DEEPEST:
             nodes |= self._arrays([shape for shape in every if isinstance(shape, ArrayShape)], depth + 1)
-            nodes |= self._objects([shape for shape in every if isinstance(shape, ObjectShape)], depth + 1)
+            objects = [shape for shape in every if isinstance(shape, ObjectShape) and not shape.witnesses]
+            for group in self._overlapping(objects):
+                nodes |= self._objects(group, depth + 1)
         self.omits |= len(nodes) < len(every)
         return {term: choice(nodes.get(shape, NOTHING) for shape in found) for term, found in shapes.items()}
 
@@ -62,7 +63,7 @@ class Canonical:
         if isinstance(shape, NumberShape) and (not shape.step or is_enforceable(shape.step)):
             return one_numeral(shape, self._plain_numbers)
         if isinstance(shape, ConstantShape):
-            return Options(tuple(json.dumps(option).encode() for option in shape.options))
+            return constants(shape.options)
         return None
 
     def _arrays(self, shapes: list[ArrayShape], depth: int) -> dict[Shape, Node]:
@@ -85,10 +86,21 @@ class Canonical:
             node = repeat(item, int(index < shape.low), 1)
         return sequence([Literal(b"["), node, Literal(b"]")])
 
+    def _overlapping(self, shapes: list[ObjectShape]) -> list[list[ObjectShape]]:
+        """The shapes in groups, with no value in two. Each branch of a tagged union is a group."""
+        self._algebra.effort.spend_on_pairs(len(shapes))
+        groups: list[list[ObjectShape]] = []
+        for shape in shapes:
+            joined, apart = [], []
+            for group in groups:
+                if self._algebra.are_disjoint([shape], group):
+                    apart.append(group)
+                else:
+                    joined += group
+            groups = [*apart, [*joined, shape]]
+        return groups
+
     def _objects(self, shapes: list[ObjectShape], depth: int) -> dict[Shape, Node]:
-        shapes = [shape for shape in shapes if not shape.witnesses]
-        if not shapes:
-            return {}
         names = dict.fromkeys(name for shape in shapes for name in (*shape.declared, *shape.properties))
         self._algebra.effort.spend(len(names) * (len(shapes) - 1))
         values = {name: self.values((shape.value(name) for shape in shapes), depth) for name in names}
@@ -100,6 +112,7 @@ class Canonical:
         self.omits = omits if other_values.keys() == {TRUE} else self.omits
         nodes: dict[Shape, Node] = {}
         for shape in shapes:
+            self.omits |= tuple(filter(set(shape.declared).__contains__, names)) != shape.declared
             other = choice(
                 sequence([QUOTE, one_spelling(keys), self._colon, other_values[term]])
                 for keys, term in others[shape]

@@ -1,5 +1,6 @@
 """Writes the inside of an array."""
 
+import math
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 from dataclasses import replace
@@ -12,7 +13,7 @@ from constrain.schema.sets.arrays import ArrayShape, Count
 from constrain.schema.sets.terms import FALSE, Term, both, lower_of, negate
 from constrain.schema.write.canonical import Canonical
 from constrain.schema.write.layout import Layout
-from constrain.schema.write.unique import listed_arrays, unique_list
+from constrain.schema.write.unique import WriteMembers, listed_arrays, unique_by_first_member, unique_list
 
 _State = tuple[int, tuple[int, ...]]
 """The items so far, and how many of them each count has seen. Both stop where nothing changes."""
@@ -28,12 +29,18 @@ def _horizon(shape: ArrayShape) -> int:
 
 class Items:
     def __init__(
-        self, reader: Reader, algebra: Algebra, layout: Layout, value: Callable[[Term], Node]
+        self,
+        reader: Reader,
+        algebra: Algebra,
+        layout: Layout,
+        value: Callable[[Term], Node],
+        write_members: WriteMembers,
     ) -> None:
         self._reader = reader
         self._algebra = algebra
         self._layout = layout
         self._value = value
+        self._write_members = write_members
         self._canonical = Canonical(algebra, layout)
 
     def write(self, shape: ArrayShape) -> Node:
@@ -67,23 +74,35 @@ class Items:
         of_scalars = is_list and kinds.isdisjoint(("array", "object"))
         if not of_scalars and (arrays := listed_arrays(shape, self._algebra)) is not None:
             return choice(self._plain(array) for array in arrays)
-        reason = "in a tuple, with contains, or negated, it needs a short array of items with few values"
-        if is_list:
-            self._canonical.omits = False
-            node = unique_list(shape, self._algebra, self._layout, self._canonical)
-            if not self._canonical.omits and (of_scalars or self._layout.is_fixed):
-                return node
-            reason = "items are compared as text, so each has one layout and key order"
-            reason += ", and some deep or intricate ones are left out" * self._canonical.omits
-            if not self._reader.lenient:
-                self._reader.warnings.setdefault("uniqueItems", f"{place}: {reason}")
-                return node
+        if not is_list:
+            reason = "in a tuple, with contains, or negated, it needs a short array of items with few values"
+            return self._unenforced(shape, place, reason)
+        self._canonical.omits = False
+        node = unique_list(shape, self._algebra, self._layout, self._canonical)
+        omits = self._canonical.omits or (node is NOTHING and not of_scalars)
+        if not omits and (of_scalars or self._layout.is_fixed):
+            return node
+        reason = "items are compared as text, so each has one layout and key order"
+        if omits:
+            reason += ", and some deep or intricate ones are left out"
+        if self._reader.lenient:
+            return self._unenforced(shape, place, reason)
+        self._reader.narrow(place, reason, topic="uniqueItems")
+        if not omits:
+            return node
+        tools = self._algebra, self._layout, self._canonical, self._write_members
+        return choice([node, unique_by_first_member(shape, *tools)])
+
+    def _unenforced(self, shape: ArrayShape, place: str, reason: str) -> Node:
         self._reader.refuse(place, reason)
         return self.write(replace(shape, unique=None, repeating=None))
 
     def _counted(self, shape: ArrayShape) -> Node:
         """An automaton over the items: a rule for each state, and a loop where one leads to itself."""
         self._algebra.effort.spend(_horizon(shape))
+        if shape.high is None:
+            states = math.prod(count.low + 1 for count in shape.counts if count.high is None)
+            self._algebra.effort.expect(states * len(shape.counts))
         start: _State = (0, (0,) * len(shape.counts))
         rules = {start: Rule("items")}
         waiting = [start]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from constrain.grammar import automata
-from constrain.grammar.nodes import Choice, Members, NamedMember, Node, OtherMember
+from constrain.grammar.nodes import NOTHING, Choice, Members, NamedMember, Node, OtherMember
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.objects import KeyRule, ObjectShape
 from constrain.schema.sets.strings import ANY_STRING, StringShape
@@ -39,6 +39,10 @@ def write_members(
     """`value` writes a colon and the value after it."""
 
     def members(shape: ObjectShape, others: tuple[OtherMember, ...]) -> Node:
+        if shape.needs:
+            shape = _with_needs_required(shape)
+        if not _can_meet_counts(shape, bool(others), algebra):
+            return NOTHING
         named = _named(shape, value)
         ordered = layout.ordered and bool(shape.declared)
         return Members(named, others, layout.inner.quote, layout.comma, ordered, shape.low, shape.high)
@@ -68,6 +72,23 @@ def undeclared_members(
 ) -> list[tuple[StringShape, Term]]:
     """These undeclared keys, in groups that each have one term for their values."""
     return [(region.keys, region.value) for region in _regions(shape, algebra, keys)]
+
+
+def _with_needs_required(shape: ObjectShape) -> ObjectShape:
+    """The same objects, with the keys that a required key depends on marked as required too."""
+    required = shape.required
+    while more := {needed for name, needed in shape.needs if name in required} - required:
+        required |= more
+    return replace(shape, required=required, facts=None)
+
+
+def _can_meet_counts(shape: ObjectShape, has_others: bool, algebra: Algebra) -> bool:
+    """The engine would prune what fails here too, but only once there is a vocabulary, and with no cause."""
+    if shape.high is not None and shape.high < max(shape.low, len(shape.required)):
+        return False
+    if has_others or not shape.low:
+        return True
+    return shape.low <= sum(not algebra.is_empty(term) for term in shape.properties.values())
 
 
 def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMember, ...]:

@@ -24,7 +24,7 @@ from constrain.grammar.nodes import (
 )
 from constrain.schema.sets.numbers import Bound, Number, NumberShape, decimal_places, step_digits
 
-# Without a bound, a model can loop on digits. This many still make a finite float.
+# Without a bound, a model can loop on digits. This many, with no exponent, still make a finite float.
 LONGEST_NUMERAL = 300
 _SPARE_DIGITS = 20
 _ASCII = Chars(((0, 0x7F),))

@@ -1,10 +1,11 @@
-"""Strings as JSON spells them.
+"""Strings, null, true and false as JSON spells them.
 
 Wherever a string is compared or matched, each character has the one spelling that `json.dumps` gives it
 without `ensure_ascii`. That is a prefix code, so respelling commutes with intersection and difference, and no
 escape can slip a key past the check for its name.
 """
 
+import json
 from functools import lru_cache
 from json.encoder import encode_basestring
 
@@ -29,6 +30,11 @@ QUOTE = Literal(b'"')
 
 _ESCAPES = {code: encode_basestring(chr(code))[1:-1].encode() for code in (*range(0x20), *b'"\\')}
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x10FFFF))
+
+
+@lru_cache(maxsize=8)
+def constants(options: frozenset[bool | None]) -> Node:
+    return Options(tuple(sorted(json.dumps(option).encode() for option in options)))
 
 
 def closed(text: str) -> bytes:

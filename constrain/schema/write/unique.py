@@ -1,17 +1,28 @@
 """`uniqueItems`, which no grammar can say in general.
 
-The engine remembers the keys of an object, so the items of a list can be written as keys with one spelling
-each. Any other array must have so few values that they can all be listed.
+The engine remembers the keys of an object and lets none come twice. So the items of a list are written as
+such keys, each value in one spelling. Any other array must have so few values that they can all be listed.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from constrain.grammar import automata
-from constrain.grammar.build import choice
-from constrain.grammar.nodes import EMPTY, Members, NamedMember, Node, OtherMember
+from constrain.grammar.build import choice, repeat
+from constrain.grammar.nodes import (
+    EMPTY,
+    NOTHING,
+    Literal,
+    Members,
+    NamedMember,
+    Node,
+    OtherMember,
+    Sequence,
+    Terminal,
+)
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.arrays import ArrayShape
 from constrain.schema.sets.numbers import NumberShape
@@ -21,11 +32,13 @@ from constrain.schema.sets.terms import FALSE, Shape, Term
 from constrain.schema.sets.values import ConstantShape, enumeration, identity
 from constrain.schema.write.canonical import Canonical
 from constrain.schema.write.layout import Layout, after
-from constrain.schema.write.spelling import one_spelling
+from constrain.schema.write.spelling import closed, one_spelling
 
 _MOST_LISTED = 2000
 _DEEPEST_LISTED = 8
 _ABSENT = object()
+
+WriteMembers = Callable[[ObjectShape], Node]
 
 
 def unique_list(shape: ArrayShape, algebra: Algebra, layout: Layout, canonical: Canonical) -> Node:
@@ -40,9 +53,52 @@ def unique_list(shape: ArrayShape, algebra: Algebra, layout: Layout, canonical: 
     algebra.effort.spend(shape.low)
     options = sum(len(getattr(item, "options", None) or ()) for item in items)
     listed = automata.list_texts(keys, max(shape.low, options))
+    if listed is not None and len(listed) < shape.low:
+        return NOTHING
     named = tuple(NamedMember(key, EMPTY) for key in listed or ())
     others = (OtherMember(keys, EMPTY),) if listed is None else ()
     return Members(named, others, opener, layout.comma, False, shape.low, shape.high)
+
+
+def unique_by_first_member(
+    shape: ArrayShape, algebra: Algebra, layout: Layout, canonical: Canonical, write_members: WriteMembers
+) -> Node:
+    """The inside of a list of objects that all begin with the same key, and differ in its value.
+
+    Only that value is compared, so the other members need no canonical spelling.
+    """
+    items = [
+        item
+        for item in algebra.sure_shapes(shape.rest)
+        if isinstance(item, ObjectShape) and item.declared and not item.needs and item.high != 0
+    ]
+    if not items:
+        return NOTHING
+    name = items[0].declared[0]
+    items = [item for item in items if item.declared[0] == name]
+    spellings = canonical.values(item.value(name) for item in items)
+    members = tuple(
+        OtherMember(keys, Sequence((_after_first(item, layout, write_members), layout.closing_brace)))
+        for item in items
+        # With few values to differ in, as under a tag, a model would be made to end its list early.
+        if automata.list_texts(keys := spellings[item.value(name)], shape.low + _MOST_LISTED) is None
+    )
+    inner = layout.inner
+    opener = Terminal(Sequence((inner.brace, inner.quote, Literal(closed(name)), layout.colon, inner.space)))
+    return Members((), members, opener, layout.comma, False, shape.low, shape.high) if members else NOTHING
+
+
+def _after_first(shape: ObjectShape, layout: Layout, write_members: WriteMembers) -> Node:
+    """The members that follow the first declared one, with the comma before them."""
+    name = shape.declared[0]
+    rest = replace(
+        shape.having(name, FALSE),
+        required=shape.required - {name},
+        low=max(shape.low - 1, 1),
+        high=shape.high and shape.high - 1,
+    )
+    is_needed = bool(rest.required or shape.witnesses or shape.low > 1)
+    return repeat(Sequence((layout.comma, write_members(rest))), int(is_needed), 1)
 
 
 def listed_arrays(shape: ArrayShape, algebra: Algebra) -> list[ArrayShape] | None:

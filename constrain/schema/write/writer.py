@@ -1,11 +1,10 @@
 """Writes shapes out as a grammar."""
 
-import json
 from dataclasses import replace
 from functools import lru_cache
 
 from constrain.grammar.automata import is_productive
-from constrain.grammar.nodes import NOTHING, Choice, Node, Options, Rule, Sequence, Terminal
+from constrain.grammar.nodes import NOTHING, Choice, Node, Rule, Sequence, Terminal
 from constrain.schema.read.keywords import BARE_TYPE_LEAVES, TYPE_LEAVES
 from constrain.schema.read.reader import Reader
 from constrain.schema.sets.algebra import Algebra
@@ -20,7 +19,7 @@ from constrain.schema.write.items import Items
 from constrain.schema.write.layout import OUTERMOST, Layout, Openers, after
 from constrain.schema.write.members import write_members
 from constrain.schema.write.numerals import numerals
-from constrain.schema.write.spelling import string_body
+from constrain.schema.write.spelling import constants, string_body
 
 # References can chain far deeper than any schema nests, so deep values wait their turn behind a rule.
 _DEEPEST = 24
@@ -31,7 +30,7 @@ class Writer:
         self._reader = reader
         self._layout = layout
         self._algebra = Algebra(reader.read, reader.effort)
-        self._items = Items(reader, self._algebra, layout, self._value)
+        self._items = Items(reader, self._algebra, layout, self._value, self._members)
         self._values: dict[Term, Node | None] = dict(shared._values) if shared else {FALSE: NOTHING}
         self._member_values: dict[Term, Node] = dict(shared._member_values) if shared else {FALSE: NOTHING}
         self._written: dict[Shape, Node] = {}
@@ -73,13 +72,18 @@ class Writer:
         return node
 
     def _union(self, term: Term, openers: Openers) -> Node:
-        nodes = [self._shape(shape, openers) for shape in self._algebra.sure_shapes(term)]
-        return nodes[0] if len(nodes) == 1 else Choice(tuple(nodes)) if nodes else NOTHING
+        shapes = self._algebra.sure_shapes(term)
+        if len(shapes) < 2:
+            return self._shape(shapes[0], openers) if shapes else NOTHING
+        return Choice(tuple(self._reader.effort.map(lambda shape: self._shape(shape, openers), shapes)))
+
+    def _members(self, shape: ObjectShape) -> Node:
+        return write_members(shape, self._algebra, self._layout, self._member_value)
 
     def _shape(self, shape: Shape, openers: Openers) -> Node:
         if type(shape) is StringShape:
             body = string_body(shape)
-            if len(shape.patterns) + len(shape.avoided) + bool(shape.low or shape.high is not None) > 1:
+            if shape.may_be_empty():
                 self._doubtful.add(body)
             return Sequence((openers.quote, body))
         if type(shape) is NumberShape:
@@ -87,35 +91,27 @@ class Writer:
                 self._reader.refuse(self._reader.effort.place(), f"with another multipleOf, {TOO_FINE}")
                 shape = replace(shape, step=1 if shape.step.denominator == 1 else None)
             body = numerals(shape, self._layout.plain_numbers)
-            return (
-                after(openers.space, body)
-                if shape.options is None
-                else Terminal(Sequence((openers.space, body)))
-            )
+            if shape.options is not None:
+                return Terminal(Sequence((openers.space, body)))
+            return after(openers.space, body)
         if type(shape) is ConstantShape:
-            return after(openers.space, _constants(shape.options))
+            return after(openers.space, constants(shape.options))
         if type(shape) is Omitted:
-            place = shape.source.place("oneOf")
-            self._reader.warnings[place] = (
-                f"{place}: the branches overlap in too many ways, so some valid objects with keys of several"
-                " branches are left out; a required const key would tell them apart"
+            self._reader.narrow(
+                shape.source.place("oneOf"),
+                "the branches overlap in too many ways, so some valid objects with keys of several branches"
+                " are left out; a required const key would tell them apart",
             )
             return NOTHING
         inside = self._written.get(shape)
         if type(shape) is ObjectShape:
             if inside is None:
-                inside = write_members(shape, self._algebra, self._layout, self._member_value)
-            self._written[shape] = inside
+                inside = self._written[shape] = self._members(shape)
             return Sequence((openers.brace, inside, self._layout.closing_brace))
         assert type(shape) is ArrayShape
         if inside is None:
             inside = self._written[shape] = self._items.write(shape)
         return Sequence((openers.bracket, inside, self._layout.closing_bracket))
-
-
-@lru_cache(maxsize=8)
-def _constants(options: frozenset[bool | None]) -> Node:
-    return Options(tuple(sorted(json.dumps(option).encode() for option in options)))
 
 
 @lru_cache(maxsize=64)

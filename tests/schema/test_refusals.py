@@ -10,7 +10,7 @@ from constrain import json
 from constrain._limits import limits
 from constrain.errors import ConstrainWarning, LimitError, SchemaError, UnsatisfiableError, UsageError
 from constrain.schema import compile_schema
-from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.budget import ExpansionBudget
 from tests.schema.support import check, dumps
 
 INTEGER = {"type": "integer"}
@@ -198,8 +198,10 @@ EXPLOSIONS = {
 @pytest.fixture
 def spent(monkeypatch):
     """The alternatives that were really worked through."""
-    amounts, spend = [], Effort.spend
-    monkeypatch.setattr(Effort, "spend", lambda self, amount: amounts.append(amount) or spend(self, amount))
+    amounts, spend = [], ExpansionBudget.spend
+    monkeypatch.setattr(
+        ExpansionBudget, "spend", lambda self, amount: amounts.append(amount) or spend(self, amount)
+    )
     return amounts
 
 

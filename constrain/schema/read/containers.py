@@ -6,10 +6,10 @@ from typing import Any
 from constrain.schema.read.keywords import Raw, read_counts, read_pattern
 from constrain.schema.sets.arrays import ArrayShape, Count
 from constrain.schema.sets.objects import KeyRule, ObjectShape, ruled_value
-from constrain.schema.sets.terms import TRUE, Shape, Source, Term, both
-from constrain.schema.sets.values import Unreadable, describe
+from constrain.schema.sets.terms import TRUE, Shape, Subschema, Term, conjoin
+from constrain.schema.sets.values import BadKeyword, describe
 
-Child = Callable[[Any, Source, tuple[object, ...]], Term]
+Child = Callable[[Any, Subschema, tuple[object, ...]], Term]
 """Gives the term for a subschema at a path below its parent."""
 
 ARRAY_KEYWORDS = frozenset(["items", "prefixItems", "minItems", "maxItems", "contains", "uniqueItems"])
@@ -24,27 +24,27 @@ OBJECT_KEYWORDS = frozenset(
 def mapping_at(raw: Raw, keyword: str) -> dict[str, Any]:
     value = raw.get(keyword, {})
     if not isinstance(value, dict):
-        raise Unreadable(keyword, f"expected an object, found {describe(value)}")
+        raise BadKeyword(keyword, f"expected an object, found {describe(value)}")
     for name in value:
         if not isinstance(name, str):
-            raise Unreadable(keyword, f"expected names, found {describe(name)}")
+            raise BadKeyword(keyword, f"expected names, found {describe(name)}")
     return value
 
 
 def list_at(raw: Raw, keyword: str) -> Sequence[Any]:
     value = raw.get(keyword, ())
     if not isinstance(value, list | tuple):
-        raise Unreadable(keyword, f"expected a list, found {describe(value)}")
+        raise BadKeyword(keyword, f"expected a list, found {describe(value)}")
     return value
 
 
-def subschemas_at(source: Source, keyword: str, child: Child) -> tuple[Term, ...]:
+def subschemas_at(source: Subschema, keyword: str, child: Child) -> tuple[Term, ...]:
     return tuple(
         child(raw, source, (keyword, index)) for index, raw in enumerate(list_at(source.raw, keyword))
     )
 
 
-def subschema_at(source: Source, keyword: str, child: Child) -> Term:
+def subschema_at(source: Subschema, keyword: str, child: Child) -> Term:
     return child(source.raw[keyword], source, (keyword,)) if keyword in source.raw else TRUE
 
 
@@ -57,7 +57,7 @@ def item_keywords(raw: Raw) -> tuple[str, str]:
     )
 
 
-def read_array(source: Source, child: Child) -> tuple[Shape, ...]:
+def read_array(source: Subschema, child: Child) -> tuple[Shape, ...]:
     raw = source.raw
     first, rest = item_keywords(raw)
     shape = ArrayShape(
@@ -69,13 +69,13 @@ def read_array(source: Source, child: Child) -> tuple[Shape, ...]:
         if low or high is not None:
             shape.counts = (Count(subschema_at(source, "contains", child), low, high),)
     if not isinstance(unique := raw.get("uniqueItems", False), bool):
-        raise Unreadable("uniqueItems", f"expected true or false, found {describe(unique)}")
+        raise BadKeyword("uniqueItems", f"expected true or false, found {describe(unique)}")
     if unique:
         shape.unique = source.place("uniqueItems")
     return (shape,) if shape.high is None or shape.low <= shape.high else ()
 
 
-def read_object(source: Source, child: Child) -> tuple[Shape, ...]:
+def read_object(source: Subschema, child: Child) -> tuple[Shape, ...]:
     raw = source.raw
     properties = {
         name: child(value, source, ("properties", name))
@@ -100,14 +100,14 @@ def read_object(source: Source, child: Child) -> tuple[Shape, ...]:
 
 def _names(keyword: str, names: object) -> Sequence[str]:
     if not isinstance(names, list | tuple):
-        raise Unreadable(keyword, f"expected a list of names, found {describe(names)}")
+        raise BadKeyword(keyword, f"expected a list of names, found {describe(names)}")
     for name in names:
         if not isinstance(name, str):
-            raise Unreadable(keyword, f"expected names, found {describe(name)}")
+            raise BadKeyword(keyword, f"expected names, found {describe(name)}")
     return names
 
 
-def _read_rules(source: Source, child: Child, properties: dict[str, Term]) -> tuple[KeyRule, ...]:
+def _read_rules(source: Subschema, child: Child, properties: dict[str, Term]) -> tuple[KeyRule, ...]:
     """The rules for undeclared keys. Those of `patternProperties` also go into `properties`."""
     rules = [
         KeyRule(
@@ -119,7 +119,7 @@ def _read_rules(source: Source, child: Child, properties: dict[str, Term]) -> tu
     ]
     if rules:
         for name, term in properties.items():
-            properties[name] = both(term, ruled_value(rules, name))
+            properties[name] = conjoin(term, ruled_value(rules, name))
     patterns = tuple(rule.patterns[0] for rule in rules)
     rules.append(KeyRule(patterns, False, subschema_at(source, "additionalProperties", child)))
     return tuple(rule for rule in rules if rule.value is not TRUE)

@@ -21,12 +21,12 @@ from constrain.schema.sets.strings import ANY_STRING, StringShape
 from constrain.schema.sets.terms import Leaf, Shape
 from constrain.schema.sets.values import (
     WHOLE_KINDS,
+    BadKeyword,
     ConstantShape,
-    Unenforceable,
-    Unreadable,
+    UnenforceableKeyword,
     describe,
     exact_number,
-    only,
+    leaf_of,
 )
 
 Raw = Mapping[str, Any]
@@ -45,8 +45,8 @@ _TYPES: dict[str, Shape] = {
 }
 _BARE_TYPES = _TYPES | {"integer": NumberShape(step=1, bare=True)}
 
-TYPE_LEAVES = {name: only(shape) for name, shape in _TYPES.items()}
-BARE_TYPE_LEAVES = TYPE_LEAVES | {"integer": only(_BARE_TYPES["integer"])}
+TYPE_LEAVES = {name: leaf_of(shape) for name, shape in _TYPES.items()}
+BARE_TYPE_LEAVES = TYPE_LEAVES | {"integer": leaf_of(_BARE_TYPES["integer"])}
 
 # No text reaches this many characters or items, so a larger maximum is no bound at all.
 _LARGEST_COUNT = LARGEST_COUNT - 1
@@ -62,7 +62,7 @@ def read_types(raw: Raw, bare: bool) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     for name in names:
         if not isinstance(name, str) or name not in _TYPES:
-            raise Unreadable("type", f"{describe(name)} is not one of {', '.join(_TYPES)}")
+            raise BadKeyword("type", f"{describe(name)} is not one of {', '.join(_TYPES)}")
         shape = (_BARE_TYPES if bare else _TYPES)[name]
         # Each kind has at most two types, which together are the whole kind.
         shapes[shape.kind] = shape if shapes.get(shape.kind, shape) is shape else WHOLE_KINDS[shape.kind]
@@ -72,7 +72,7 @@ def read_types(raw: Raw, bare: bool) -> dict[str, Shape]:
 def read_counts(raw: Raw, lowest: str, highest: str, default: int = 0) -> tuple[int, int | None]:
     low = _read_count(raw, lowest) if lowest in raw else default
     if low > _LARGEST_COUNT:
-        raise Unenforceable(lowest, f"no text can be that long; the most is {_LARGEST_COUNT:,}")
+        raise UnenforceableKeyword(lowest, f"no text can be that long; the most is {_LARGEST_COUNT:,}")
     high = _read_count(raw, highest) if highest in raw else None
     return low, None if high is None or high > _LARGEST_COUNT else high
 
@@ -80,17 +80,17 @@ def read_counts(raw: Raw, lowest: str, highest: str, default: int = 0) -> tuple[
 def _read_count(raw: Raw, keyword: str) -> int:
     count = exact_number(keyword, raw[keyword])
     if count < 0 or count.denominator != 1:
-        raise Unreadable(keyword, f"expected a whole number of at least 0, found {describe(raw[keyword])}")
+        raise BadKeyword(keyword, f"expected a whole number of at least 0, found {describe(raw[keyword])}")
     return int(count)
 
 
 def read_pattern(keyword: str, pattern: object) -> Node:
     if not isinstance(pattern, str):
-        raise Unreadable(keyword, f"expected a regular expression, found {describe(pattern)}")
+        raise BadKeyword(keyword, f"expected a regular expression, found {describe(pattern)}")
     try:
         return read_ecmascript(pattern)
     except GrammarError as error:
-        raise Unenforceable(keyword, str(error)) from None
+        raise UnenforceableKeyword(keyword, str(error)) from None
 
 
 def read_string(raw: Raw) -> tuple[Shape, ...]:
@@ -113,9 +113,9 @@ def read_number(raw: Raw, widest: NumberShape) -> tuple[Shape, ...]:
     if "multipleOf" in raw:
         divisor = exact_number("multipleOf", raw["multipleOf"])
         if divisor <= 0:
-            raise Unreadable("multipleOf", f"expected a number above 0, found {describe(raw['multipleOf'])}")
+            raise BadKeyword("multipleOf", f"expected a number above 0, found {describe(raw['multipleOf'])}")
         if not is_enforceable(divisor):
-            raise Unenforceable("multipleOf", TOO_FINE)
+            raise UnenforceableKeyword("multipleOf", TOO_FINE)
         step = common_step(step, divisor)
     low = max(_read_bounds(raw, "minimum", "exclusiveMinimum"), default=None)
     high = min(_read_bounds(raw, "maximum", "exclusiveMaximum"), key=Bound.as_upper, default=None)

@@ -36,7 +36,7 @@ _DECIMAL_LIMITS = ("ge", "gt", "le", "lt", "multiple_of", "max_digits", "decimal
 _TYPED_DICT_LOCK = Lock()
 
 
-class _Tightened(GenerateJsonSchema):
+class _StrictJsonSchema(GenerateJsonSchema):
     def tagged_union_schema(self, schema: Any) -> JsonSchemaValue:
         """The tag is needed to pick a branch, even if each branch has a default for it."""
         found = super().tagged_union_schema(schema)
@@ -189,7 +189,7 @@ def _fixed_point(before: int, after: int) -> JsonSchemaValue:
 
 def document_of(schema: object) -> Any:
     try:
-        return adapter_of(schema).json_schema(schema_generator=_Tightened)
+        return adapter_of(schema).json_schema(schema_generator=_StrictJsonSchema)
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         raise _not_a_type(schema, error) from None
 

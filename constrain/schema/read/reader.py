@@ -35,31 +35,31 @@ from constrain.schema.read.mistakes import (
 )
 from constrain.schema.read.references import References
 from constrain.schema.read.unevaluated import Applied, unevaluated
-from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.budget import ExpansionBudget
 from constrain.schema.sets.objects import ObjectShape
 from constrain.schema.sets.strings import StringShape
 from constrain.schema.sets.terms import (
     FALSE,
     IGNORED,
     TRUE,
-    All,
+    AllOf,
+    AnyOf,
     Leaf,
-    Names,
-    One,
+    OneOf,
+    PropertyNames,
     Scope,
     Shape,
-    Some,
-    Source,
+    Subschema,
     Term,
     negate,
     pointer,
 )
 from constrain.schema.sets.values import (
-    Unenforceable,
-    Unreadable,
+    BadKeyword,
+    UnenforceableKeyword,
     describe,
     enumeration,
-    only,
+    leaf_of,
     where_applicable,
 )
 
@@ -85,13 +85,13 @@ class Reader:
         self, document: Any, bare_integers: bool, lenient: bool, documents: dict[str, dict[str, Any]]
     ) -> None:
         refuse_wrapper(document, _KEYWORDS)
-        self.effort = Effort()
+        self.budget = ExpansionBudget()
         self.warnings: dict[str, str] = {}
         self.narrowed = ""
         self.lenient = lenient
         self._bare_integers = bare_integers
         self._references = References(document, draft_of(document), documents)
-        self._sources: dict[tuple[int, Scope], Source] = {}
+        self._sources: dict[tuple[int, Scope], Subschema] = {}
         self._targets: dict[tuple[str, str, Scope], Term] = {}
         self._tags: dict[frozenset[str], Leaf] = {}
         self.root = self._term(document, self._references.root_scope, None, ("#",))
@@ -106,43 +106,43 @@ class Reader:
         """Warn that valid values are left out."""
         self.narrowed = self.warnings.setdefault(topic or place, f"{place}: {reason}")
 
-    def read(self, source: Source) -> Term:
+    def read(self, source: Subschema) -> Term:
         """What a subschema says, with its own subschemas still unread."""
-        self.effort.place = source.place
+        self.budget.place = source.place
         if source.body is None:
             if not later_keywords(source.scope.draft).isdisjoint(source.raw):
                 self._drop_later_keywords(source)
             try:
                 source.body = self._body(source)
-            except Unenforceable as error:
+            except UnenforceableKeyword as error:
                 self.refuse(source.place(error.keyword), error.reason)
                 source.body = self._read_without(source, error.keyword)
-            except Unreadable as error:
+            except BadKeyword as error:
                 raise SchemaError(f"{source.place(error.keyword)}: {error.reason}") from None
         return source.body
 
-    def _drop_later_keywords(self, source: Source) -> None:
-        """Validators ignore them. Under `oneOf` or `not`, enforcing them would let invalid values in."""
+    def _drop_later_keywords(self, source: Subschema) -> None:
+        """Validators ignore these. Under `oneOf` or `not`, enforcing them would let invalid values in."""
         later = later_keywords(source.scope.draft)
         for keyword in filter(later.__contains__, source.raw):
             message = f"{source.place(keyword)} is ignored: the draft that $schema names has no such keyword"
             self.warnings.setdefault(keyword, message)
         source.raw = {name: value for name, value in source.raw.items() if name not in later}
 
-    def _read_without(self, source: Source, keyword: str) -> Term:
+    def _read_without(self, source: Subschema, keyword: str) -> Term:
         dropped = {keyword}
         if keyword in (*_REFERENCES, "patternProperties"):
-            # What these two cover depends on the keyword that is gone.
+            # Which members count as additional or unevaluated depends on the dropped keyword.
             dropped |= {*_UNEVALUATED} if keyword in _REFERENCES else {*_UNEVALUATED, "additionalProperties"}
         if keyword not in source.raw or (keyword == "$ref" and _is_reference_alone(source.scope)):
             return IGNORED
         source.raw = {name: value for name, value in source.raw.items() if name not in dropped}
-        return All((self.read(source), IGNORED))
+        return AllOf((self.read(source), IGNORED))
 
-    def child(self, raw: Any, parent: Source, path: tuple[object, ...]) -> Term:
+    def child(self, raw: Any, parent: Subschema, path: tuple[object, ...]) -> Term:
         return self._term(raw, parent.scope, parent, path)
 
-    def _term(self, raw: Any, scope: Scope, parent: Source | None, path: tuple[object, ...]) -> Term:
+    def _term(self, raw: Any, scope: Scope, parent: Subschema | None, path: tuple[object, ...]) -> Term:
         if not isinstance(raw, dict):
             if isinstance(raw, bool):
                 return TRUE if raw else FALSE
@@ -166,18 +166,22 @@ class Reader:
             scope = self._references.enter(scope, raw)
         if parent and "$ref" in keywords and (len(keywords) == 1 or _is_reference_alone(scope)):
             # Skipping a bare reference lets all its uses share one term. `read` reports a bad one.
-            with suppress(Unreadable):
+            with suppress(BadKeyword):
                 return self._target("$ref", raw["$ref"], scope)
         source = self._sources.get((id(raw), scope))
         if source is None:
-            source = self._sources[id(raw), scope] = Source(raw, scope, parent, path)
+            source = self._sources[id(raw), scope] = Subschema(raw, scope, parent, path)
             source.has_subschemas = not _NESTING.isdisjoint(keywords)
             if source.depth > limits.nesting:
                 raise limits.exceeded("nesting", f"{source.place()}: the depth of this schema")
         return source
 
     def _check_unknown_keys(
-        self, raw: dict[str, Any], keywords: frozenset[str], parent: Source | None, path: tuple[object, ...]
+        self,
+        raw: dict[str, Any],
+        keywords: frozenset[str],
+        parent: Subschema | None,
+        path: tuple[object, ...],
     ) -> None:
         for key in raw:
             meant = None if key in _KNOWN or key in self.warnings else meant_keyword(key, _KEYWORDS)
@@ -193,7 +197,7 @@ class Reader:
         return self._bare_integers or scope.draft == 4
 
     def _tag_leaf(self, raw: dict[str, Any], scope: Scope) -> Leaf | None:
-        """A list of strings. These tell most branches apart, so they are made easy to compare."""
+        """An enum of strings. Such tags tell most branches apart, so the leaf has them ready to compare."""
         if "const" in raw and "const" in later_keywords(scope.draft):
             return None
         values = raw["enum"] if "enum" in raw else [raw["const"]]
@@ -215,7 +219,7 @@ class Reader:
             term = self._targets[keyword, reference, scope] = self._term(raw, inner, None, (reference,))
         return term
 
-    def _body(self, source: Source) -> Term:
+    def _body(self, source: Subschema) -> Term:
         raw = source.raw
         if "$ref" in raw and _is_reference_alone(source.scope):
             return self._target("$ref", raw["$ref"], source.scope)
@@ -223,7 +227,7 @@ class Reader:
             parts = [
                 part for keyword in raw if keyword in _COMPOUND for part in self._compound(source, keyword)
             ]
-            return parts[0] if len(parts) == 1 and type(parts[0]) is not Source else All(parts)
+            return parts[0] if len(parts) == 1 and type(parts[0]) is not Subschema else AllOf(parts)
         leaf = self._leaf(source)
         if _COMPOUND.isdisjoint(raw):
             return leaf
@@ -235,9 +239,9 @@ class Reader:
                 inherits |= keyword in ("$ref", "allOf")
             elif keyword == "properties" and inherits:
                 parts += _declare_later(leaf)
-        return All(parts)
+        return AllOf(parts)
 
-    def _leaf(self, source: Source) -> Leaf:
+    def _leaf(self, source: Subschema) -> Leaf:
         raw = source.raw
         shapes: dict[str, tuple[Shape, ...]] = {}
         for kind, widest in read_types(raw, self._is_bare(source.scope)).items():
@@ -251,24 +255,24 @@ class Reader:
                 shapes[kind] = found
         return Leaf(shapes)
 
-    def _compound(self, source: Source, keyword: str) -> list[Term]:
+    def _compound(self, source: Subschema, keyword: str) -> list[Term]:
         raw = source.raw
         if keyword in ("enum", "const"):
             return [enumeration(keyword, list_at(raw, keyword) if keyword == "enum" else [raw[keyword]])]
         if keyword == "not":
             return [negate(subschema_at(source, keyword, self.child))]
         if keyword == "propertyNames":
-            return [Names(subschema_at(source, keyword, self.child))]
+            return [PropertyNames(subschema_at(source, keyword, self.child))]
         if keyword in _UNEVALUATED:
             return [unevaluated(source, keyword, self)]
         return [applied.term for applied in self._apply(source, keyword)]
 
-    def applied(self, source: Source) -> Iterator[Applied]:
+    def applied(self, source: Subschema) -> Iterator[Applied]:
         """The keywords of `source` that apply subschemas to the value itself."""
         for keyword in filter(_APPLICATORS.__contains__, source.raw):
             yield from self._apply(source, keyword)
 
-    def _apply(self, source: Source, keyword: str) -> Iterator[Applied]:
+    def _apply(self, source: Subschema, keyword: str) -> Iterator[Applied]:
         raw = source.raw
         if keyword in _REFERENCES:
             target = self._target(keyword, raw[keyword], source.scope)
@@ -277,24 +281,24 @@ class Reader:
             yield from (Applied(part, [[(part,)]]) for part in subschemas_at(source, keyword, self.child))
         elif keyword == "anyOf":
             parts = subschemas_at(source, keyword, self.child)
-            yield Applied(Some(parts), ([(part,), (negate(part),)] for part in parts))
+            yield Applied(AnyOf(parts), ([(part,), (negate(part),)] for part in parts))
         elif keyword == "oneOf":
             parts = subschemas_at(source, keyword, self.child)
-            yield Applied(One(parts, source), [[(part,) for part in parts]])
+            yield Applied(OneOf(parts, source), [[(part,) for part in parts]])
         elif keyword == "if":
             test, then, otherwise = (
                 subschema_at(source, name, self.child) for name in ("if", "then", "else")
             )
             cases = [(test, then), (negate(test), otherwise)]
-            yield Applied(TRUE if then is otherwise is TRUE else Some(map(All, cases)), [cases])
+            yield Applied(TRUE if then is otherwise is TRUE else AnyOf(map(AllOf, cases)), [cases])
         else:
             for name, value in mapping_at(raw, keyword).items():
                 if keyword == "dependentSchemas" or isinstance(value, dict | bool):
-                    present = only(ObjectShape({name: TRUE}, frozenset([name])))
+                    present = leaf_of(ObjectShape({name: TRUE}, frozenset([name])))
                     then, absent = self.child(value, source, (keyword, name)), negate(present)
                     # The drafts with `unevaluated*` have no `dependencies`, so it evaluates nothing.
                     splits = [[(present, then), (absent,)]] if keyword == "dependentSchemas" else []
-                    yield Applied(Some((absent, then)), splits)
+                    yield Applied(AnyOf((absent, then)), splits)
 
 
 def _is_reference_alone(scope: Scope) -> bool:
@@ -310,7 +314,7 @@ def _shared_leaf(raw: dict[str, Any], keywords: frozenset[str], bare: bool) -> L
         return (BARE_TYPE_LEAVES if bare else TYPE_LEAVES).get(name)
     try:
         return scalar_leaf(bare, **{keyword: raw[keyword] for keyword in keywords})
-    except (Unreadable, TypeError):  # a wrong or unhashable value, which the long way reports
+    except (BadKeyword, TypeError):  # a wrong or unhashable value, which `Reader.read` reports
         return None
 
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from constrain.schema.read.drafts import id_keyword, named_draft
 from constrain.schema.sets.terms import Scope
-from constrain.schema.sets.values import Unenforceable, Unreadable, describe
+from constrain.schema.sets.values import BadKeyword, UnenforceableKeyword, describe
 
 _MAPS = frozenset(
     ["$defs", "definitions", "properties", "patternProperties", "dependencies", "dependentSchemas"]
@@ -46,7 +46,7 @@ class References:
     def resolve(self, keyword: str, reference: object, scope: Scope) -> tuple[Any, Scope]:
         """The subschema that a reference points to, and the scope inside it."""
         if not isinstance(reference, str):
-            raise Unreadable(keyword, f"expected a URI, found {describe(reference)}")
+            raise BadKeyword(keyword, f"expected a URI, found {describe(reference)}")
         address, _, fragment = reference.partition("#")
         resource = self._find_resource(keyword, address, scope) if address else scope.resource
         draft = self._info(resource).draft if address else scope.draft
@@ -56,7 +56,7 @@ class References:
             # Generators often give subschemas an id, and still mean their pointers to start at the root.
             target, resource = self._find(self._info(resource).document, fragment, draft)
         if target is _MISSING:
-            raise Unreadable(keyword, f"nothing is at {reference[:80]!r}")
+            raise BadKeyword(keyword, f"nothing is at {reference[:80]!r}")
         if keyword != "$ref" and fragment in self._info(resource).dynamic:
             resource = dict(self._dynamic(scope)).get(fragment, resource)
             target = self._info(resource).dynamic[fragment]
@@ -70,7 +70,7 @@ class References:
         resource = self._index[1].get(uri, self._documents.get(_joined("", address)))
         if resource is None:
             reason = f"{uri[:80]!r} is not in this document, and nothing is fetched; pass it in documents="
-            raise Unenforceable(keyword, reason)
+            raise UnenforceableKeyword(keyword, reason)
         return resource
 
     def _find(self, resource: Any, fragment: str, draft: int) -> tuple[Any, Any]:

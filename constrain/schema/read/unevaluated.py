@@ -11,9 +11,9 @@ from constrain.grammar.nodes import Node
 from constrain.schema.read.containers import Child, item_keywords, list_at, mapping_at, subschema_at
 from constrain.schema.read.keywords import read_pattern
 from constrain.schema.sets.arrays import ArrayShape
-from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.budget import ExpansionBudget
 from constrain.schema.sets.objects import KeyRule, ObjectShape
-from constrain.schema.sets.terms import TRUE, All, Shape, Some, Source, Term
+from constrain.schema.sets.terms import TRUE, AllOf, AnyOf, Shape, Subschema, Term
 from constrain.schema.sets.values import where_applicable
 
 
@@ -30,11 +30,11 @@ class Applied(NamedTuple):
 class SchemaReader(Protocol):
     """What this module needs of the `Reader` that calls it."""
 
-    effort: Effort
+    budget: ExpansionBudget
 
-    def read(self, source: Source) -> Term: ...
-    def child(self, raw: object, parent: Source, path: tuple[object, ...]) -> Term: ...
-    def applied(self, source: Source) -> Iterable[Applied]: ...
+    def read(self, source: Subschema) -> Term: ...
+    def child(self, raw: object, parent: Subschema, path: tuple[object, ...]) -> Term: ...
+    def applied(self, source: Subschema) -> Iterable[Applied]: ...
 
 
 class _Case(NamedTuple):
@@ -58,23 +58,23 @@ class _Case(NamedTuple):
         )
 
 
-def unevaluated(root: Source, keyword: str, reader: SchemaReader) -> Term:
+def unevaluated(root: Subschema, keyword: str, reader: SchemaReader) -> Term:
     """What `keyword` adds to the rest of `root`."""
     value = subschema_at(root, keyword, reader.child)
 
     def product(firsts: list[_Case], seconds: list[_Case]) -> list[_Case]:
-        reader.effort.spend(len(firsts) * len(seconds))
+        reader.budget.spend(len(firsts) * len(seconds))
         return [first.joined(second) for first in firsts for second in seconds]
 
     def passing(terms: tuple[Term, ...]) -> list[_Case]:
         found = [_Case(terms)]
         for term in terms:
-            if isinstance(term, Source):
+            if isinstance(term, Subschema):
                 reader.read(term)  # so that a wrong keyword is reported at its own place
                 found = product(found, cases(term))
         return found
 
-    def cases(source: Source) -> list[_Case]:
+    def cases(source: Subschema) -> list[_Case]:
         if "$ref" in source.raw and source.scope.draft <= 7:
             return passing((reader.read(source),))
         found = [_evaluated_here(source, keyword, reader.child)]
@@ -88,10 +88,10 @@ def unevaluated(root: Source, keyword: str, reader: SchemaReader) -> Term:
 
     if value is TRUE:
         return TRUE
-    return Some(All((*case.condition, _rest(case, keyword, value))) for case in cases(root))
+    return AnyOf(AllOf((*case.condition, _for_unevaluated(case, keyword, value))) for case in cases(root))
 
 
-def _evaluated_here(source: Source, keyword: str, child: Child) -> _Case:
+def _evaluated_here(source: Subschema, keyword: str, child: Child) -> _Case:
     raw = source.raw
     if keyword == "unevaluatedProperties":
         patterns = tuple(
@@ -104,7 +104,7 @@ def _evaluated_here(source: Source, keyword: str, child: Child) -> _Case:
     return _Case((), rest in raw, first_items=len(list_at(raw, first)), contained=contained)
 
 
-def _rest(case: _Case, keyword: str, value: Term) -> Term:
+def _for_unevaluated(case: _Case, keyword: str, value: Term) -> Term:
     if case.everything:
         return TRUE
     shape: Shape
@@ -112,6 +112,6 @@ def _rest(case: _Case, keyword: str, value: Term) -> Term:
         shape = ObjectShape(dict.fromkeys(case.names, TRUE), rules=(KeyRule(case.patterns, False, value),))
     else:
         shape = ArrayShape(
-            (TRUE,) * case.first_items, Some((value, *case.contained)) if case.contained else value
+            (TRUE,) * case.first_items, AnyOf((value, *case.contained)) if case.contained else value
         )
     return where_applicable(shape)

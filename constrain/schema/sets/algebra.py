@@ -1,6 +1,6 @@
 """Turns a term into a union of shapes.
 
-Everything is one operation, `within`: the part of a shape that a term allows. Working inside a shape prunes
+Everything is one operation, `restrict`: the part of a shape that a term allows. Working inside a shape prunes
 early, since most alternatives of a `oneOf` or a `not` contradict what is already known.
 """
 
@@ -12,30 +12,30 @@ from typing import Any
 
 from constrain.errors import SchemaError
 from constrain.grammar.nodes import Choice
-from constrain.schema.sets.effort import Effort
+from constrain.schema.sets.budget import ExpansionBudget
 from constrain.schema.sets.numbers import NumberShape
 from constrain.schema.sets.objects import ANY_OBJECT, KeyRule, ObjectShape
 from constrain.schema.sets.overlap import (
-    MOST_EXCEPTIONS,
+    MOST_ADDED_SHAPES,
     MOST_RIVALS_IN_DEPTH,
     UnsureKeys,
-    is_tangled,
-    plainest,
-    untangled,
+    has_nested_negations,
+    keep_simplest,
+    without_nested_negations,
 )
 from constrain.schema.sets.strings import ANY_STRING, StringShape
 from constrain.schema.sets.terms import (
     FALSE,
     IGNORED,
     TRUE,
-    All,
+    AllOf,
+    AnyOf,
     Leaf,
-    Names,
     Not,
-    One,
+    OneOf,
+    PropertyNames,
     Shape,
-    Some,
-    Source,
+    Subschema,
     Term,
     negate,
 )
@@ -49,35 +49,35 @@ _PROBE_DEPTH = 6
 class Algebra:
     """`body_of` reads a subschema when it is first needed."""
 
-    def __init__(self, body_of: Callable[[Source], Term], effort: Effort) -> None:
+    def __init__(self, body_of: Callable[[Subschema], Term], budget: ExpansionBudget) -> None:
         self._body_of = body_of
-        self.effort = effort
+        self.budget = budget
         self._known: dict[tuple[Shape, Term], Shapes] = {}
         self._empty: dict[Term, bool] = {TRUE: False, FALSE: True}
         self._complements: dict[Shape, Shapes] = {}
-        self._known_names: dict[Names, tuple[Leaf, Leaf]] = {}
-        self._open: set[Source] = set()
+        self._known_names: dict[PropertyNames, tuple[Leaf, Leaf]] = {}
+        self._open: set[Subschema] = set()
         self._probes = 0
 
     def shapes(self, term: Term) -> list[Shape]:
         """The values of `term`, of all kinds."""
-        body = self._body_of(term) if type(term) is Source else term
+        body = self._body_of(term) if type(term) is Subschema else term
         if type(body) is Leaf:
             return [shape for shapes in body.shapes.values() for shape in shapes]
         kinds: Iterable[str] = WHOLE_KINDS
-        if type(body) is All and body.parts and type(body.parts[0]) is Leaf:
+        if type(body) is AllOf and body.parts and type(body.parts[0]) is Leaf:
             kinds = body.parts[0].shapes
-        return [shape for kind in kinds for shape in self.within(WHOLE_KINDS[kind], term)]
+        return [shape for kind in kinds for shape in self.restrict(WHOLE_KINDS[kind], term)]
 
-    def sure_shapes(self, term: Term) -> list[Shape]:
+    def writable_shapes(self, term: Term) -> list[Shape]:
         """The values of `term` that may be written."""
         return [shape for shape in self.shapes(term) if not shape.unsure]
 
     def is_empty(self, term: Term) -> bool:
-        """True only if `term` surely allows nothing. What lies deep, the engine prunes."""
+        """True only if `term` surely allows nothing. Deeper emptiness is left for the engine to prune."""
         empty = self._empty.get(term)
         if empty is None:
-            if self._probes == _PROBE_DEPTH or is_tangled(term):
+            if self._probes == _PROBE_DEPTH or has_nested_negations(term):
                 return False
             self._empty[term] = False
             self._probes += 1
@@ -87,7 +87,7 @@ class Algebra:
             self._probes -= 1
         return empty
 
-    def within(self, shape: Shape, term: Term) -> Shapes:
+    def restrict(self, shape: Shape, term: Term) -> Shapes:
         """The values of `shape` that `term` allows."""
         if term is TRUE or term is IGNORED or shape.kind == "omitted":
             return (shape,)
@@ -95,65 +95,67 @@ class Algebra:
             return term.shapes.get(shape.kind, ())
         found = self._known.get((shape, term))
         if found is None:
-            found = self._known[shape, term] = self._restrict(shape, term)
+            found = self._known[shape, term] = self._restrict_uncached(shape, term)
         return found
 
-    def _restrict(self, shape: Shape, term: Term) -> Shapes:
-        if type(term) is Source:
+    def _restrict_uncached(self, shape: Shape, term: Term) -> Shapes:
+        if type(term) is Subschema:
             return self._read(shape, term)
         if type(term) is Leaf:
-            return self._meet(shape, term.shapes[shape.kind])
-        if type(term) is All:
-            return self._all([shape], sorted(term.parts, key=lambda part: type(part) is Not))
-        if type(term) is Some:
-            return self._some(shape, term.parts)
-        if type(term) is One:
-            return self._one(shape, term)
-        if type(term) is Names:
-            return self._between(shape, *self._name_rules(term)) if shape.kind == "object" else (shape,)
-        return self._outside(shape, negate(term))
+            return self._intersect(shape, term.shapes[shape.kind])
+        if type(term) is AllOf:
+            return self._restrict_to_all([shape], sorted(term.parts, key=lambda part: type(part) is Not))
+        if type(term) is AnyOf:
+            return self._restrict_to_any(shape, term.parts)
+        if type(term) is OneOf:
+            return self._restrict_to_one(shape, term)
+        if type(term) is PropertyNames:
+            return self._restrict_keys(shape, *self._name_rules(term)) if shape.kind == "object" else (shape,)
+        return self._subtract(shape, negate(term))
 
-    def _read(self, shape: Shape, source: Source) -> Shapes:
+    def _read(self, shape: Shape, source: Subschema) -> Shapes:
         if source in self._open:
             raise SchemaError(f"{source.place()}: the schema refers to itself without going into a value")
         self._open.add(source)
-        found = self.within(shape, self._body_of(source))
+        found = self.restrict(shape, self._body_of(source))
         self._open.remove(source)
         return found
 
-    def _outside(self, shape: Shape, term: Term) -> Shapes:
+    def _subtract(self, shape: Shape, term: Term) -> Shapes:
         """The values of `shape` that `term` does not allow."""
-        if not self.within(shape, term):
+        if not self.restrict(shape, term):
             return (shape,)
-        if type(term) is Source:
-            return self.within(shape, negate(self._body_of(term)))
-        if type(term) is All:
-            return self._some(shape, map(negate, term.parts))
-        if type(term) is Some:
-            return self._all([shape], map(negate, term.parts))
-        if type(term) is One:
-            possible = [part for part in term.parts if self.within(shape, part)]
-            self.effort.spend(len(possible) ** 2 // 2)
-            return self._some(shape, [All(map(negate, possible)), *map(All, combinations(possible, 2))])
-        if type(term) is Names:
+        if type(term) is Subschema:
+            return self.restrict(shape, negate(self._body_of(term)))
+        if type(term) is AllOf:
+            return self._restrict_to_any(shape, map(negate, term.parts))
+        if type(term) is AnyOf:
+            return self._restrict_to_all([shape], map(negate, term.parts))
+        if type(term) is OneOf:
+            possible = [part for part in term.parts if self.restrict(shape, part)]
+            self.budget.spend(len(possible) ** 2 // 2)
+            return self._restrict_to_any(
+                shape, [AllOf(map(negate, possible)), *map(AllOf, combinations(possible, 2))]
+            )
+        if type(term) is PropertyNames:
             if shape.kind != "object":
                 return ()
             strict, generous = self._name_rules(term)
-            return self._between(shape, negate(generous), negate(strict))
+            return self._restrict_keys(shape, negate(generous), negate(strict))
         assert type(term) is Leaf
-        return self.effort.multiply([shape], term.shapes[shape.kind], self._each_without)
+        return self.budget.multiply([shape], term.shapes[shape.kind], self._subtract_shape_from_each)
 
-    def _each_without(self, shapes: Shapes, excluded: Shape) -> Shapes:
-        return _union([found for shape in shapes for found in self._without(shape, excluded)])
+    def _subtract_shape_from_each(self, shapes: Shapes, excluded: Shape) -> Shapes:
+        return _union([found for shape in shapes for found in self._subtract_shape(shape, excluded)])
 
-    def _without(self, shape: Shape, excluded: Shape) -> Shapes:
-        if not self._meet(shape, [excluded]):
+    def _subtract_shape(self, shape: Shape, excluded: Shape) -> Shapes:
+        if not self._intersect(shape, [excluded]):
             return (shape,)
         if excluded not in self._complements:
             self._complements[excluded] = excluded.complement()
-        return self._meet(shape, self._complements[excluded])
+        return self._intersect(shape, self._complements[excluded])
 
-    def _meet(self, shape: Shape, others: Shapes) -> Shapes:
+    def _intersect(self, shape: Shape, others: Shapes) -> Shapes:
         whole = WHOLE_KINDS[shape.kind]
         if shape is whole:
             return others
@@ -161,34 +163,34 @@ class Algebra:
             return (shape,)
         found: list[Shape] = []
         for other in others:
-            met = shape.meet(other, self.is_empty)
-            self.effort.spend(sum(each.weight() for each in met))
+            met = shape.intersect(other, self.is_empty)
+            self.budget.spend(sum(each.weight() for each in met))
             found += met
         return _union(found)
 
-    def _all(self, shapes: Shapes, terms: Iterable[Term]) -> Shapes:
-        return self.effort.multiply(shapes, list(terms), self._each_within)
+    def _restrict_to_all(self, shapes: Shapes, terms: Iterable[Term]) -> Shapes:
+        return self.budget.multiply(shapes, list(terms), self._restrict_each)
 
-    def _each_within(self, shapes: Shapes, term: Term) -> Shapes:
+    def _restrict_each(self, shapes: Shapes, term: Term) -> Shapes:
         if len(shapes) == 1:
-            return self.within(shapes[0], term)
-        self.effort.spend(len(shapes))
-        return _union([found for shape in shapes for found in self.within(shape, term)])
+            return self.restrict(shapes[0], term)
+        self.budget.spend(len(shapes))
+        return _union([found for shape in shapes for found in self.restrict(shape, term)])
 
-    def _some(self, shape: Shape, terms: Iterable[Term]) -> Shapes:
+    def _restrict_to_any(self, shape: Shape, terms: Iterable[Term]) -> Shapes:
         found: list[Shape] = []
         for term in terms:
-            allowed = self.within(shape, term)
+            allowed = self.restrict(shape, term)
             if shape in allowed:
                 return (shape,)
             found += allowed
         return _union(found)
 
-    def _one(self, shape: Shape, one: One) -> Shapes:
-        branches = [(part, allowed) for part in one.parts if (allowed := self.within(shape, part))]
+    def _restrict_to_one(self, shape: Shape, one: OneOf) -> Shapes:
+        branches = [(part, allowed) for part in one.parts if (allowed := self.restrict(shape, part))]
         if len(branches) > 1 and (listed := _listed_once([allowed for _, allowed in branches])) is not None:
             return listed
-        self.effort.spend_on_pairs(sum(len(allowed) for _, allowed in branches))
+        self.budget.spend_on_pairs(sum(len(allowed) for _, allowed in branches))
         rivals: list[list[Term]] = [[] for _ in branches]
 
         def only_in(index: int) -> Shapes:
@@ -197,23 +199,23 @@ class Algebra:
                 if not self.are_disjoint(allowed, branches[later][1]):
                     rivals[index].append(branches[later][0])
                     rivals[later].append(part)
-            return self._failing(allowed, rivals[index], one.source)
+            return self._exclude_rivals(allowed, rivals[index], one.source)
 
-        return _union([shape for found in self.effort.map(only_in, range(len(branches))) for shape in found])
+        return _union([shape for found in self.budget.map(only_in, range(len(branches))) for shape in found])
 
-    def _failing(self, shapes: Shapes, rivals: list[Term], source: Source) -> Shapes:
+    def _exclude_rivals(self, shapes: Shapes, rivals: list[Term], source: Subschema) -> Shapes:
         """The values of one branch of a `oneOf` that are in none of its rivals."""
-        most = len(shapes) + MOST_EXCEPTIONS
+        most = len(shapes) + MOST_ADDED_SHAPES
         for rival in rivals:
-            shapes = self._all(shapes, [negate(rival)])
+            shapes = self._restrict_to_all(shapes, [negate(rival)])
             if len(rivals) > MOST_RIVALS_IN_DEPTH:
-                shapes = untangled(shapes, source)
+                shapes = without_nested_negations(shapes, source)
             if len(rivals) > 1:
-                shapes = plainest(shapes, most, source)
+                shapes = keep_simplest(shapes, most, source)
         return shapes
 
     def are_disjoint(self, firsts: Shapes, seconds: Shapes) -> bool:
-        """A quick test for objects that differ in a required name, as most branches do."""
+        """True for objects that differ in a required key, as most branches do. It may miss other cases."""
         return all(
             type(first) is ObjectShape
             and type(second) is ObjectShape
@@ -222,15 +224,16 @@ class Algebra:
             for second in seconds
         )
 
-    def _between(self, shape: Shape, sure: Term, possible: Term) -> Shapes:
-        found = self.within(shape, sure)
-        return [*found, UnsureKeys()] if possible is not sure and self.within(shape, possible) else found
+    def _restrict_keys(self, shape: Shape, sure: Term, possible: Term) -> Shapes:
+        """The objects in `sure`, and a marker if `possible` has more."""
+        found = self.restrict(shape, sure)
+        return [*found, UnsureKeys()] if possible is not sure and self.restrict(shape, possible) else found
 
-    def _name_rules(self, term: Names) -> tuple[Leaf, Leaf]:
+    def _name_rules(self, term: PropertyNames) -> tuple[Leaf, Leaf]:
         """The objects whose keys surely obey `term`, and those whose keys may."""
         if term not in self._known_names:
             outer, self._open = self._open, set()
-            names = [name for name in self.within(ANY_STRING, term.names) if isinstance(name, StringShape)]
+            names = [name for name in self.restrict(ANY_STRING, term.names) if isinstance(name, StringShape)]
             self._open = outer
             sure = [name for name in names if not name.unsure]
             strict = _with_keys(sure)

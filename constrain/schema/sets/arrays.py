@@ -10,11 +10,11 @@ from constrain.schema.sets.terms import (
     IsEmpty,
     Shape,
     Term,
-    both,
+    conjoin,
     conjuncts,
-    lower_of,
+    min_bound,
+    most_general,
     negate,
-    weakest,
 )
 
 
@@ -44,13 +44,13 @@ class ArrayShape(Shape):
     def item(self, index: int) -> Term:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
-    def meet(self, other: "ArrayShape", is_empty: IsEmpty) -> Sequence["ArrayShape"]:
+    def intersect(self, other: "ArrayShape", is_empty: IsEmpty) -> Sequence["ArrayShape"]:
         size = max(len(self.prefix), len(other.prefix))
         met = ArrayShape(
-            tuple(both(self.item(index), other.item(index)) for index in range(size)),
-            both(self.rest, other.rest),
+            tuple(conjoin(self.item(index), other.item(index)) for index in range(size)),
+            conjoin(self.rest, other.rest),
             max(self.low, other.low),
-            lower_of(self.high, other.high),
+            min_bound(self.high, other.high),
             tuple(dict.fromkeys(self.counts + other.counts)),
             self.unique or other.unique,
             self.repeating or other.repeating,
@@ -64,7 +64,7 @@ class ArrayShape(Shape):
             or bool(self.unique and self.repeating)
             or any(is_empty(self.item(index)) for index in range(min(self.low, size)))
             or any(
-                all(is_empty(both(term, count.term)) for term in (*self.prefix[count.start :], self.rest))
+                all(is_empty(conjoin(term, count.term)) for term in (*self.prefix[count.start :], self.rest))
                 for count in self.counts
                 if count.low
             )
@@ -96,7 +96,7 @@ class ArrayShape(Shape):
 
     @classmethod
     def merge(cls, shapes: list["ArrayShape"]) -> list["ArrayShape"]:
-        return [shapes[index] for index in weakest([shape._facts() for shape in shapes])]
+        return [shapes[index] for index in most_general([shape._facts() for shape in shapes])]
 
     def _facts(self) -> frozenset[Hashable]:
         facts: list[Hashable] = [("rest", len(self.prefix), part) for part in conjuncts(self.rest)]

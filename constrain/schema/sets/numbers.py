@@ -55,7 +55,7 @@ class NumberShape(Shape):
             and all(value % divisor for divisor in self.avoided)
         )
 
-    def meet(self, other: "NumberShape", is_empty: IsEmpty) -> Sequence["NumberShape"]:
+    def intersect(self, other: "NumberShape", is_empty: IsEmpty) -> Sequence["NumberShape"]:
         bare, unsure = self.bare or other.bare, self.unsure or other.unsure
         if bare and unsure:
             return ()

@@ -9,16 +9,16 @@ from constrain.grammar.nodes import Node
 from constrain.schema.sets.terms import (
     FALSE,
     TRUE,
-    All,
+    AllOf,
     IsEmpty,
     Leaf,
     Shape,
     Term,
-    both,
+    conjoin,
     conjuncts,
-    lower_of,
+    min_bound,
+    most_general,
     negate,
-    weakest,
 )
 
 _PROPERTIES_PER_ALTERNATIVE = 100
@@ -41,11 +41,13 @@ class KeyRule:
 
 @dataclass(slots=True, eq=False)
 class ObjectShape(Shape):
-    """`properties` says all there is to say about its names, which include those in `required` and `needs`.
+    """A set of objects.
 
-    Among the members with other keys, every one obeys the `rules` that cover it, and for each of `witnesses`
-    there is one that it covers and that has its value. `needs` pairs a name with one that must come with it.
-    `declared` lists the names whose order the schema gave; the rest come after them.
+    `properties` holds the whole constraint on each named key, and names every key in `required` and `needs`.
+    `rules` and `witnesses` are about the other keys: each such member obeys the rules that cover its key, and
+    each witness, which comes from negating a rule, must be obeyed by at least one member that it covers.
+    `needs` pairs a key with one that must come with it. `declared` lists the keys whose order the schema
+    gave. `facts` caches `_facts()`.
     """
 
     kind = "object"
@@ -67,13 +69,13 @@ class ObjectShape(Shape):
     def weight(self) -> int:
         return 1 + len(self.properties) // _PROPERTIES_PER_ALTERNATIVE
 
-    def meet(self, other: "ObjectShape", is_empty: IsEmpty) -> Sequence["ObjectShape"]:
+    def intersect(self, other: "ObjectShape", is_empty: IsEmpty) -> Sequence["ObjectShape"]:
         if self.clashes(other, is_empty):
             return ()
         met = [
             mine._joined(theirs)
-            for mine in self.naming(other.properties)
-            for theirs in other.naming(self.properties)
+            for mine in self.with_properties(other.properties)
+            for theirs in other.with_properties(self.properties)
         ]
         if self.witnesses or other.witnesses:
             met = [
@@ -82,19 +84,22 @@ class ObjectShape(Shape):
         return [shape for shape in met if not shape._is_impossible(is_empty)]
 
     def clashes(self, other: "ObjectShape", is_empty: IsEmpty) -> bool:
-        """Whether one requires a name that can have no value in both. Plain clashes are looked for first."""
-        doubtful = []
+        """Whether the shapes are disjoint because no value of some required key is allowed by both."""
+        costly = []
         for name in sorted(self.required | other.required):
             mine, theirs = self.value(name), other.value(name)
-            term = both(mine, theirs)
+            term = conjoin(mine, theirs)
             if term is FALSE:
                 return True
             if term is not mine or name not in self.required:
-                doubtful.append(term)
-        return any(map(is_empty, doubtful))
+                costly.append(term)
+        return any(map(is_empty, costly))
 
-    def naming(self, names: Iterable[str]) -> list["ObjectShape"]:
-        """The same objects, in shapes whose witnesses are not among `names`, as they may have been."""
+    def with_properties(self, names: Iterable[str]) -> list["ObjectShape"]:
+        """The same objects, with `names` in `properties` wherever one of them could be a witness.
+
+        A witness is about unnamed keys, so each newly named key that could satisfy it becomes a case.
+        """
         added = [name for name in names if name not in self.properties] if self.witnesses else ()
         if not added:
             return [self]
@@ -102,16 +107,18 @@ class ObjectShape(Shape):
         shapes = [replace(self, properties=properties, witnesses=(), facts=None)]
         for witness in self.witnesses:
             covered = [name for name in added if witness.covers(name)]
-            shapes = self.merge([split for shape in shapes for split in shape._witnessed(witness, covered)])
+            shapes = self.merge(
+                [split for shape in shapes for split in shape._witness_cases(witness, covered)]
+            )
         return shapes
 
-    def _witnessed(self, witness: KeyRule, names: list[str]) -> Iterable["ObjectShape"]:
+    def _witness_cases(self, witness: KeyRule, names: list[str]) -> Iterable["ObjectShape"]:
         yield replace(self, witnesses=(*self.witnesses, witness), facts=None)
         for name in names:
-            if (term := both(self.properties[name], witness.value)) is not FALSE:
-                yield self.having(name, term)
+            if (term := conjoin(self.properties[name], witness.value)) is not FALSE:
+                yield self.with_member(name, term)
 
-    def having(self, name: str, term: Term) -> "ObjectShape":
+    def with_member(self, name: str, term: Term) -> "ObjectShape":
         """With `name` present and in `term`, or absent if `term` is `FALSE`."""
         required = self.required if term is FALSE else self.required | {name}
         return replace(self, properties=self.properties | {name: term}, required=required, facts=None)
@@ -120,16 +127,16 @@ class ObjectShape(Shape):
         properties = dict(self.properties)
         if other.rules:
             for name in self.properties.keys() - other.properties.keys():
-                properties[name] = both(properties[name], ruled_value(other.rules, name))
+                properties[name] = conjoin(properties[name], ruled_value(other.rules, name))
         for name, term in other.properties.items():
-            properties[name] = both(self.value(name), term)
+            properties[name] = conjoin(self.value(name), term)
         joined = ObjectShape(
             properties,
             self.required | other.required,
             tuple(dict.fromkeys(self.declared + other.declared)) if other.declared else self.declared,
             self.rules + tuple(rule for rule in other.rules if rule not in self.rules),
             max(self.low, other.low),
-            lower_of(self.high, other.high),
+            min_bound(self.high, other.high),
             self.needs + tuple(need for need in other.needs if need not in self.needs),
             tuple({witness.meaning(): witness for witness in self.witnesses + other.witnesses}.values()),
         )
@@ -140,7 +147,7 @@ class ObjectShape(Shape):
         if self.high is not None and max(self.low, len(self.required) + bool(self.witnesses)) > self.high:
             return True
         return any(
-            is_empty(both(rule.value, witness.value))
+            is_empty(conjoin(rule.value, witness.value))
             for witness in self.witnesses
             for rule in self.rules
             if (not rule.patterns and not rule.inside)
@@ -148,8 +155,8 @@ class ObjectShape(Shape):
         )
 
     def complement(self) -> Sequence["ObjectShape"]:
-        """An object that fails in anything but a tag is said to have the right tags. Then the ways to fail
-        two shapes with different tags contradict each other, and do not multiply."""
+        """The shapes for a failure in anything but a tag keep the tags. So the complements of two branches
+        with different tags contradict each other, and do not multiply."""
         tags = {name: term for name, term in self.properties.items() if type(term) is Leaf and term.tags}
         tagged = ObjectShape(dict(tags), self.required.intersection(tags))
         failures = self._other_failures(self.properties.keys() - tags.keys())
@@ -179,13 +186,15 @@ class ObjectShape(Shape):
 
     @classmethod
     def merge(cls, shapes: list["ObjectShape"]) -> list["ObjectShape"]:
-        return [shapes[index] for index in weakest([shape._facts() for shape in shapes])]
+        return [shapes[index] for index in most_general([shape._facts() for shape in shapes])]
 
     def _facts(self) -> frozenset[Hashable]:
         if self.facts is None:
             members = self.properties.items()
-            facts: list[Hashable] = [member for member in members if type(member[1]) is not All]
-            facts += [(name, part) for name, term in members if type(term) is All for part in conjuncts(term)]
+            facts: list[Hashable] = [member for member in members if type(member[1]) is not AllOf]
+            facts += [
+                (name, part) for name, term in members if type(term) is AllOf for part in conjuncts(term)
+            ]
             facts += [
                 *self.required,
                 *self.rules,
@@ -210,5 +219,5 @@ def ruled_value(rules: Iterable[KeyRule], name: str) -> Term:
     term: Term = TRUE
     for rule in rules:
         if rule.covers(name) if rule.patterns else not rule.inside:
-            term = both(term, rule.value)
+            term = conjoin(term, rule.value)
     return term

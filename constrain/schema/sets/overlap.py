@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from constrain.schema.sets.objects import ObjectShape
-from constrain.schema.sets.terms import FALSE, TRUE, Leaf, Not, Shape, Source, Term, conjuncts
+from constrain.schema.sets.terms import FALSE, TRUE, Leaf, Not, Shape, Subschema, Term, conjuncts
 
-MOST_EXCEPTIONS = 24
+# The shapes that excluding its rivals may add to one branch.
+MOST_ADDED_SHAPES = 24
+# With more rivals than this, a branch is not told apart from them by nested values.
 MOST_RIVALS_IN_DEPTH = 2
 
 
@@ -21,44 +23,44 @@ class Omitted(Shape):
 
     kind = "omitted"
 
-    source: Source
+    source: Subschema
 
 
 class UnsureKeys(Shape):
-    """Stands likewise for objects with a key that may or may not have the format of `propertyNames`."""
+    """Like `Omitted`, for objects with a key that may or may not have the format of `propertyNames`."""
 
     kind = "omitted"
     unsure = True
 
 
-def is_tangled(term: Term) -> bool:
+def has_nested_negations(term: Term) -> bool:
     """Whether `term` negates several schemas that have subschemas, so that it could multiply out in turn."""
     negated = [part.inverse for part in conjuncts(term) if type(part) is Not]
     return len(negated) > 1 and sum(map(_has_subschemas, negated)) > 1
 
 
 def _has_subschemas(term: Term | None) -> bool:
-    return term.has_subschemas if type(term) is Source else type(term) is not Leaf
+    return term.has_subschemas if type(term) is Subschema else type(term) is not Leaf
 
 
-def untangled(shapes: Sequence[Shape], source: Source) -> Sequence[Shape]:
-    """Without the objects that have a tangled member."""
+def without_nested_negations(shapes: Sequence[Shape], source: Subschema) -> Sequence[Shape]:
+    """Leave out the objects with a member that `has_nested_negations`."""
     kept: list[Shape] = []
     for shape in shapes:
         if isinstance(shape, ObjectShape):
-            tangled = [name for name, term in shape.properties.items() if is_tangled(term)]
+            nested = [name for name, term in shape.properties.items() if has_nested_negations(term)]
             if (
-                shape.required.intersection(tangled)
+                shape.required.intersection(nested)
                 or sum(rule.value is not TRUE for rule in shape.witnesses) > 1
             ):
                 continue
-            for name in tangled:
-                shape = shape.having(name, FALSE)
+            for name in nested:
+                shape = shape.with_member(name, FALSE)
         kept.append(shape)
     return kept if kept == list(shapes) else [*kept, Omitted(source)]
 
 
-def plainest(shapes: Sequence[Shape], most: int, source: Source) -> Sequence[Shape]:
+def keep_simplest(shapes: Sequence[Shape], most: int, source: Subschema) -> Sequence[Shape]:
     """At most `most` shapes: those that ask for the fewest members."""
     if len(shapes) <= most or shapes[0].kind != "object":
         return shapes

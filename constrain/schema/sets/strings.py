@@ -17,8 +17,9 @@ from constrain.grammar.nodes import (
     Options,
     Repeat,
 )
-from constrain.schema.sets.terms import IsEmpty, Shape, lower_of
+from constrain.schema.sets.terms import IsEmpty, Shape, min_bound
 
+# More alternatives than this become one pattern, so that they do not multiply.
 _MOST_KEPT_APART = 3
 # To find an intersection empty takes time exponential in its patterns, and the engine prunes it anyway.
 _MOST_SEARCHED = 5
@@ -47,7 +48,7 @@ class StringShape(Shape):
             and not any(automata.matches(pattern, text.encode()) for pattern in self.avoided)
         )
 
-    def meet(self, other: "StringShape", is_empty: IsEmpty) -> Many["StringShape"]:
+    def intersect(self, other: "StringShape", is_empty: IsEmpty) -> Many["StringShape"]:
         unsure = self.unsure or other.unsure
         if self.options is not None and other.options is not None:
             return _finite(self.options & other.options, unsure)
@@ -57,7 +58,7 @@ class StringShape(Shape):
         met = StringShape(
             None,
             max(self.low, other.low),
-            lower_of(self.high, other.high),
+            min_bound(self.high, other.high),
             tuple(dict.fromkeys(self.patterns + other.patterns)),
             tuple(dict.fromkeys(self.avoided + other.avoided)),
             unsure,
@@ -132,5 +133,5 @@ def _language(low: int, high: int | None, patterns: tuple[Node, ...], avoided: t
 def _bounded(pattern: Node, low: int, high: int | None) -> Node:
     """The texts of `pattern` with these lengths. A plain count, where that will do, needs fewer masks."""
     if isinstance(pattern, Repeat) and isinstance(pattern.body, Chars):
-        return Repeat(pattern.body, max(pattern.low, low), lower_of(pattern.high, high))
+        return Repeat(pattern.body, max(pattern.low, low), min_bound(pattern.high, high))
     return Length(pattern, low, high, ANY_CHAR)

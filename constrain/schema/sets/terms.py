@@ -23,10 +23,10 @@ IsEmpty = Callable[[Term], bool]
 
 
 class Shape:
-    """Values of one kind that meet several constraints. Shapes are never changed, and compare by identity.
+    """Values of one kind that satisfy several constraints. Shapes are never changed, and compare by identity.
 
-    The values of an `unsure` shape may or may not be valid. They are never written, but they keep a term from
-    looking empty, so neither a schema nor its negation lets them through.
+    Validators disagree about the values of an `unsure` shape, such as a leap second. They belong to both a
+    term and its negation, so that neither looks empty, and they are never written.
     """
 
     __slots__ = ()
@@ -34,7 +34,7 @@ class Shape:
     kind: ClassVar[str]
     unsure: bool = False
 
-    def meet(self, other: Self, is_empty: IsEmpty) -> Sequence[Self]:
+    def intersect(self, other: Self, is_empty: IsEmpty) -> Sequence[Self]:
         """Shapes for the values that are in both."""
         raise NotImplementedError
 
@@ -43,7 +43,7 @@ class Shape:
         return 1
 
     def complement(self) -> Sequence[Self]:
-        """Shapes for the other values of this kind. Only the shapes of leaves are asked."""
+        """Shapes for the other values of this kind. It is only called on the shapes of a `Leaf`."""
         raise NotImplementedError
 
     @classmethod
@@ -72,7 +72,7 @@ class Not(Term):
         self.inverse = inverse
 
 
-class All(Term):
+class AllOf(Term):
     """The values in every part. Equal parts make equal terms."""
 
     __slots__ = ("members", "parts")
@@ -86,10 +86,10 @@ class All(Term):
         return hash(self.members)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is All and self.members == other.members
+        return type(other) is AllOf and self.members == other.members
 
 
-class Some(Term):
+class AnyOf(Term):
     """The values in at least one part."""
 
     __slots__ = ("parts",)
@@ -99,18 +99,18 @@ class Some(Term):
         self.inverse = None
 
 
-class One(Term):
+class OneOf(Term):
     """The values in exactly one part. `source` holds the keyword."""
 
     __slots__ = ("parts", "source")
 
-    def __init__(self, parts: Iterable[Term], source: "Source") -> None:
+    def __init__(self, parts: Iterable[Term], source: "Subschema") -> None:
         self.parts = tuple(parts)
         self.source = source
         self.inverse = None
 
 
-class Names(Term):
+class PropertyNames(Term):
     """Objects whose keys are all in `names`, and all other values."""
 
     __slots__ = ("names",)
@@ -129,13 +129,13 @@ class Scope:
     dynamic: tuple[tuple[str, Any], ...] = ()
 
 
-class Source(Term):
+class Subschema(Term):
     """A subschema, read into `body` when it is first needed. It lies at `path` below `parent`."""
 
     __slots__ = ("body", "depth", "has_subschemas", "parent", "path", "raw", "scope")
 
     def __init__(
-        self, raw: dict[str, Any], scope: Scope, parent: "Source | None", path: tuple[object, ...]
+        self, raw: dict[str, Any], scope: Scope, parent: "Subschema | None", path: tuple[object, ...]
     ) -> None:
         self.raw = raw
         self.scope = scope
@@ -150,7 +150,7 @@ class Source(Term):
         return pointer(self, path)
 
 
-def pointer(parent: Source | None, path: tuple[object, ...]) -> str:
+def pointer(parent: Subschema | None, path: tuple[object, ...]) -> str:
     """The JSON pointer of `path` below `parent`, shortened if long. A root's path starts with a URI."""
     paths = [path]
     while parent is not None:
@@ -161,12 +161,12 @@ def pointer(parent: Source | None, path: tuple[object, ...]) -> str:
     return text if len(text) <= 160 else f"{text[:60]}...{text[-90:]}"
 
 
-TRUE = All(())
+TRUE = AllOf(())
 FALSE = Leaf({})
 TRUE.inverse, FALSE.inverse = FALSE, TRUE
 
 # Stands in for what `lenient` drops. It allows everything, and so does its negation.
-IGNORED = All((TRUE,))
+IGNORED = AllOf((TRUE,))
 IGNORED.inverse = IGNORED
 
 
@@ -177,10 +177,10 @@ def negate(term: Term) -> Term:
 
 
 def conjuncts(term: Term) -> tuple[Term, ...]:
-    return term.parts if type(term) is All and term is not IGNORED else (term,)
+    return term.parts if type(term) is AllOf and term is not IGNORED else (term,)
 
 
-def both(first: Term, second: Term) -> Term:
+def conjoin(first: Term, second: Term) -> Term:
     """The conjunction. It is `first` itself where `second` plainly adds nothing."""
     if second is TRUE or first is second or first is FALSE:
         return first
@@ -198,10 +198,10 @@ def both(first: Term, second: Term) -> Term:
     added = tuple(part for part in conjuncts(second) if part not in parts)
     if any(part.inverse in parts for part in added):
         return FALSE
-    return All(parts + added) if added else first
+    return AllOf(parts + added) if added else first
 
 
-def lower_of(first: int | None, second: int | None) -> int | None:
+def min_bound(first: int | None, second: int | None) -> int | None:
     """The tighter of two upper bounds, where None is no bound."""
     return second if first is None else first if second is None else min(first, second)
 
@@ -209,8 +209,8 @@ def lower_of(first: int | None, second: int | None) -> int | None:
 MOST_COMPARED = 400
 
 
-def weakest(facts: Sequence[frozenset[Hashable]]) -> list[int]:
-    """Of some conjunctions of facts, the indexes of those that no other one includes, in order."""
+def most_general(facts: Sequence[frozenset[Hashable]]) -> list[int]:
+    """The indexes of the shapes that a union needs: those whose facts are not a superset of another's."""
     firsts: dict[frozenset[Hashable], int] = {}
     for index, conjunction in enumerate(facts):
         firsts.setdefault(conjunction, index)

@@ -15,7 +15,7 @@ from constrain.schema.sets.terms import FALSE, IsEmpty, Leaf, Shape
 _MOST_DIGITS = 400
 
 
-class Unreadable(Exception):
+class BadKeyword(Exception):
     """A keyword's value is wrong. The reader adds the place."""
 
     def __init__(self, keyword: str, reason: str) -> None:
@@ -23,7 +23,7 @@ class Unreadable(Exception):
         self.reason = reason
 
 
-class Unenforceable(Unreadable):
+class UnenforceableKeyword(BadKeyword):
     """A keyword is valid, but no grammar can enforce it."""
 
 
@@ -35,7 +35,7 @@ class ConstantShape(Shape):
 
     options: frozenset[bool | None]
 
-    def meet(self, other: "ConstantShape", is_empty: IsEmpty) -> Sequence["ConstantShape"]:
+    def intersect(self, other: "ConstantShape", is_empty: IsEmpty) -> Sequence["ConstantShape"]:
         return _constants(self.options & other.options)
 
     def complement(self) -> Sequence["ConstantShape"]:
@@ -58,7 +58,7 @@ WHOLE_KINDS: dict[str, Shape] = {
 }
 
 
-def only(shape: Shape) -> Leaf:
+def leaf_of(shape: Shape) -> Leaf:
     return Leaf({shape.kind: (shape,)})
 
 
@@ -70,16 +70,16 @@ def where_applicable(shape: Shape) -> Leaf:
 def exact_number(keyword: str, value: object) -> Number:
     """A float means the decimal that it prints as."""
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal | Fraction):
-        raise Unreadable(keyword, f"expected a number, found {describe(value)}")
+        raise BadKeyword(keyword, f"expected a number, found {describe(value)}")
     if isinstance(value, Fraction) and 10**_MOST_DIGITS % value.denominator == 0:
         return value
     if isinstance(value, int) and value.bit_length() < 64:
         return int(value)
     decimal = Decimal(str(float(value))) if isinstance(value, float | Fraction) else Decimal(value)
     if not decimal.is_finite():
-        raise Unreadable(keyword, f"expected a number, found {decimal}")
+        raise BadKeyword(keyword, f"expected a number, found {decimal}")
     if max(abs(decimal.adjusted()), len(decimal.as_tuple().digits)) > _MOST_DIGITS:
-        raise Unenforceable(keyword, f"the number has more than {_MOST_DIGITS} digits")
+        raise UnenforceableKeyword(keyword, f"the number has more than {_MOST_DIGITS} digits")
     number = Fraction(decimal)
     return number.numerator if number.denominator == 1 else number
 
@@ -123,7 +123,7 @@ def _shape_of(keyword: str, value: object) -> Shape:
             _NO_OTHER_KEY,
         )
     if not isinstance(value, int | float | Decimal | Fraction):
-        raise Unreadable(keyword, f"{describe(value)} is not a JSON value")
+        raise BadKeyword(keyword, f"{describe(value)} is not a JSON value")
     return NumberShape(frozenset([exact_number(keyword, value)]))
 
 

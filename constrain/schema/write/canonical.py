@@ -12,12 +12,12 @@ from constrain.schema.sets.arrays import ArrayShape
 from constrain.schema.sets.numbers import NumberShape, is_enforceable
 from constrain.schema.sets.objects import ObjectShape
 from constrain.schema.sets.strings import StringShape
-from constrain.schema.sets.terms import FALSE, TRUE, Shape, Term, lower_of
+from constrain.schema.sets.terms import FALSE, TRUE, Shape, Term, min_bound
 from constrain.schema.sets.values import ConstantShape
 from constrain.schema.write.layout import Layout
 from constrain.schema.write.members import undeclared_members
 from constrain.schema.write.numerals import one_numeral
-from constrain.schema.write.spelling import QUOTE, closed, constants, one_spelling
+from constrain.schema.write.spelling import QUOTE, constants, one_spelling, spelled_with_quote
 
 DEEPEST = 6
 
@@ -25,7 +25,7 @@ _Spellings = dict[Term, Node]
 
 
 class Canonical:
-    """`omits` becomes true once some values are left out for more than their spelling."""
+    """`omits` becomes true once a value, or its declared key order, cannot be written."""
 
     def __init__(self, algebra: Algebra, layout: Layout) -> None:
         self._algebra = algebra
@@ -45,9 +45,9 @@ class Canonical:
         return self._known[key][0]
 
     def _spelled(self, terms: tuple[Term, ...], depth: int) -> _Spellings:
-        shapes = {term: self._algebra.sure_shapes(term) for term in terms}
+        shapes = {term: self._algebra.writable_shapes(term) for term in terms}
         every = list(dict.fromkeys(shape for found in shapes.values() for shape in found))
-        self._algebra.effort.spend(sum(shape.weight() for shape in every))
+        self._algebra.budget.spend(sum(shape.weight() for shape in every))
         nodes = {shape: node for shape in every if (node := self._scalar(shape))}
         if depth < DEEPEST:
             nodes |= self._arrays([shape for shape in every if isinstance(shape, ArrayShape)], depth + 1)
@@ -74,7 +74,7 @@ class Canonical:
         return {shape: self._array(shape, items) for shape in shapes}
 
     def _array(self, shape: ArrayShape, items: _Spellings) -> Node:
-        high = lower_of(shape.high, 1 if shape.unique else None)
+        high = min_bound(shape.high, 1 if shape.unique else None)
         self.omits |= high != shape.high
         if high is not None and shape.low > high:
             return NOTHING
@@ -88,7 +88,7 @@ class Canonical:
 
     def _overlapping(self, shapes: list[ObjectShape]) -> list[list[ObjectShape]]:
         """The shapes in groups, with no value in two. Each branch of a tagged union is a group."""
-        self._algebra.effort.spend_on_pairs(len(shapes))
+        self._algebra.budget.spend_on_pairs(len(shapes))
         groups: list[list[ObjectShape]] = []
         for shape in shapes:
             joined, apart = [], []
@@ -102,13 +102,13 @@ class Canonical:
 
     def _objects(self, shapes: list[ObjectShape], depth: int) -> dict[Shape, Node]:
         names = dict.fromkeys(name for shape in shapes for name in (*shape.declared, *shape.properties))
-        self._algebra.effort.spend(len(names) * (len(shapes) - 1))
+        self._algebra.budget.spend(len(names) * (len(shapes) - 1))
         values = {name: self.values((shape.value(name) for shape in shapes), depth) for name in names}
         named = StringShape(avoided=(StringShape(frozenset(names)).language(),) if names else ())
         others = {shape: undeclared_members(shape, named, self._algebra) for shape in shapes}
         omits = self.omits
         other_values = self.values((term for found in others.values() for _, term in found), depth)
-        # Most objects are open, so a bound on the depth of values that nothing is asked of is no news.
+        # Most objects are open, so the depth bound on their unconstrained extra values needs no warning.
         self.omits = omits if other_values.keys() == {TRUE} else self.omits
         nodes: dict[Shape, Node] = {}
         for shape in shapes:
@@ -118,7 +118,9 @@ class Canonical:
                 for keys, term in others[shape]
             )
             members = {
-                name: sequence([Literal(b'"' + closed(name)), self._colon, values[name][shape.value(name)]])
+                name: sequence(
+                    [Literal(b'"' + spelled_with_quote(name)), self._colon, values[name][shape.value(name)]]
+                )
                 for name in names
                 if shape.value(name) is not FALSE or name in shape.required
             }
@@ -127,15 +129,15 @@ class Canonical:
 
     def _members(self, shape: ObjectShape, named: dict[str, Node], other: Node) -> Node:
         """The named members in order, and then at most one other, since those have no order."""
-        needy = {name for name, needed in shape.needs if needed not in shape.required}
+        dependent = {name for name, needed in shape.needs if needed not in shape.required}
         members = [
-            (NOTHING if name in needy else node, name in shape.required) for name, node in named.items()
+            (NOTHING if name in dependent else node, name in shape.required) for name, node in named.items()
         ]
         members.append((other, False))
         owed = len(shape.required)
         if shape.high is not None and shape.high < len(members):
             members = [member for member in members if member[1]]
-        self.omits |= bool(needy) or len(members) <= len(named) or shape.low > max(owed, 1)
+        self.omits |= bool(dependent) or len(members) <= len(named) or shape.low > max(owed, 1)
         if shape.low > max(owed, 1) or (shape.high is not None and shape.high < owed):
             return NOTHING
         first: Node = NOTHING if shape.low and not owed else EMPTY

@@ -10,19 +10,19 @@ from constrain.grammar.nodes import EMPTY, NOTHING, Choice, Node, Repeat, Rule, 
 from constrain.schema.read.reader import Reader
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.arrays import ArrayShape, Count
-from constrain.schema.sets.terms import FALSE, Term, both, lower_of, negate
+from constrain.schema.sets.terms import FALSE, Term, conjoin, min_bound, negate
 from constrain.schema.write.canonical import Canonical
 from constrain.schema.write.layout import Layout
 from constrain.schema.write.unique import WriteMembers, listed_arrays, unique_by_first_member, unique_list
 
 _State = tuple[int, tuple[int, ...]]
-"""The items so far, and how many of them each count has seen. Both stop where nothing changes."""
+"""The number of items so far, and of matches for each `contains`. Each is capped."""
 
 _Step = tuple[Term, tuple[int, ...]]
-"""An item, and what the counts have seen after it."""
+"""The term for an item, and the numbers of matches after it."""
 
 
-def _horizon(shape: ArrayShape) -> int:
+def _uniform_from(shape: ArrayShape) -> int:
     """The index from which all items are alike."""
     return max(1, len(shape.prefix), shape.low, shape.high or 0, *(count.start for count in shape.counts))
 
@@ -45,12 +45,12 @@ class Items:
 
     def write(self, shape: ArrayShape) -> Node:
         if shape.rest is FALSE:
-            shape = replace(shape, high=lower_of(shape.high, len(shape.prefix)))
+            shape = replace(shape, high=min_bound(shape.high, len(shape.prefix)))
         if shape.high is not None and shape.high < max(shape.low, 2 if shape.repeating else 0):
             return NOTHING
         if shape.repeating or (shape.unique and (shape.high is None or shape.high > 1)):
-            return self._compared(shape)
-        return self._counted(shape) if shape.counts else self._plain(shape)
+            return self._with_uniqueness(shape)
+        return self._with_contains(shape) if shape.counts else self._plain(shape)
 
     def _item(self, term: Term, index: int) -> Node:
         return Sequence((self._layout.comma, self._value(term))) if index else self._value(term)
@@ -66,11 +66,11 @@ class Items:
             return node
         return sequence([*(self._item(term, index) for index, term in enumerate(first[: shape.low])), node])
 
-    def _compared(self, shape: ArrayShape) -> Node:
+    def _with_uniqueness(self, shape: ArrayShape) -> Node:
         """Arrays whose items must all differ, or must not."""
         place = shape.unique or shape.repeating or ""
         is_list = not (shape.prefix or shape.counts or shape.repeating)
-        kinds = {item.kind for item in self._algebra.sure_shapes(shape.rest)}
+        kinds = {item.kind for item in self._algebra.writable_shapes(shape.rest)}
         of_scalars = is_list and kinds.isdisjoint(("array", "object"))
         if not of_scalars and (arrays := listed_arrays(shape, self._algebra)) is not None:
             return choice(self._plain(array) for array in arrays)
@@ -90,19 +90,21 @@ class Items:
         self._reader.narrow(place, reason, topic="uniqueItems")
         if not omits:
             return node
-        tools = self._algebra, self._layout, self._canonical, self._write_members
-        return choice([node, unique_by_first_member(shape, *tools)])
+        by_first_member = unique_by_first_member(
+            shape, self._algebra, self._layout, self._canonical, self._write_members
+        )
+        return choice([node, by_first_member])
 
     def _unenforced(self, shape: ArrayShape, place: str, reason: str) -> Node:
         self._reader.refuse(place, reason)
         return self.write(replace(shape, unique=None, repeating=None))
 
-    def _counted(self, shape: ArrayShape) -> Node:
+    def _with_contains(self, shape: ArrayShape) -> Node:
         """An automaton over the items: a rule for each state, and a loop where one leads to itself."""
-        self._algebra.effort.spend(_horizon(shape))
+        self._algebra.budget.spend(_uniform_from(shape))
         if shape.high is None:
             states = math.prod(count.low + 1 for count in shape.counts if count.high is None)
-            self._algebra.effort.expect(states * len(shape.counts))
+            self._algebra.budget.expect(states * len(shape.counts))
         start: _State = (0, (0,) * len(shape.counts))
         rules = {start: Rule("items")}
         waiting = [start]
@@ -133,16 +135,16 @@ class Items:
                 return [(term, (*numbers, number)) for term, numbers in steps]
             # Without a maximum, an item that matches may go uncounted, which spares the negation.
             missed = [
-                (term if count.high is None else both(term, negate(count.term)), (*numbers, number))
+                (term if count.high is None else conjoin(term, negate(count.term)), (*numbers, number))
                 for term, numbers in steps
             ]
-            counted = [(both(term, count.term), (*numbers, number + 1)) for term, numbers in steps]
+            counted = [(conjoin(term, count.term), (*numbers, number + 1)) for term, numbers in steps]
             found = missed if number == count.high else missed + counted
             found = [step for step in found if not self._algebra.is_empty(step[0])]
-            self._algebra.effort.spend(len(found))
+            self._algebra.budget.spend(len(found))
             return found
 
         first: _Step = shape.item(index), ()
-        steps = self._algebra.effort.multiply([first], list(zip(seen, shape.counts, strict=True)), split)
-        following = min(index + 1, _horizon(shape))
+        steps = self._algebra.budget.multiply([first], list(zip(seen, shape.counts, strict=True)), split)
+        following = min(index + 1, _uniform_from(shape))
         yield from ((term, (following, numbers)) for term, numbers in steps)

@@ -47,12 +47,12 @@ class Layout:
 
 
 @lru_cache(maxsize=2048)
-def after(space: Node, body: Node) -> Node:
+def with_space(space: Node, body: Node) -> Node:
     return Terminal(sequence((space, body)))
 
 
 def _openers(space: Node) -> Openers:
-    return Openers(space, *(after(space, Literal(mark)) for mark in (b'"', b"{", b"[")))
+    return Openers(space, *(with_space(space, Literal(mark)) for mark in (b'"', b"{", b"[")))
 
 
 OUTERMOST = _openers(EMPTY)
@@ -107,7 +107,7 @@ def _layout(
         space = Repeat(blanks, 0, 1)
     elif pattern is not None:
         space = EMPTY
-    marks = [after(space, Literal(mark.encode())) for mark in (comma, colon, "}", "]")]
+    marks = [with_space(space, Literal(mark.encode())) for mark in (comma, colon, "}", "]")]
     fixed = (", ", ": ") if (comma, colon) == (",", ":") and automata.matches(space, b" ") else (comma, colon)
     is_fixed = ordered and space is EMPTY
     return Layout(

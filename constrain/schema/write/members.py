@@ -8,9 +8,9 @@ from constrain.grammar.nodes import NOTHING, Choice, Members, NamedMember, Node,
 from constrain.schema.sets.algebra import Algebra
 from constrain.schema.sets.objects import KeyRule, ObjectShape
 from constrain.schema.sets.strings import ANY_STRING, StringShape
-from constrain.schema.sets.terms import FALSE, TRUE, Term, both
+from constrain.schema.sets.terms import FALSE, TRUE, Term, conjoin
 from constrain.schema.write.layout import Layout
-from constrain.schema.write.spelling import closed, one_spelling
+from constrain.schema.write.spelling import one_spelling, spelled_with_quote
 
 _ANY_KEY = one_spelling(ANY_STRING)
 # A split searches two automata, which costs this many alternatives, and double for each pattern in them.
@@ -20,7 +20,7 @@ _FEW_REGIONS = 50
 
 @dataclass(slots=True, eq=False)
 class _Region:
-    """Keys that no rule tells apart. They match `matched`, and no other pattern of the object."""
+    """Undeclared keys that obey the same rules. They match `matched`, and no other pattern of the object."""
 
     keys: StringShape
     matched: frozenset[Node]
@@ -30,7 +30,7 @@ class _Region:
         return rule.inside != self.matched.isdisjoint(rule.patterns)
 
 
-_Way = list[tuple[_Region, Term]]
+_Assignment = list[tuple[_Region, Term]]
 
 
 def write_members(
@@ -50,14 +50,14 @@ def write_members(
     if not shape.low and not shape.witnesses and not any(rule.patterns for rule in shape.rules):
         term: Term = TRUE
         for rule in shape.rules:
-            term = term if rule.inside else both(term, rule.value)
+            term = term if rule.inside else conjoin(term, rule.value)
         return members(shape, () if term is FALSE else (OtherMember(_ANY_KEY, value(term)),))
 
-    algebra.effort.spend(shape.low)
-    regions, names = _name_scarce_keys(shape, _regions(shape, algebra))
+    algebra.budget.spend(shape.low)
+    regions, names = _list_small_regions(shape, _regions(shape, algebra))
     others = tuple(OtherMember(one_spelling(region.keys), value(region.value)) for region in regions)
     alternatives = []
-    for named in shape.naming(names):
+    for named in shape.with_properties(names):
         named = replace(
             named, properties=named.properties | {name: named.value(name) for name in names}, facts=None
         )
@@ -97,14 +97,17 @@ def _named(shape: ObjectShape, value: Callable[[Term], Node]) -> tuple[NamedMemb
         properties = {name: properties[name] for name in shape.declared if name in properties} | properties
     if not shape.needs:
         return tuple(
-            [NamedMember(closed(name), value(term), name in required) for name, term in properties.items()]
+            [
+                NamedMember(spelled_with_quote(name), value(term), name in required)
+                for name, term in properties.items()
+            ]
         )
     indexes = {name: index for index, name in enumerate(properties)}
     needs: dict[str, tuple[int, ...]] = {}
     for name, needed in shape.needs:
         needs[name] = (*needs.get(name, ()), indexes[needed])
     return tuple(
-        NamedMember(closed(name), value(term), name in required, needs.get(name, ()))
+        NamedMember(spelled_with_quote(name), value(term), name in required, needs.get(name, ()))
         for name, term in properties.items()
     )
 
@@ -113,41 +116,44 @@ def _regions(shape: ObjectShape, algebra: Algebra, keys: StringShape = ANY_STRIN
     """Split the undeclared keys by the patterns that they match, and keep those that can have a value."""
 
     def split(regions: Sequence[_Region], pattern: Node) -> list[_Region]:
-        algebra.effort.spend(sum(_ALTERNATIVES_PER_SPLIT << len(region.matched) for region in regions))
+        algebra.budget.spend(sum(_ALTERNATIVES_PER_SPLIT << len(region.matched) for region in regions))
         return [part for region in regions for part in _split(region, pattern, algebra)]
 
     patterns = dict.fromkeys(pattern for rule in shape.rules + shape.witnesses for pattern in rule.patterns)
-    regions = algebra.effort.multiply([_Region(keys, frozenset())], list(patterns), split, _FEW_REGIONS)
+    regions = algebra.budget.multiply([_Region(keys, frozenset())], list(patterns), split, _FEW_REGIONS)
     for region in regions:
         for rule in filter(region.obeys, shape.rules):
-            region.value = both(region.value, rule.value)
+            region.value = conjoin(region.value, rule.value)
     return [region for region in regions if not algebra.is_empty(region.value)]
 
 
 def _split(region: _Region, pattern: Node, algebra: Algebra) -> list[_Region]:
-    inside = region.keys.meet(StringShape(patterns=(pattern,)), algebra.is_empty)
+    inside = region.keys.intersect(StringShape(patterns=(pattern,)), algebra.is_empty)
     if not inside or inside[0].matches_nothing():
         return [region]
-    outside = region.keys.meet(StringShape(avoided=(pattern,)), algebra.is_empty)
+    outside = region.keys.intersect(StringShape(avoided=(pattern,)), algebra.is_empty)
     return [
         _Region(inside[0], region.matched | {pattern}),
         *(_Region(keys, region.matched) for keys in outside if not keys.matches_nothing()),
     ]
 
 
-def _name_scarce_keys(shape: ObjectShape, regions: list[_Region]) -> tuple[list[_Region], list[str]]:
-    """The engine counts on undeclared keys not running out. Where they could, they are named."""
+def _list_small_regions(shape: ObjectShape, regions: list[_Region]) -> tuple[list[_Region], list[str]]:
+    """The regions with plenty of keys, and the keys of the others, which become named members.
+
+    The engine assumes that undeclared keys do not run out before the minimum is met.
+    """
     wanted = shape.low + len(shape.witnesses)
     if not wanted:
         return regions, []
-    ample, names = [], []
+    large, names = [], []
     for region in regions:
         keys = automata.list_texts(region.keys.language(), wanted + len(shape.properties))
         if keys is None:
-            ample.append(region)
+            large.append(region)
         else:
             names += [key.decode() for key in keys]
-    return ample, names
+    return large, names
 
 
 def _witness_members(
@@ -155,35 +161,43 @@ def _witness_members(
 ) -> Iterator[list[tuple[StringShape, Term]]]:
     """Each way to give every witness rule a member in some region. One member may serve several rules."""
 
-    def extend(ways: Sequence[_Way], rule: KeyRule) -> list[_Way]:
-        extended: list[_Way] = []
-        for way in ways:
+    def extend(assignments: Sequence[_Assignment], rule: KeyRule) -> list[_Assignment]:
+        extended: list[_Assignment] = []
+        for assignment in assignments:
             extended += [
-                [*way, (region, both(region.value, rule.value))] for region in regions if region.obeys(rule)
-            ]
-            extended += [
-                [*way[:index], *way[index + 1 :], (region, both(term, rule.value))]
-                for index, (region, term) in enumerate(way)
+                [*assignment, (region, conjoin(region.value, rule.value))]
+                for region in regions
                 if region.obeys(rule)
             ]
-        algebra.effort.spend(len(extended))
-        return list({frozenset(way): way for way in extended if not algebra.is_empty(way[-1][1])}.values())
+            extended += [
+                [*assignment[:index], *assignment[index + 1 :], (region, conjoin(term, rule.value))]
+                for index, (region, term) in enumerate(assignment)
+                if region.obeys(rule)
+            ]
+        algebra.budget.spend(len(extended))
+        return list(
+            {
+                frozenset(assignment): assignment
+                for assignment in extended
+                if not algebra.is_empty(assignment[-1][1])
+            }.values()
+        )
 
-    for way in algebra.effort.multiply([_Way()], rules, extend):
-        yield [(region.keys, term) for region, term in way]
+    for assignment in algebra.budget.multiply([_Assignment()], rules, extend):
+        yield [(region.keys, term) for region, term in assignment]
 
 
 def _without_needs(shape: ObjectShape, algebra: Algebra) -> Sequence[ObjectShape]:
-    """The engine cannot plan for both needs and a minimum, so each needy name is present or absent."""
+    """The engine cannot combine dependencies with a minimum, so they are split into cases without any."""
     if shape.low < 2 or not shape.needs:
         return [shape]
 
     def decide(cases: Sequence[ObjectShape], need: tuple[str, str]) -> list[ObjectShape]:
         options = [ObjectShape({need[0]: FALSE}), ObjectShape(dict.fromkeys(need, TRUE), frozenset(need))]
         decided = ObjectShape.merge(
-            [met for case in cases for option in options for met in case.meet(option, algebra.is_empty)]
+            [met for case in cases for option in options for met in case.intersect(option, algebra.is_empty)]
         )
-        algebra.effort.spend(sum(case.weight() for case in decided))
+        algebra.budget.spend(sum(case.weight() for case in decided))
         return decided
 
-    return algebra.effort.multiply([replace(shape, needs=(), facts=None)], shape.needs, decide)
+    return algebra.budget.multiply([replace(shape, needs=(), facts=None)], shape.needs, decide)

@@ -35,28 +35,28 @@ def _digit(first: int, last: int) -> Node:
     return Chars(((ord("0") + first, ord("0") + last),))
 
 
-def _then(*parts: Node | str) -> Node:
+def _concat(*parts: Node | str) -> Node:
     return Sequence(tuple(Literal(part.encode()) if isinstance(part, str) else part for part in parts))
 
 
 def _optional(*parts: Node | str) -> Node:
-    return Repeat(_then(*parts), 0, 1)
+    return Repeat(_concat(*parts), 0, 1)
 
 
 _DIGIT = _digit(0, 9)
 _DIGITS = Repeat(_DIGIT)
 _ZEROS = Repeat(_digit(0, 0))
 _SIGN = _optional("-")
-_WHOLE = Choice((_digit(0, 0), _then(_digit(1, 9), _DIGITS)))
+_WHOLE = Choice((_digit(0, 0), _concat(_digit(1, 9), _DIGITS)))
 _FRACTION = _optional(".", _DIGIT, _DIGITS)
 _ZERO_FRACTION = _optional(".0", _ZEROS)
 # Past 308, parsers read infinity.
-_POWER = Choice((Repeat(_DIGIT, 1, 2), _then(_digit(0, 2), _DIGIT, _DIGIT), _then("30", _digit(0, 8))))
+_POWER = Choice((Repeat(_DIGIT, 1, 2), _concat(_digit(0, 2), _DIGIT, _DIGIT), _concat("30", _digit(0, 8))))
 _EXPONENT = _optional(
-    Options((b"e", b"E")), Choice((_then("-", _DIGIT, _DIGITS), _then(_optional("+"), _POWER)))
+    Options((b"e", b"E")), Choice((_concat("-", _DIGIT, _DIGITS), _concat(_optional("+"), _POWER)))
 )
 _SHORTEST = Difference(
-    _then(_SIGN, _WHOLE, _optional(".", _DIGITS, _digit(1, 9))),
+    _concat(_SIGN, _WHOLE, _optional(".", _DIGITS, _digit(1, 9))),
     Literal(b"-0"),
 )
 _ZERO = Bound(0)
@@ -83,7 +83,7 @@ def numerals(shape: NumberShape, plain: bool) -> Node:
 
 
 def _bounded(node: Node, named: Iterable[Number]) -> Node:
-    """With room for the numbers that the schema itself names."""
+    """Limit the length of numerals, leaving room for the numbers that the schema itself names."""
     longest = max((len(_shortest_numeral(value)) for value in named), default=0)
     return Length(node, 0, max(LONGEST_NUMERAL, longest + _SPARE_DIGITS), _ASCII)
 
@@ -92,7 +92,7 @@ def _listed(options: frozenset[Number], bare: bool) -> Node:
     texts = sorted(_shortest_numeral(value).encode() for value in options)
     wholes = Options(tuple(text for text in texts if b"." not in text))
     fractions = Options(tuple(text for text in texts if b"." in text))
-    return Choice((wholes if bare else _then(wholes, _ZERO_FRACTION), _then(fractions, _ZEROS)))
+    return Choice((wholes if bare else _concat(wholes, _ZERO_FRACTION), _concat(fractions, _ZEROS)))
 
 
 @lru_cache(maxsize=1024)
@@ -110,16 +110,16 @@ def _numerals(
         sides.append(_magnitudes(max(low or _ZERO, _ZERO), high, whole))
     if low is None or low.value < 0:
         nearest = max(Bound(-high.value, high.exclusive), _ZERO) if high else _ZERO
-        sides.append(_then("-", _magnitudes(nearest, low and Bound(-low.value, low.exclusive), whole)))
+        sides.append(_concat("-", _magnitudes(nearest, low and Bound(-low.value, low.exclusive), whole)))
     node: Node = Choice(tuple(sides))
     if whole and not bare:
-        node = _then(node, _ZERO_FRACTION)
+        node = _concat(node, _ZERO_FRACTION)
     if step is not None and step != 1:
         node = Intersection((node, _multiples(step)))
     if avoided:
         node = Difference(node, Choice(tuple(map(_multiples, sorted(avoided)))))
     elif step is None and {low, high} <= {None, _ZERO}:
-        node = _then(node, _EXPONENT)
+        node = _concat(node, _EXPONENT)
     named = [bound.value for bound in (low, high) if bound]
     return _bounded(node, [*named, step or 0, *avoided]) if plain else node
 
@@ -129,16 +129,16 @@ def _multiples(step: Number) -> Node:
     places, digits = decimal_places(step), step_digits(step)
     modulus = int(digits.rstrip("0"))
     if zeros := digits.removeprefix(str(modulus)):
-        leading = Intersection((_then(_digit(1, 9), _DIGITS), DigitMultiple(modulus)))
-        return _then(_SIGN, Choice((_digit(0, 0), _then(leading, zeros))), _ZERO_FRACTION)
+        leading = Intersection((_concat(_digit(1, 9), _DIGITS), DigitMultiple(modulus)))
+        return _concat(_SIGN, Choice((_digit(0, 0), _concat(leading, zeros))), _ZERO_FRACTION)
     alternatives = []
     for written in range(places + 1):
-        node = _then(_SIGN, _WHOLE, _then(".", Repeat(_DIGIT, written, written)) if written else EMPTY)
+        node = _concat(_SIGN, _WHOLE, _concat(".", Repeat(_DIGIT, written, written)) if written else EMPTY)
         divisor = modulus // math.gcd(modulus, 10 ** (places - written))
         if divisor > 1:
             node = Intersection((node, DigitMultiple(divisor)))
         if written == places:
-            node = _then(node, _ZEROS if places else _ZERO_FRACTION)
+            node = _concat(node, _ZEROS if places else _ZERO_FRACTION)
         alternatives.append(node)
     return Choice(tuple(alternatives))
 
@@ -157,13 +157,13 @@ def _magnitudes(low: Bound, high: Bound | None, whole: bool) -> Node:
     first, decimals = _split(low.value)
     above = _decimals_from(decimals, low.exclusive)
     if high is None:
-        return Choice((_then(str(first), above), _then(_integers(first + 1, None), _FRACTION)))
+        return Choice((_concat(str(first), above), _concat(_integers(first + 1, None), _FRACTION)))
     last, decimals = _split(high.value)
     below = _decimals_to(decimals, high.exclusive)
     if first == last:
-        return _then(str(first), Intersection((above, below)))
-    between = _then(_integers(first + 1, last - 1), _FRACTION)
-    return Choice((_then(str(first), above), between, _then(str(last), below)))
+        return _concat(str(first), Intersection((above, below)))
+    between = _concat(_integers(first + 1, last - 1), _FRACTION)
+    return Choice((_concat(str(first), above), between, _concat(str(last), below)))
 
 
 def _integers(low: int, high: int | None) -> Node:
@@ -174,7 +174,7 @@ def _integers(low: int, high: int | None) -> Node:
         free = len(text) - len(text.rstrip("0")) if low else 0
         if low == 10**free and (high is None or high >= 10 * low - 1):
             most = None if high is None else len(str(high + 1)) - 2
-            blocks.append(_then(_digit(1, 9), Repeat(_DIGIT, free, most)))
+            blocks.append(_concat(_digit(1, 9), Repeat(_DIGIT, free, most)))
             if most is None:
                 break
             low = 10 ** (most + 1)
@@ -184,7 +184,9 @@ def _integers(low: int, high: int | None) -> Node:
         first = int(text[-free - 1])
         count = 10 - first if high is None else min(10 - first, (high + 1 - low) // 10**free)
         count = count if low else 1
-        blocks.append(_then(text[: -free - 1], _digit(first, first + count - 1), Repeat(_DIGIT, free, free)))
+        blocks.append(
+            _concat(text[: -free - 1], _digit(first, first + count - 1), Repeat(_DIGIT, free, free))
+        )
         low += count * 10**free
     return Choice(tuple(blocks))
 
@@ -194,12 +196,12 @@ def _decimals_from(decimals: str, exclusive: bool) -> Node:
     if not decimals and not exclusive:
         return _FRACTION
     greater = [
-        _then(f".{decimals[:index]}", _digit(int(digit) + 1, 9), _DIGITS)
+        _concat(f".{decimals[:index]}", _digit(int(digit) + 1, 9), _DIGITS)
         for index, digit in enumerate(decimals)
         if digit != "9"
     ]
     return Choice(
-        (*greater, _then(f".{decimals}", _then(_ZEROS, _digit(1, 9)) if exclusive else EMPTY, _DIGITS))
+        (*greater, _concat(f".{decimals}", _concat(_ZEROS, _digit(1, 9)) if exclusive else EMPTY, _DIGITS))
     )
 
 
@@ -208,9 +210,9 @@ def _decimals_to(decimals: str, exclusive: bool) -> Node:
     if not decimals:
         return NOTHING if exclusive else _ZERO_FRACTION
     smaller = [
-        _then(f".{decimals[:index]}", _digit(0, int(digit) - 1), _DIGITS)
+        _concat(f".{decimals[:index]}", _digit(0, int(digit) - 1), _DIGITS)
         for index, digit in enumerate(decimals)
         if digit != "0"
     ]
     shorter = Options((b"", *(f".{decimals[:index]}".encode() for index in range(1, len(decimals)))))
-    return Choice((*smaller, shorter, NOTHING if exclusive else _then(f".{decimals}", _ZEROS)))
+    return Choice((*smaller, shorter, NOTHING if exclusive else _concat(f".{decimals}", _ZEROS)))

@@ -37,7 +37,7 @@ def constants(options: frozenset[bool | None]) -> Node:
     return Options(tuple(sorted(json.dumps(option).encode() for option in options)))
 
 
-def closed(text: str) -> bytes:
+def spelled_with_quote(text: str) -> bytes:
     """The spelling of `text`, with its closing quote but not its opening one."""
     return encode_basestring(text)[1:].encode()
 
@@ -45,8 +45,8 @@ def closed(text: str) -> bytes:
 def one_spelling(shape: StringShape) -> Node:
     """The strings of `shape` with their closing quote, one spelling each."""
     if shape.options is not None:
-        return Options(tuple(sorted(map(closed, shape.options))))
-    return _closed_language(shape.language())
+        return Options(tuple(sorted(map(spelled_with_quote, shape.options))))
+    return _language_with_quote(shape.language())
 
 
 def string_body(shape: StringShape) -> Node:
@@ -67,7 +67,7 @@ def _free_text(low: int, high: int | None) -> Node:
 
 
 @lru_cache(maxsize=1024)
-def _closed_language(language: Node) -> Node:
+def _language_with_quote(language: Node) -> Node:
     return Sequence((_respell(language, {}), QUOTE))
 
 
@@ -100,7 +100,7 @@ def _respell(node: Node, done: dict[Node, Node]) -> Node:
 
 
 def _text(text: str) -> Node:
-    if closed(text)[:-1] == text.encode():
+    if spelled_with_quote(text)[:-1] == text.encode():
         return Literal(text.encode())
     return Sequence(tuple(_characters(of_text(character)) for character in text))
 

@@ -31,8 +31,8 @@ from constrain.schema.sets.strings import StringShape
 from constrain.schema.sets.terms import FALSE, Shape, Term
 from constrain.schema.sets.values import ConstantShape, enumeration, identity
 from constrain.schema.write.canonical import Canonical
-from constrain.schema.write.layout import Layout, after
-from constrain.schema.write.spelling import closed, one_spelling
+from constrain.schema.write.layout import Layout, with_space
+from constrain.schema.write.spelling import one_spelling, spelled_with_quote
 
 _MOST_LISTED = 2000
 _DEEPEST_LISTED = 8
@@ -43,14 +43,14 @@ WriteMembers = Callable[[ObjectShape], Node]
 
 def unique_list(shape: ArrayShape, algebra: Algebra, layout: Layout, canonical: Canonical) -> Node:
     """The inside of a plain list of distinct items."""
-    items = algebra.sure_shapes(shape.rest)
+    items = algebra.writable_shapes(shape.rest)
     strings = [item for item in items if isinstance(item, StringShape)]
     if len(strings) == len(items):
         keys, opener = choice(map(one_spelling, strings)), layout.inner.quote
     else:
-        keys, opener = canonical.values([shape.rest])[shape.rest], after(layout.inner.space, EMPTY)
-    # The engine counts on its other keys not running out before the minimum, and is quicker with named ones.
-    algebra.effort.spend(shape.low)
+        keys, opener = canonical.values([shape.rest])[shape.rest], with_space(layout.inner.space, EMPTY)
+    # Few values become named keys, which are faster. Also, unnamed keys must not run out.
+    algebra.budget.spend(shape.low)
     options = sum(len(getattr(item, "options", None) or ()) for item in items)
     listed = automata.list_texts(keys, max(shape.low, options))
     if listed is not None and len(listed) < shape.low:
@@ -69,7 +69,7 @@ def unique_by_first_member(
     """
     items = [
         item
-        for item in algebra.sure_shapes(shape.rest)
+        for item in algebra.writable_shapes(shape.rest)
         if isinstance(item, ObjectShape) and item.declared and not item.needs and item.high != 0
     ]
     if not items:
@@ -84,7 +84,9 @@ def unique_by_first_member(
         if automata.list_texts(keys := spellings[item.value(name)], shape.low + _MOST_LISTED) is None
     )
     inner = layout.inner
-    opener = Terminal(Sequence((inner.brace, inner.quote, Literal(closed(name)), layout.colon, inner.space)))
+    opener = Terminal(
+        Sequence((inner.brace, inner.quote, Literal(spelled_with_quote(name)), layout.colon, inner.space))
+    )
     return Members((), members, opener, layout.comma, False, shape.low, shape.high) if members else NOTHING
 
 
@@ -92,7 +94,7 @@ def _after_first(shape: ObjectShape, layout: Layout, write_members: WriteMembers
     """The members that follow the first declared one, with the comma before them."""
     name = shape.declared[0]
     rest = replace(
-        shape.having(name, FALSE),
+        shape.with_member(name, FALSE),
         required=shape.required - {name},
         low=max(shape.low - 1, 1),
         high=shape.high and shape.high - 1,
@@ -112,7 +114,7 @@ def listed_arrays(shape: ArrayShape, algebra: Algebra) -> list[ArrayShape] | Non
         if (len(set(map(identity, array))) == len(array)) == bool(shape.unique):
             found += [
                 met
-                for met in algebra.within(loose, enumeration("const", [array]))
+                for met in algebra.restrict(loose, enumeration("const", [array]))
                 if isinstance(met, ArrayShape)
             ]
     return found
@@ -128,7 +130,7 @@ class _Lister:
         if depth > _DEEPEST_LISTED:
             return None
         found: list[Any] = []
-        for shape in self._algebra.sure_shapes(term):
+        for shape in self._algebra.writable_shapes(term):
             values = self._of_shape(shape, depth + 1)
             if values is None or len(found) + len(values) > _MOST_LISTED:
                 return None

@@ -16,12 +16,12 @@ from constrain.schema.sets.strings import StringShape
 from constrain.schema.sets.terms import FALSE, TRUE, Shape, Term
 from constrain.schema.sets.values import ConstantShape
 from constrain.schema.write.items import Items
-from constrain.schema.write.layout import OUTERMOST, Layout, Openers, after
+from constrain.schema.write.layout import OUTERMOST, Layout, Openers, with_space
 from constrain.schema.write.members import write_members
 from constrain.schema.write.numerals import numerals
 from constrain.schema.write.spelling import constants, string_body
 
-# References can chain far deeper than any schema nests, so deep values wait their turn behind a rule.
+# References can chain far deeper than any schema nests, so a deeper value is deferred as a rule.
 _DEEPEST = 24
 
 
@@ -29,13 +29,13 @@ class Writer:
     def __init__(self, reader: Reader, layout: Layout, shared: "Writer | None") -> None:
         self._reader = reader
         self._layout = layout
-        self._algebra = Algebra(reader.read, reader.effort)
+        self._algebra = Algebra(reader.read, reader.budget)
         self._items = Items(reader, self._algebra, layout, self._value, self._members)
         self._values: dict[Term, Node | None] = dict(shared._values) if shared else {FALSE: NOTHING}
         self._member_values: dict[Term, Node] = dict(shared._member_values) if shared else {FALSE: NOTHING}
         self._written: dict[Shape, Node] = {}
         self._waiting: list[tuple[Rule, Term]] = []
-        self._doubtful: set[Node] = set()
+        self._maybe_empty: set[Node] = set()
         self._depth = 0
 
     def document(self) -> Node:
@@ -43,7 +43,7 @@ class Writer:
         while self._waiting:
             rule, term = self._waiting.pop()
             rule.body = self._union(term, self._layout.inner)
-        return node if is_productive(node, self._doubtful) else NOTHING
+        return node if is_productive(node, self._maybe_empty) else NOTHING
 
     def _value(self, term: Term) -> Node:
         """A value inside an array or object, with the whitespace before it."""
@@ -72,10 +72,10 @@ class Writer:
         return node
 
     def _union(self, term: Term, openers: Openers) -> Node:
-        shapes = self._algebra.sure_shapes(term)
+        shapes = self._algebra.writable_shapes(term)
         if len(shapes) < 2:
             return self._shape(shapes[0], openers) if shapes else NOTHING
-        return Choice(tuple(self._reader.effort.map(lambda shape: self._shape(shape, openers), shapes)))
+        return Choice(tuple(self._reader.budget.map(lambda shape: self._shape(shape, openers), shapes)))
 
     def _members(self, shape: ObjectShape) -> Node:
         return write_members(shape, self._algebra, self._layout, self._member_value)
@@ -84,18 +84,18 @@ class Writer:
         if type(shape) is StringShape:
             body = string_body(shape)
             if shape.may_be_empty():
-                self._doubtful.add(body)
+                self._maybe_empty.add(body)
             return Sequence((openers.quote, body))
         if type(shape) is NumberShape:
             if shape.step and not is_enforceable(shape.step):
-                self._reader.refuse(self._reader.effort.place(), f"with another multipleOf, {TOO_FINE}")
+                self._reader.refuse(self._reader.budget.place(), f"with another multipleOf, {TOO_FINE}")
                 shape = replace(shape, step=1 if shape.step.denominator == 1 else None)
             body = numerals(shape, self._layout.plain_numbers)
             if shape.options is not None:
                 return Terminal(Sequence((openers.space, body)))
-            return after(openers.space, body)
+            return with_space(openers.space, body)
         if type(shape) is ConstantShape:
-            return after(openers.space, constants(shape.options))
+            return with_space(openers.space, constants(shape.options))
         if type(shape) is Omitted:
             self._reader.narrow(
                 shape.source.place("oneOf"),
@@ -116,7 +116,7 @@ class Writer:
 
 @lru_cache(maxsize=64)
 def shared_writer(layout: Layout) -> Writer:
-    """Has written the plain types and "any value", which most schemas are largely made of."""
+    """A writer whose nodes for the plain types and for any value are reused by every schema."""
     writer = Writer(Reader(True, bare_integers=False, lenient=False, documents={}), layout, None)
     for term in (TRUE, *TYPE_LEAVES.values(), *BARE_TYPE_LEAVES.values()):
         writer._member_value(term)

@@ -1,4 +1,4 @@
-"""Holds one compilation within `limits.schema_expansion`, and sees early when it cannot stay there."""
+"""Counts the alternatives of one compilation against `limits.schema_expansion`, and forecasts an overrun."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ _RECENT = 3
 _SAFE_SHARE = 1 / 25
 
 
-class Effort:
+class ExpansionBudget:
     """`place` gives the pointer of the subschema that is being worked on."""
 
     def __init__(self) -> None:
@@ -41,10 +41,11 @@ class Effort:
         step: Callable[[Sequence[_Case], _Factor], Sequence[_Case]],
         few: int = MOST_COMPARED,
     ) -> Sequence[_Case]:
-        """What `step` makes of `cases` with each factor in turn.
+        """Apply `step` to `cases` with each factor in turn.
 
-        Once there are more than a `few`, and whenever they have doubled, a sample goes ahead to see whether
-        the limit will hold. A sample cannot show cases absorbing each other, which ends at the default.
+        Once there are more than `few` cases, and whenever they have doubled, a sample of them is run through
+        the remaining factors to forecast the cost. Up to the default of `few`, general cases still absorb
+        specific ones, which a sample would not show.
         """
         for index, factor in enumerate(factors):
             if len(cases) > few:

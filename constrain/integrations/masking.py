@@ -58,7 +58,8 @@ class RequestMatcher:
     def __init__(self, matcher: Matcher, stop_ids: Iterable[int] = ()) -> None:
         """`stop_ids` end the request as EOS does, so they are allowed only where the text may end."""
         self._matcher, self._mask = matcher, matcher.vocabulary.new_mask()
-        self._ends = sorted({*matcher.vocabulary.eos_ids, *stop_ids})
+        stops = (token for token in stop_ids if 0 <= token < matcher.vocabulary.size)
+        self._ends = sorted({*matcher.vocabulary.eos_ids, *stops})
         self._in_text = self.length = 0
         self.failure: str | None = None
 

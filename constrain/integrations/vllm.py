@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from constrain.dsl.values.grammars import Grammar
 from constrain.errors import ConstrainError, MissingDependencyError, UsageError
 from constrain.integrations.masking import Follower, allow_only, masked, read_maskable
-from constrain.integrations.vllm_plugin import SWITCH, is_enabled, keyed_constraint, read_vocabulary
+from constrain.integrations.vllm_inputs import keyed_constraint, read_vocabulary
+from constrain.integrations.vllm_plugin import SWITCH, is_enabled
 from constrain.matching import Matcher, text_matcher
 
 try:

@@ -11,7 +11,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputBackend, Str
 from constrain.errors import ConstrainError
 from constrain.integrations.constraints import ANY_OBJECT, Constraint
 from constrain.integrations.masking import RequestMatcher, read_maskable
-from constrain.integrations.vllm_plugin import read_vocabulary
+from constrain.integrations.vllm_inputs import read_vocabulary
 from constrain.matching import Matcher, Vocabulary
 
 

@@ -10,27 +10,13 @@ from collections.abc import Callable
 from functools import cache, partialmethod
 from typing import Any
 
-import numpy as np
-
-from constrain.errors import MissingDependencyError, UsageError, VocabularyError
-from constrain.integrations.constraints import Constraint
-from constrain.matching import Vocabulary
+from constrain.errors import MissingDependencyError, UsageError
+from constrain.integrations.vllm_inputs import keyed_constraint, our_keys
 
 SWITCH = "CONSTRAIN_VLLM"
 
 _BACKEND = "constrain"
 _RELEASES = ("0.35.", "0.36.")
-_KEYS = ("constrain_select", "constrain_regex", "constrain_schema", "constrain_lark", "constrain_gbnf")
-_CLASHING = (
-    "allowed_token_ids",
-    "bad_words",
-    "ignore_eos",
-    "min_tokens",
-    "structured_outputs",
-    "thinking_token_budget",
-)
-"""These can forbid every token that the grammar allows, or force one that it does not."""
-
 _OF_THE_SERVER = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 """A request can hold these, but vLLM does not pass them on to a back end."""
 
@@ -84,7 +70,8 @@ def _admit(
     if keyed is not None:
         value = json.loads(keyed.source) if keyed.kind == "choice" else keyed.source
         params.structured_outputs = StructuredOutputsParams(**{keyed.kind: value})
-        params.extra_args = {key: each for key, each in params.extra_args.items() if key not in _KEYS}
+        ours = our_keys(params.extra_args)
+        params.extra_args = {key: each for key, each in params.extra_args.items() if key not in ours}
     given = params.structured_outputs
     # vLLM's own back end takes a structural tag, and its own check refuses what no back end can serve.
     if given is None or given.structural_tag is not None or tokenizer is None or model_config.is_diffusion:
@@ -92,6 +79,8 @@ def _admit(
         return
     if name := next((name for name in _OF_THE_SERVER if getattr(given, name)), None):
         raise VLLMValidationError(f"{name} cannot be set by a request")
+    if config.disable_additional_properties:
+        raise VLLMValidationError(f"{SWITCH} does not take the server's disable_additional_properties")
     given._backend = _BACKEND
 
 
@@ -109,46 +98,6 @@ def _get_backend(manager: Any, original: Callable[..., Any], name: str) -> Any:
 def _search_beams(request: Any, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     from vllm.exceptions import VLLMValidationError
 
-    if request.extract_structured_outputs() is not None or _keys_in(request.vllm_xargs):
+    if request.extract_structured_outputs() is not None or our_keys(request.vllm_xargs):
         raise VLLMValidationError("beam search would drop the constraint", parameter="use_beam_search")
     return original(request, *arguments, **keywords)
-
-
-def _keys_in(arguments: dict[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (arguments or {}).items() if key.startswith("constrain_")}
-
-
-def keyed_constraint(params: Any) -> Constraint | None:
-    """The constraint that a request gives under a key of our own, if it does."""
-    if not (given := _keys_in(params.extra_args)):
-        return None
-    if len(given) > 1 or given.keys().isdisjoint(_KEYS):
-        raise UsageError(f"give exactly one of {', '.join(_KEYS)}, not {', '.join(given)[:200]}")
-    for name in _CLASHING:
-        if getattr(params, name, None):
-            raise UsageError(f"{name} cannot be combined with a constraint")
-    ((key, value),) = given.items()
-    if key == "constrain_select":
-        if not isinstance(value, list | tuple) or not all(isinstance(option, str) for option in value):
-            raise UsageError(f"{key} must be a list of strings")
-        return Constraint("choice", json.dumps(value))
-    if key == "constrain_schema" and isinstance(value, dict | bool):
-        try:
-            value = json.dumps(value)
-        except TypeError as error:
-            raise UsageError(f"{key} must be plain JSON data: {error}") from error
-    if not isinstance(value, str):
-        raise UsageError(f"{key} must be text, not {type(value).__name__}")
-    if key == "constrain_schema":
-        return Constraint("json", value)
-    return Constraint("regex" if key == "constrain_regex" else "grammar", value)
-
-
-def read_vocabulary(tokenizer: Any, model_config: Any, size: int) -> Vocabulary:
-    if tokenizer is None:
-        raise VocabularyError("constraints need the model's tokenizer; do not skip its initialisation")
-    stops = model_config.try_get_generation_config().get("eos_token_id")
-    eos_ids = [] if stops is None else np.ravel(stops).tolist()
-    # vLLM's own wrapper for Mistral's older models holds a SentencePiece model.
-    inner = tokenizer.tokenizer._model if getattr(tokenizer, "is_spm", False) else tokenizer
-    return Vocabulary.from_tokenizer(inner, eos_ids=eos_ids, size=max(size, len(tokenizer)))

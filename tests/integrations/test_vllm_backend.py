@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from constrain import LimitError, Matcher, MissingDependencyError
+from constrain import LimitError, Matcher, MissingDependencyError, Vocabulary, regex
 from constrain.integrations import constraints, masking, vllm_plugin
 from tests.backends.test_tokenizers import packaged_file
 from tests.integrations.engines import EOS, PET, allowed, check, declare_plugins, starting
@@ -142,6 +142,14 @@ def test_a_stop_token_waits_until_the_text_may_end(vllm):
     assert engine.masks(request, [a]) == [[a], sorted([*EOS, b])]
 
 
+def test_stop_tokens_that_leave_no_way_on_fail_only_their_request():
+    vocabulary, [b] = Vocabulary.from_tokenizer(tiny_tokenizer()), tiny_tokenizer().encode("b")
+    matcher, mask = masking.RequestMatcher(Matcher(vocabulary, regex("b")), [b, 10**9]), vocabulary.new_mask()
+    matcher.fill_mask(mask)
+    assert allowed(mask) == [*vocabulary.eos_ids, b]
+    assert not matcher.accept(b)
+
+
 def test_the_constraint_waits_for_the_reasoning_to_end(vllm, tmp_path):
     from transformers import AutoTokenizer
 
@@ -195,6 +203,8 @@ def test_what_would_drop_a_constraint_is_refused(vllm):
     assert chat_request().to_beam_search_params(5, {}).max_tokens == 5
     with pytest.raises(vllm.exceptions.VLLMValidationError, match="whitespace_pattern"):
         Engine().admit(structured_outputs={"json": PET, "whitespace_pattern": " ?"})
+    with pytest.raises(vllm.exceptions.VLLMValidationError, match="disable_additional_properties"):
+        Engine(backend="guidance", disable_additional_properties=True).admit(structured_outputs={"json": PET})
 
 
 def test_a_structural_tag_is_left_to_vllm(vllm):

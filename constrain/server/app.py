@@ -162,10 +162,13 @@ async def _serve(backend: Backend, listener: socket.socket, options: ServerOptio
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=options.drain_seconds,
     )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again after draining, and the default action would then spoil the status.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     host, port = listener.getsockname()[:2]
     print(f"Serving {options.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
     try:
-        await uvicorn.Server(config).serve([listener])
+        await server.serve([listener])
     finally:
         service.engine.stop()
 
@@ -176,6 +179,4 @@ def serve(backend: Backend, listener: socket.socket, options: ServerOptions) -> 
     gc.freeze()
     # The engine gives up the GIL for each mask, and should get it back soon from a thread that is compiling.
     sys.setswitchinterval(0.001)
-    # After draining, uvicorn raises the signal again. An orderly stop should end with status 0.
-    signal.signal(signal.SIGTERM, lambda *_: None)
     asyncio.run(_serve(backend, listener, options))

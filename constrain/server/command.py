@@ -8,8 +8,8 @@ import warnings
 from dataclasses import fields
 
 from constrain.audit.records import AuditSettings
-from constrain.audit.run.precisions import check_name, load
-from constrain.audit.run.remote.client import KEY_VARIABLE
+from constrain.audit.run.precisions import check_name, is_gguf, load_model
+from constrain.audit.run.remote.client import KEY_VARIABLE, is_url
 from constrain.decoding import check_count
 from constrain.errors import ConstrainWarning, MissingDependencyError, UsageError
 from constrain.server.options import ServerOptions
@@ -53,19 +53,13 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise MissingDependencyError(f"{error}: install constrain-lm with its serve extra") from error
 
-    options, settings = (
-        _options(args),
-        AuditSettings(model=args.model, revision=args.revision, exact=args.exact),
-    )
-    check_name(args.precision, settings)
+    options, settings = _options(args), _settings(args)
     # A port that is taken should not cost the time of loading a model.
     with listen(args.host, args.port) as listener:
         if not (options.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             message = f"anyone who can reach {args.host} may use the model; set {KEY_VARIABLE}"
             warnings.warn(message, ConstrainWarning, stacklevel=1)
-        # Left to itself, the audit's loader would give a stock model a cache too small to serve from.
-        cache_bytes = 1 << 30 if args.cache_bytes is None and not args.exact else args.cache_bytes
-        serve(load(settings, args.precision, cache_bytes), listener, options)
+        serve(load_model(settings, args.precision, args.cache_bytes), listener, options)
     return 0
 
 
@@ -79,6 +73,18 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a response waits for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _settings(args: argparse.Namespace) -> AuditSettings:
+    if is_url(args.precision):
+        raise UsageError("--precision cannot be a URL; only the audit takes one")
+    if args.exact and is_gguf(args.precision):
+        raise UsageError("a GGUF file has no exact mode; add --no-exact")
+    if args.cache_bytes is not None:
+        check_count("--cache-bytes", args.cache_bytes, 0)
+    settings = AuditSettings(model=args.model, revision=args.revision, exact=args.exact)
+    check_name(args.precision, settings)
+    return settings
 
 
 def _options(args: argparse.Namespace) -> ServerOptions:

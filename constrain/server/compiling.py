@@ -120,7 +120,7 @@ class Compiler:
             if attempt.error:
                 raise copy(attempt.error)
             try:
-                compiled: _Compiled = self._known.pop(key, None) or await self._in_a_process(function, source)
+                compiled: _Compiled = self._known.pop(key, None) or await self._compile(function, source)
             except ConstrainError as error:
                 # The error itself would keep the attempt alive, through its traceback.
                 attempt.error = copy(error)
@@ -130,14 +130,21 @@ class Compiler:
                 self._known.popitem(last=False)
             return compiled
 
+    async def _compile(self, function: Callable[[Any], object], source: object) -> Any:
+        async with self._turns:
+            try:
+                return await self._in_a_process(function, source)
+            except anyio.BrokenWorkerProcess:
+                # A SIGTERM to the whole process group ends the compilers, while their requests still drain.
+                return await self._in_a_process(function, source)
+
     async def _in_a_process(self, function: Callable[[Any], object], source: object) -> Any:
         run, limiter = anyio.to_process.run_sync, self._processes
-        async with self._turns:
-            # A client that leaves should not cost a process, so only the deadline kills one. The time that
-            # a new process takes to start does not count toward it.
-            with anyio.CancelScope(shield=True):
-                await run(_pickled, str, "", limiter=limiter)
-            with anyio.move_on_after(self._seconds, shield=True):
-                data = await run(_pickled, function, source, cancellable=True, limiter=limiter)
-                return await anyio.to_thread.run_sync(pickle.loads, data)
+        # A client that leaves should not cost a process, so only the deadline kills one. The time that a new
+        # process takes to start does not count toward it.
+        with anyio.CancelScope(shield=True):
+            await run(_pickled, str, "", limiter=limiter)
+        with anyio.move_on_after(self._seconds, shield=True):
+            data = await run(_pickled, function, source, cancellable=True, limiter=limiter)
+            return await anyio.to_thread.run_sync(pickle.loads, data)
         raise LimitError(f"the constraint takes more than {self._seconds} s to compile")

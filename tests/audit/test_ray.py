@@ -7,6 +7,7 @@ import sys
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 from constrain.audit import audit, read_report, suite
@@ -78,8 +79,17 @@ def test_a_worker_that_finds_no_room_holds_nothing_up(tmp_path, cluster):
     ray.util.remove_placement_group(taken)
 
 
-def test_the_command_attaches_to_an_address(tmp_path, cluster):
+def test_a_private_ray_is_on_loopback_and_has_no_api_server(cluster):
+    """Ray's API server is what asks the cloud's metadata addresses and reports usage."""
     assert cluster.startswith(("127.0.0.1:", "[::1]:"))
+    commands = [
+        " ".join(child.as_dict(["cmdline"])["cmdline"] or ()) for child in psutil.Process().children()
+    ]
+    assert any("gcs_server" in command for command in commands)
+    assert not any("dashboard.py" in command for command in commands)
+
+
+def test_the_command_attaches_to_an_address(tmp_path, cluster):
     arguments = f"audit recall --model mock --precisions fp16 --limit 2 --ray {cluster}".split()
     command = [sys.executable, "-m", "constrain.cli", *arguments, "--out", tmp_path]
     subprocess.run(command, check=True, env=os.environ | _PRIVATE)

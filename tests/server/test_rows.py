@@ -58,6 +58,21 @@ def test_the_deltas_add_up_to_the_librarys_answer(grammar):
     assert taken_back
 
 
+@pytest.mark.parametrize("method", ["greedy", "likelihood"])
+def test_a_small_choice_and_its_probabilities_take_one_request(method):
+    context, options = Context(model()).append("Go:"), ["abz", "aba", "zza"]
+    node = limited(constrain.select(options, method=method).node, 9)
+    job = rows.Row(0, context, Turn(node), Settings(), rows.Wanted(None, True, True, False)).job(None)
+    with pytest.raises(StopIteration) as end:
+        job.send(next(job).ask(context.backend))
+    result = generate(context, node, Settings())
+    assert end.value.value.content == result.text
+    assert (
+        tuple(end.value.value.extras["probabilities"].values())
+        == result.spans[0].option_scores().probabilities
+    )
+
+
 def test_a_constraint_that_is_slow_at_one_token_fails(monkeypatch):
     clock = iter(range(0, 1000, 2))
     monkeypatch.setattr(rows, "thread_time", lambda: next(clock))

@@ -206,12 +206,15 @@ def test_sigterm_drains():
     [
         (["--batch-size", "0"], "--batch-size must be"),
         (["--api-key", ""], "not empty"),
+        (["--cache-bytes", "-1"], "--cache-bytes must be"),
         (["--precision", "int3"], "unknown precision"),
+        (["--precision", "model.gguf"], "add --no-exact"),
+        (["--precision", "http://127.0.0.1/v1"], "only the audit"),
         (["--port", "70000"], "cannot listen"),
         ([], "cannot listen"),
     ],
 )
-def test_bad_arguments_are_refused(arguments, words, capsys):
+def test_the_command_refuses_bad_flags_before_it_loads_a_model(arguments, words, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--model", "mock", "--port", str(taken.getsockname()[1]), *arguments]) == 2
     assert words in capsys.readouterr().err

@@ -86,15 +86,30 @@ def check_name(name: str, settings: AuditSettings) -> None:
         raise UsageError(f"{name}: a GGUF file has no exact mode; ask for it by precision, as in int8+exact")
 
 
-def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> Backend:
+def load(settings: AuditSettings, name: str) -> Backend:
+    """`load_model`, with the cache that an audit needs."""
+    return load_model(settings, name, _STOCK_CACHE_BYTES if _is_stock_on_cpu(settings, name) else None)
+
+
+def _is_stock_on_cpu(settings: AuditSettings, name: str) -> bool:
+    is_mock = settings.model == MOCK and not _checkpoint(settings, name)
+    if is_mock or asks_for_exact(settings, name) or not runs_on_transformers(settings, name):
+        return False
+    import torch
+
+    return not torch.cuda.is_available()
+
+
+def load_model(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> Backend:
     """The model of `settings` at a precision such as `nf4`, `int8:threshold=0`, `int8+exact` or `q4.gguf`."""
     if url_of(settings, name):
         raise UsageError("a server cannot be loaded as a model; only the audit takes a URL")
     source = _checkpoint(settings, name)
+    options: dict[str, Any] = {} if cache_bytes is None else {"cache_bytes": cache_bytes}
     if source and is_gguf(source):
         from constrain.backends.llamacpp import LlamaCppBackend
 
-        return LlamaCppBackend(str(Path(source).expanduser()))
+        return LlamaCppBackend(str(Path(source).expanduser()), **options)
     precision, threshold, dtype, exact = (None, None, None, False) if source else _parse(name)
     if precision and settings.model == MOCK:
         from constrain.backends.mock import MockBackend
@@ -107,11 +122,10 @@ def load(settings: AuditSettings, name: str, cache_bytes: int | None = None) -> 
 
     # Its bar would garble the audit's own.
     logging.disable_progress_bar()
-    options: dict[str, Any] = {"revision": settings.revision} if settings.revision and not source else {}
+    if settings.revision and not source:
+        options["revision"] = settings.revision
     if dtype:
         options["dtype"] = getattr(torch, _DTYPES[dtype])
-    if cache_bytes is not None or not (exact or settings.exact or torch.cuda.is_available()):
-        options["cache_bytes"] = _STOCK_CACHE_BYTES if cache_bytes is None else cache_bytes
     # `save_pretrained` on a model alone writes no tokenizer.
     folder = Path(os.path.expanduser(source or ""))
     borrows_tokenizer = source and folder.is_dir() and not any(folder.glob("tokenizer*"))

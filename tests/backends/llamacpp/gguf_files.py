@@ -1,4 +1,4 @@
-"""Writes a transformers Llama as a GGUF file with the `gguf` package, and quantizes it with llama.cpp."""
+"""Writes a Llama or a Gemma 2 as a GGUF file with the `gguf` package, and quantizes it with llama.cpp."""
 
 import ctypes
 import json
@@ -7,9 +7,12 @@ import gguf
 
 
 def write_gguf(path, model, tokenizer, pre_tokenizer="gpt-2"):
-    """In F16. `tokenizer` is byte-level BPE, or a SentencePiece processor."""
+    """In F16. `tokenizer` is byte-level BPE, or a SentencePiece processor.
+
+    Only a Llama is the same model in both libraries.
+    """
     config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -20,12 +23,14 @@ def write_gguf(path, model, tokenizer, pre_tokenizer="gpt-2"):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_rope_dimension_count(config.head_dim)
+    if window := getattr(config, "sliding_window", None):
+        writer.add_sliding_window(window)
     if hasattr(tokenizer, "backend_tokenizer"):
         _add_byte_pairs(writer, tokenizer, config.vocab_size, pre_tokenizer)
     else:
         _add_pieces(writer, tokenizer)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for name, weight in model.named_parameters():
         weight = weight.detach().cpu()
         if name.endswith(("q_proj.weight", "k_proj.weight")):

@@ -100,9 +100,23 @@ def test_sentencepiece_adds_a_space_only_at_the_start(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cache_bytes", [0, 100_000, 1 << 30])
 def test_logits_are_a_function_of_the_feed(files, kind, cache_bytes):
-    backend, fresh, rng = load(files[kind], cache_bytes=cache_bytes), load(files[kind]), random.Random(0)
+    backend, fresh = load(files[kind], cache_bytes=cache_bytes), load(files[kind])
     assert backend.identity.precision == kind
-    feeds = [Feed()]
+    check_random_feeds(backend, fresh)
+
+
+def test_they_are_so_past_a_sliding_window(tmp_path):
+    path = write_gguf(tmp_path / "gemma.gguf", tiny_model("gemma2", sliding_window=50), tiny_tokenizer())
+    backend, fresh = load(path), load(path)
+    check_random_feeds(backend, fresh)
+    stream, feed = backend.stream(), Feed()
+    for ids in [IDS[:9]] * 30:
+        stream, feed = stream.fork(), feed.then(ids)
+        assert np.array_equal(stream.feed(ids).numpy(), cold(fresh, feed))
+
+
+def check_random_feeds(backend, fresh):
+    rng, feeds = random.Random(0), [Feed()]
     for _ in range(40):
         parent = rng.choice([feed for feed in feeds if len(feed) < 400])
         feeds.append(parent.then(rng.choices(IDS, k=rng.choice([1, 1, 3, 40, 100]))))

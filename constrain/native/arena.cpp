@@ -1,8 +1,6 @@
 // Building patterns. Each constructor simplifies, which is what keeps the number of derivatives finite.
 #include "arena.hpp"
 
-#include <bit>
-
 namespace constrain {
 namespace {
 
@@ -14,6 +12,11 @@ constexpr size_t kLongList = 32;
 Arena::Arena(const ByteSet& alphabet, const Limits& first_limits)
     : limits(first_limits), alphabet_(alphabet), rows_{kNone} {
   intern_partition({});
+  for (size_t byte = 0; byte < 256; ++byte) {
+    Labels labels{};
+    labels[byte] = 1;
+    intern_partition(labels);
+  }
   make({Kind::Nothing});
   make({Kind::Epsilon});
   for (size_t byte = 0; byte < 256; ++byte) single_bytes_[byte] = byte_set(ByteSet().set(byte));

@@ -156,6 +156,7 @@ class Arena {
   };
 
   using ClassMap = std::array<uint8_t, 256>;
+  using Labels = std::array<uint16_t, 256>;
 
   Id make(const Shape& shape);
   State describe(const Shape& shape) const;
@@ -183,8 +184,8 @@ class Arena {
   Id partition_of(Id state);
   Id find_partition(Id state);
   Id partition_of_leaf(const Shape& shape);
-  Id refine(std::vector<Id> partitions);
-  Id intern_partition(const std::array<uint16_t, 256>& labels);
+  Id refine(std::span<Id> partitions);
+  Id intern_partition(const Labels& labels);
 
   uint32_t work_left(Id state) const;
   Liveness settle(Id state);
@@ -207,6 +208,7 @@ class Arena {
   size_t word_list_bytes_ = 0;
 
   // A partition groups the bytes that a state treats alike; a row has one transition for each class.
+  // Partition 0 has one class, and partition `byte + 1` sets that byte apart.
   Interner<ClassMap> partitions_;
   std::vector<ClassMap> class_maps_;
   std::deque<std::vector<uint8_t>> representatives_;

@@ -278,11 +278,13 @@ void bind_grammar(nb::module_& module) {
 void bind_matcher(nb::module_& module) {
   nb::class_<Matcher>(module, "Matcher")
       .def(nb::init<std::shared_ptr<CompiledGrammar>>())
-      .def("__init__", [](Matcher* self, const Matcher& other) { new (self) Matcher(other.fork()); })
+      .def(nb::init<const Matcher&>())
       .def(
           "fill_mask",
           [](Matcher& self, nb::handle out) {
             const MaskBuffer mask(out, self.vocabulary().mask_words);
+            // Writing a known mask takes less time than handing over the GIL.
+            if (self.fill_known_mask(mask.words())) return;
             const WithoutGil unlocked;
             self.fill_mask(mask.words());
           },
@@ -331,16 +333,18 @@ void bind_matcher(nb::module_& module) {
 
   module.def(
       "fill_masks",
-      [](const std::vector<std::shared_ptr<Matcher>>& matchers, nb::handle out) {
+      [](const std::vector<Matcher*>& matchers, nb::handle out) {
         const size_t words = matchers.empty() || !matchers[0] ? 0 : matchers[0]->vocabulary().mask_words;
-        for (const auto& matcher : matchers) {
+        for (const Matcher* matcher : matchers) {
           if (!matcher || matcher->vocabulary().mask_words != words)
             throw std::invalid_argument("the matchers' masks differ in size");
         }
         const MaskBuffer masks(out, words * matchers.size());
         const WithoutGil unlocked;
-        for (size_t row = 0; row < matchers.size(); ++row)
-          matchers[row]->fill_mask(masks.words() + row * words);
+        for (size_t row = 0; row < matchers.size(); ++row) {
+          uint32_t* const mask = masks.words() + row * words;
+          if (!matchers[row]->fill_known_mask(mask)) matchers[row]->fill_mask(mask);
+        }
       },
       "matchers"_a, "out"_a.none());
 }

@@ -295,21 +295,17 @@ void Closure::scan_keys(Frame after_key, Item after) {
     after_key.member = member;
     scan(key, recording, {chart_.frames.intern(after_key), after.origin, after.history});
   };
-  words_.clear();
-  std::vector<IdPair> others;
-  list.for_each_next(chart_.arena, chart_.progresses[after_key.state], [&](Id member, Id key) {
-    list.is_named(member) ? words_.push_back(member) : others.push_back({member, key});
+  const auto scan_member = [&](Id member, Id key) {
+    scan_key(member, key,
+             list.is_named(member)                                  ? Recording::No
+             : chart_.arena.is_open_ended(list.members[member].key) ? Recording::OpenEndedKey
+                                                                    : Recording::BoundedKey);
     return true;
-  });
-  if (KeyTree* tree = list.tree_for(chart_.arena, words_)) {
-    scan_key(kNone, tree->union_of(chart_.arena, words_), Recording::NamedKey);
-  } else {
-    for (Id member : words_) scan_key(member, list.members[member].key, Recording::No);
-  }
-  for (const auto [member, key] : others) {
-    const bool is_open_ended = chart_.arena.is_open_ended(list.members[member].key);
-    scan_key(member, key, is_open_ended ? Recording::OpenEndedKey : Recording::BoundedKey);
-  }
+  };
+  const Ids progress = chart_.progresses[after_key.state];
+  const Id named_keys = list.union_of_next_keys(chart_.arena, progress);
+  if (named_keys != kNone) scan_key(kNone, named_keys, Recording::NamedKey);
+  list.for_each_next(chart_.arena, progress, scan_member, named_keys != kNone);
 }
 
 void Closure::continue_members(Frame frame, Item after) {

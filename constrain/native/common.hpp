@@ -4,6 +4,8 @@
 // a result computed for an id is never computed again.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
@@ -51,5 +53,23 @@ uint32_t size32(const Container& container) {
 inline void set_bit(uint32_t* words, Id index) { words[index / 32] |= 1u << (index % 32); }
 inline void clear_bit(uint32_t* words, Id index) { words[index / 32] &= ~(1u << (index % 32)); }
 inline bool test_bit(const uint32_t* words, Id index) { return (words[index / 32] >> (index % 32)) & 1; }
+
+// The first set bit in [from, end), or else `end`.
+inline Id next_bit(const uint32_t* words, Id from, Id end) {
+  for (; from < end; from += 32 - from % 32) {
+    if (const uint32_t rest = words[from / 32] >> (from % 32))
+      return std::min(end, from + static_cast<Id>(std::countr_zero(rest)));
+  }
+  return end;
+}
+
+// Calls `visit` with the index of each bit in which the two bitsets differ.
+template <class Visit>
+void for_each_difference(Ids first, Ids second, Visit visit) {
+  for (Id word = 0; word < first.size(); ++word) {
+    for (uint32_t bits = first[word] ^ second[word]; bits; bits &= bits - 1)
+      visit(32 * word + static_cast<Id>(std::countr_zero(bits)));
+  }
+}
 
 }  // namespace constrain

@@ -1,6 +1,5 @@
 // The distance to the end is computed from the grammar, and each move is the first that shortens it. The
-// distance is exact but for keys that must not repeat, where the next key may turn out longer than was
-// reckoned.
+// distance is exact except for keys that must not repeat: once the shortest is used, the next is longer.
 #include "completion.hpp"
 
 namespace constrain {
@@ -28,13 +27,16 @@ class Distances {
     parser_.for_each_item(thread.kernel, [&](Item item) {
       Frame frame = chart_.frames[item.frame];
       const Members& list = chart_.members_of(frame);
-      list.for_each_next(chart_.arena, chart_.progresses[frame.state], [&](Id member, Id key) {
+      const auto visit_member = [&](Id member, Id key) {
         if (!list.is_named(member) || !list.tree().key(member).starts_with(begun)) return true;
         frame.member = member;
         visit(begun.empty() ? key : chart_.arena.literal(list.tree().key(member).substr(begun.size())),
               of_item({chart_.frames.intern(frame), item.origin}));
         return true;
-      });
+      };
+      const Ids progress = chart_.progresses[frame.state];
+      begun.empty() ? list.for_each_nearest(chart_.arena, progress, visit_member)
+                    : list.for_each_next(chart_.arena, progress, visit_member);
     });
   }
 
@@ -62,15 +64,15 @@ class Distances {
     }
     const Members& list = chart_.members_of(frame);
     const Ids progress = chart_.progresses[frame.state];
+    OwedLength& owed = memo_slot(owed_lengths_, part.detail, {});
     const auto after_key = [&](Id member) {
-      uint32_t& owed = memo_slot(owed_lengths_, progresses_.intern({frame.part, frame.state}), kNone);
-      const uint32_t rest = list.shortest_after(chart_.arena, progress, member, lengths_, owed);
+      const uint32_t rest = list.shortest_rest(chart_.arena, list.after(progress, member), lengths_, owed);
       return add_lengths(lengths_[list.members[member].value], rest);
     };
-    if (frame.step == Step::BetweenMembers) return list.shortest_rest(chart_.arena, progress, lengths_);
+    if (frame.step == Step::BetweenMembers) return list.shortest_rest(chart_.arena, progress, lengths_, owed);
     if (frame.step == Step::AfterKey) return after_key(frame.member);
     length = kUnbounded;
-    list.for_each_next(chart_.arena, progress, [&](Id member, Id key) {
+    list.for_each_nearest(chart_.arena, progress, [&](Id member, Id key) {
       length = std::min(length, add_lengths(chart_.arena.distance(key), after_key(member)));
       return true;
     });
@@ -129,8 +131,9 @@ class Distances {
   const std::vector<uint32_t>& lengths_;
   std::vector<IdPair> frames_;
   Interner<Id> measured_;
-  Interner<IdPair> row_rules_, progresses_;
-  std::vector<uint32_t> after_rules_, owed_lengths_;
+  Interner<IdPair> row_rules_;
+  std::vector<uint32_t> after_rules_;
+  std::vector<OwedLength> owed_lengths_;  // By list of members.
 };
 
 // The special token that is nearest to an end, or else kNone, with the states that are in `nearest`.

@@ -76,8 +76,7 @@ Id Arena::derivative(Id state, uint8_t byte) {
 
 // Also gives the state its row.
 Id Arena::partition_of(Id state) {
-  if (const int byte = only_byte(state); byte >= 0)
-    return partition_of_leaf(shapes_[single_bytes_[static_cast<size_t>(byte)]]);
+  if (const int byte = only_byte(state); byte >= 0) return static_cast<Id>(byte) + 1;
   if (states_[state].row == 0) {
     const Descent descent(*this);
     const Id partition = find_partition(state);
@@ -121,12 +120,12 @@ Id Arena::find_partition(Id state) {
       partitions = {partition_of(shape.a), partition_of(shape.d)};
       break;
   }
-  return refine(std::move(partitions));
+  return refine(partitions);
 }
 
 // Apart from `find_partition`, so that the labels take no room in each level of its recursion.
 Id Arena::partition_of_leaf(const Shape& shape) {
-  std::array<uint16_t, 256> labels;
+  Labels labels;
   if (shape.kind == Kind::Words) {
     const ByteSet next = word_lists_[shape.a].next_bytes({shape.b, shape.c, shape.d});
     for (uint16_t byte = 0; byte < 256; ++byte) labels[byte] = next[byte] ? byte : 256;
@@ -146,16 +145,19 @@ Id Arena::partition_of_leaf(const Shape& shape) {
 }
 
 // The coarsest partition that separates all that these separate.
-Id Arena::refine(std::vector<Id> partitions) {
-  sort_unique(partitions);
+Id Arena::refine(std::span<Id> partitions) {
+  std::ranges::sort(partitions);
+  partitions = {partitions.begin(), std::unique(partitions.begin(), partitions.end())};
   if (partitions.size() == 1) return partitions[0];
   const Id key = refined_lists_.intern(partitions);
   if (memo_slot(refinements_, key, kNone) != kNone) return refinements_[key];
 
-  std::array<uint16_t, 256> labels{};
+  // Those that set one byte apart come first, and need no pass over all the bytes.
+  const auto general = std::ranges::upper_bound(partitions, Id{256});
+  Labels labels{};
   size_t label_count = 1;
   std::vector<uint16_t> label_of_pair;
-  for (Id partition : partitions) {
+  for (Id partition : std::span(general, partitions.end())) {
     const size_t class_count = representatives_[partition].size();
     label_of_pair.assign(label_count * class_count, UINT16_MAX);
     label_count = 0;
@@ -165,12 +167,15 @@ Id Arena::refine(std::vector<Id> partitions) {
       labels[byte] = label;
     }
   }
+  for (Id partition : std::span(partitions.begin(), general)) {
+    if (partition != 0) labels[partition - 1] = static_cast<uint16_t>(255 + partition);
+  }
   return refinements_[key] = intern_partition(labels);
 }
 
-// Bytes with equal labels, which run up to 256, share a class.
-Id Arena::intern_partition(const std::array<uint16_t, 256>& labels) {
-  std::array<int16_t, 257> class_of_label;
+// Bytes with equal labels, which are below 512, share a class.
+Id Arena::intern_partition(const Labels& labels) {
+  std::array<int16_t, 512> class_of_label;
   class_of_label.fill(-1);
   ClassMap classes;
   std::vector<uint8_t> representatives;
@@ -191,8 +196,8 @@ Id Arena::intern_partition(const std::array<uint16_t, 256>& labels) {
 }
 
 const std::vector<uint8_t>& Arena::distinct_bytes(Id state, Id other) {
-  return representatives_[state == other ? partition_of(state)
-                                         : refine({partition_of(state), partition_of(other)})];
+  Id partitions[] = {partition_of(state), partition_of(other)};
+  return representatives_[refine(partitions)];
 }
 
 ByteSet Arena::next_bytes(Id state) {

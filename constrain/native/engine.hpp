@@ -1,8 +1,8 @@
 // What grammars share, and what the matchers of one grammar share.
 //
 // The caches are lazy, so every read may write: `Engine::mutex` guards the engine and all that is built on
-// it. Ids cannot be evicted singly, so a full cache is dropped whole: splits at once, a parser or an arena by
-// giving newcomers a fresh one, while reference counts keep the old one for its users.
+// it, but for the recipes of masks. Ids cannot be evicted singly, so a full cache is dropped whole. Splits go
+// at once. A full parser or arena is replaced for new matchers, and lives on for those that use it.
 #pragma once
 
 #include <mutex>
@@ -11,8 +11,8 @@
 
 namespace constrain {
 
-// Nobody waits for this while holding the GIL, so the two cannot deadlock, and a long walk stalls no other
-// Python.
+// A thread gives up the GIL before it waits for this, so the two cannot deadlock, and Python's other threads
+// run during the wait.
 class Mutex {
  public:
   static inline void (*wait_for)(std::mutex&) = [](std::mutex& busy) { busy.lock(); };
@@ -34,7 +34,7 @@ class Engine {
   ~Engine() { trimmer_.freed_bytes = arena.bytes() + split_bytes(); }
 
   // Whatever an earlier result pointed to may be gone after this call.
-  Splits& splits();
+  const std::shared_ptr<Splits>& splits();
   size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
 
   Mutex mutex;
@@ -44,8 +44,7 @@ class Engine {
 
  private:
   size_t split_budget_;
-  WholeSlices whole_slices_;
-  std::unique_ptr<Splits> splits_;
+  std::shared_ptr<Splits> splits_;
 };
 
 struct ParseCache {
@@ -64,7 +63,7 @@ class CompiledGrammar {
   std::shared_ptr<ParseCache> parse_cache() {
     constexpr size_t kMostParserBytes = 32 << 20;
     if (!is_ready) throw std::invalid_argument("the grammar is unfinished, or matches nothing");
-    if (!cache_ || cache_->parser.bytes() > kMostParserBytes)
+    if (!cache_ || cache_->parser.bytes() > kMostParserBytes || cache_->masker.is_full())
       cache_ = std::make_shared<ParseCache>(*engine, grammar);
     return cache_;
   }

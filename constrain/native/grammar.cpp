@@ -87,7 +87,8 @@ uint32_t Grammar::measure_part(Arena& arena, const Part& part, const std::vector
     case Part::Kind::Members: {
       const Members& list = member_lists[part.detail];
       const Progress start = list.start(arena, known);
-      return start.empty() ? kUnbounded : exactly ? list.shortest_rest(arena, start, known) : 0;
+      OwedLength owed;
+      return start.empty() ? kUnbounded : exactly ? list.shortest_rest(arena, start, known, owed) : 0;
     }
   }
   return length;

@@ -17,10 +17,10 @@ std::vector<std::string> spelled(Arena& arena, Ids patterns) {
 }  // namespace
 
 KeyTree::KeyTree(Arena& arena, Ids patterns)
-    : keys_(spelled(arena, patterns)), trie_(keys_, whole_tokens(keys_)), is_chosen_(keys_.size()) {
-  trie_.open_all_under(Trie::kRoot);
-  patterns_.assign(trie_.nodes.size(), Arena::kNothing);
-}
+    : keys_(spelled(arena, patterns)),
+      trie_(Trie::opened(keys_, whole_tokens(keys_))),
+      chosen_((keys_.size() + 31) / 32),
+      patterns_(trie_.nodes.size(), Arena::kNothing) {}
 
 bool KeyTree::is_unambiguous() const {
   return std::ranges::all_of(trie_.nodes,
@@ -28,14 +28,11 @@ bool KeyTree::is_unambiguous() const {
 }
 
 Id KeyTree::union_of(Arena& arena, Ids chosen) {
-  std::vector<uint8_t> is_chosen(keys_.size());
-  for (Id index : chosen) is_chosen[index] = true;
-  for (Id index = 0; index < keys_.size(); ++index) {
-    if (is_chosen[index] == is_chosen_[index]) continue;
+  for_each_difference(chosen_, chosen, [&](Id index) {
     stale_.push_back(Trie::kRoot);
     for (char byte : keys_[index]) stale_.push_back(trie_.child(stale_.back(), static_cast<uint8_t>(byte)));
-  }
-  is_chosen_ = std::move(is_chosen);
+  });
+  chosen_.assign(chosen.begin(), chosen.end());
   // Children come after their parents.
   for (sort_unique(stale_); !stale_.empty(); stale_.pop_back())
     patterns_[stale_.back()] = pattern_at(arena, stale_.back());
@@ -45,7 +42,7 @@ Id KeyTree::union_of(Arena& arena, Ids chosen) {
 Id KeyTree::pattern_at(Arena& arena, Id node) const {
   std::vector<Id> branches;
   for (const Suffix& ending : trie_.ending_at(node)) {
-    if (is_chosen_[ending.token]) branches.push_back(Arena::kEpsilon);
+    if (test_bit(chosen_.data(), ending.token)) branches.push_back(Arena::kEpsilon);
   }
   for (Id child = trie_.nodes[node].children; child < trie_.nodes[node].children_end; ++child) {
     const auto label = static_cast<char>(trie_.labels[child]);

@@ -17,6 +17,7 @@ class KeyTree {
 
   // Whether the text of a key always says which one it is.
   bool is_unambiguous() const;
+  // `chosen` is a bitset of the keys.
   Id union_of(Arena& arena, Ids chosen);
   const std::string& key(Id index) const { return keys_[index]; }
   Id index_of(std::string_view text) const { return trie_.ending_at(trie_.find(text))[0].token; }
@@ -26,7 +27,7 @@ class KeyTree {
 
   std::vector<std::string> keys_;
   Trie trie_;
-  std::vector<uint8_t> is_chosen_;
+  std::vector<uint32_t> chosen_;
   std::vector<Id> patterns_;  // By node: what is left of the chosen keys.
   std::vector<Id> stale_;
 };

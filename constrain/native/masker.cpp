@@ -7,45 +7,74 @@ namespace {
 // since it merges threads, and an ambiguous grammar would else cost time exponential in the token's length.
 constexpr size_t kDeepestSplit = 8;
 
-// In units of about one hash look-up.
-constexpr size_t kWorkWorthKeeping = 200;
-constexpr size_t kWorkPerDenseSet = 25;
-constexpr size_t kMostKeptBytes = 16 << 20;
+constexpr size_t kMostKeptBytes = 32 << 20;
+// A mask that takes as long to write as this many bitsets is kept whole.
+constexpr size_t kBitsetsWorthMerging = 4;
+
+void write_union(std::span<const Ids> bitsets, std::span<const Ids> lists, std::span<uint32_t> mask) {
+  if (bitsets.empty()) {
+    std::ranges::fill(mask, 0u);
+  } else {
+    std::ranges::copy(bitsets[0], mask.begin());
+  }
+  for (size_t at = 1; at < bitsets.size(); ++at)
+    std::ranges::transform(mask, bitsets[at], mask.begin(), std::bit_or());
+  for (Ids tokens : lists) {
+    for (Id token : tokens) set_bit(mask.data(), token);
+  }
+}
 
 }  // namespace
+
+bool MaskRecipe::write(std::span<uint32_t> mask) const {
+  const std::shared_ptr<const Splits> alive = splits.lock();
+  if (!alive) return false;
+  write_union(bitsets, lists, mask);
+  for (Id token : refused) clear_bit(mask.data(), token);
+  return true;
+}
+
+bool Masker::is_full() const { return bytes() > kMostKeptBytes; }
 
 Position& Masker::scratch(size_t depth) {
   if (depth >= positions_.size()) positions_.resize(depth + 1);
   return positions_[depth];
 }
 
-void Masker::fill(Splits& splits, Id position, uint32_t* mask) {
-  if (position < mask_of_position_.size() && mask_of_position_[position]) {
-    std::copy_n(mask_of_position_[position], vocabulary_.mask_words, mask);
-    return;
-  }
-  splits_ = &splits;
-  mask_ = mask;
-  work_ = 0;
+void Masker::fill(const std::shared_ptr<Splits>& splits, Id position, uint32_t* mask) {
+  const std::span whole(mask, vocabulary_.mask_words);
+  if (const MaskRecipe* recipe = recipe_of(position); recipe && recipe->write(whole)) return;
+  splits_ = splits.get();
   visited_.clear();
-  dense_.clear();
-  sparse_.clear();
+  bitsets_.clear();
+  lists_.clear();
   walked_.clear();
   suspects_.clear();
+  refused_.clear();
   collect(position, Splits::kWholeTokens, 0, false);
-  write_allowed();
-  // A position inside a key is unlikely to come again, so checking suspects does not count as work.
-  const bool worth_keeping = work_ >= kWorkWorthKeeping;
-  recheck_suspects(position);
-  if (!worth_keeping) return;
-  if (kept_masks_.bytes() > kMostKeptBytes) {
-    kept_masks_ = {};
-    mask_of_position_.clear();
-  }
-  memo_slot(mask_of_position_, position, nullptr) = kept_masks_.store({mask, vocabulary_.mask_words}).data();
+  allow_special_tokens(scratch(0));
+  write_union(bitsets_, lists_, whole);
+  for (Id token : walked_) set_bit(mask, token);
+  recheck_suspects(position, mask);
+  if (!is_full()) keep_recipe(splits, position, whole);
 }
 
-// `after_key`: a key has finished within the token without being recorded, so it could come again unnoticed.
+void Masker::keep_recipe(const std::shared_ptr<Splits>& splits, Id position, Ids mask) {
+  size_t writes = bitsets_.size() * mask.size() + walked_.size() + refused_.size();
+  for (Ids tokens : lists_) writes += tokens.size();
+  if (writes >= kBitsetsWorthMerging * mask.size() && bytes() < kMostKeptBytes / 2) {
+    bitsets_ = {words_.store(mask)};
+    lists_.clear();
+    refused_.clear();
+  } else if (!walked_.empty()) {
+    lists_.push_back(words_.store(walked_));
+  }
+  recipes_.push_back({splits, sets_.store(bitsets_), sets_.store(lists_), words_.store(refused_)});
+  memo_slot(recipe_of_position_, position, nullptr) = &recipes_.back();
+}
+
+// Allows the tokens of the subtree that can go on from the position. `after_key` says that a key has ended
+// earlier in these tokens. It was not recorded, so the splits would let it come again.
 void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
   if (!visited_.insert({position, subtree, after_key}).second) return;
   Position& here = scratch(depth);
@@ -59,7 +88,6 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
   }
   // The terminals that other threads expect here must yield to a lazy one too, which splits cannot see.
   if (depth > 0 && std::ranges::any_of(here.events, is_trigger, &IdPair::first)) suspect_all(subtree);
-  work_ += here.threads.size();
   for (const Thread& thread : here.threads) {
     const auto [state, taken_keys] = parser_.chart.arena.relax(thread.state);
     const Split split = splits_->get(subtree, state);
@@ -73,59 +101,55 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
       continue;
     }
     const bool is_key = thread.recording != Recording::No;
+    Split taken;
     if (is_key && after_key) {
       suspect_all(subtree);
     } else if (thread.recording == Recording::BoundedKey) {
       // This key may be the last one left, and then no separator can follow it.
-      suspect_finishers(split);
+      suspects_.insert(suspects_.end(), split.ending.begin(), split.ending.end());
+      for (Id rest : split.exits) suspect_all(rest);
     } else if (taken_keys != Arena::kNothing) {
-      suspect_finishers(splits_->get(subtree, taken_keys));
+      taken = splits_->get(subtree, taken_keys);
+      suspects_.insert(suspects_.end(), taken.ending.begin(), taken.ending.end());
     }
-    for (Id rest : split.exits) collect(parser_.expand(thread.kernel), rest, depth + 1, after_key || is_key);
+    // An exit that both have is the end of a taken key, where this thread cannot finish.
+    for (Id rest : taken.exits) {
+      if (!std::ranges::count(split.exits, rest)) suspect_all(rest);
+    }
+    for (Id rest : split.exits) {
+      if (!std::ranges::count(taken.exits, rest))
+        collect(parser_.expand(thread.kernel), rest, depth + 1, after_key || is_key);
+    }
   }
 }
 
 void Masker::allow(const Split& split) {
-  if (split.dense) dense_.push_back(split.dense);
-  if (!split.sparse.empty()) sparse_.push_back(split.sparse);
-  if (!split.ending.empty()) sparse_.push_back(split.ending);
+  const auto address = [](Ids set) { return set.data(); };
+  if (!split.bitset.empty() && !std::ranges::count(bitsets_, split.bitset.data(), address))
+    bitsets_.push_back(split.bitset);
+  if (!split.list.empty()) lists_.push_back(split.list);
+  if (!split.ending.empty()) lists_.push_back(split.ending);
 }
 
-void Masker::suspect_finishers(const Split& split) {
-  suspects_.insert(suspects_.end(), split.ending.begin(), split.ending.end());
-  for (Id subtree : split.exits) suspect_all(subtree);
+void Masker::allow_special_tokens(const Position& position) {
+  for (const auto [event, kernel] : position.events) {
+    if (event & kSpecialToken) walked_.push_back(event & ~kSpecialToken);
+  }
+  if (position.can_end) lists_.push_back(vocabulary_.eos_ids);
 }
 
 void Masker::suspect_all(Id subtree) {
   for (const Suffix& suffix : splits_->past(subtree)) suspects_.push_back(suffix.token);
 }
 
-void Masker::write_allowed() {
-  const size_t words = vocabulary_.mask_words;
-  uint32_t* const mask = mask_;
-  sort_unique(dense_);
-  work_ += kWorkPerDenseSet * dense_.size();
-  if (dense_.empty()) {
-    std::fill_n(mask, words, 0u);
-  } else {
-    std::copy_n(dense_[0], words, mask);
-  }
-  for (size_t set = 1; set < dense_.size(); ++set) {
-    const uint32_t* const bits = dense_[set];
-    for (size_t word = 0; word < words; ++word) mask[word] |= bits[word];
-  }
-  for (Ids tokens : sparse_) {
-    for (Id token : tokens) set_bit(mask, token);
-  }
-  for (Id token : walked_) set_bit(mask, token);
-}
-
-void Masker::recheck_suspects(Id position) {
+void Masker::recheck_suspects(Id position, uint32_t* mask) {
   for (Id token : suspects_) {
-    if (!test_bit(mask_, token)) continue;
+    if (!test_bit(mask, token)) continue;
     const std::string& bytes = vocabulary_.tokens[token];
     parser_.load(position, scratch(0));
-    if (parser_.advance(scratch(0), bytes) < bytes.size()) clear_bit(mask_, token);
+    if (parser_.advance(scratch(0), bytes) == bytes.size()) continue;
+    clear_bit(mask, token);
+    refused_.push_back(token);
   }
 }
 
@@ -133,7 +157,6 @@ void Masker::recheck_suspects(Id position) {
 void Masker::walk(const Trie& trie, Id node, size_t depth) {
   Position& next = scratch(depth + 1);
   for (Id child = trie.nodes[node].children; child < trie.nodes[node].children_end; ++child) {
-    ++work_;
     parser_.chart.arena.poll();
     if (!parser_.advance(positions_[depth], trie.labels[child], next)) continue;
     for (const Suffix& suffix : trie.ending_at(child)) walked_.push_back(suffix.token);

@@ -18,12 +18,19 @@ bool waits_for_special(const Position& position) {
 Matcher::Matcher(std::shared_ptr<CompiledGrammar> compiled) : compiled_(std::move(compiled)) {
   const auto guard = lock();
   cache_ = compiled_->parse_cache();
-  entries_.push_back({cache_->parser.start(), 0});
+  push({cache_->parser.start(), 0});
 }
 
-Matcher Matcher::fork() const {
+Matcher::Matcher(const Matcher& other) : compiled_(other.compiled_), cache_(other.cache_) {
   const auto guard = lock();
-  return *this;
+  entries_ = other.entries_;
+  text_ = other.text_;
+  find_recipe();
+}
+
+void Matcher::push(const Entry& entry) {
+  entries_.push_back(entry);
+  find_recipe();
 }
 
 Position& Matcher::load() {
@@ -35,15 +42,15 @@ bool Matcher::is_eos(Id token) const { return std::ranges::count(vocabulary().eo
 
 bool Matcher::waits_for(Id event) { return std::ranges::count(load().events, event, &IdPair::first) > 0; }
 
+bool Matcher::fill_known_mask(uint32_t* mask) const {
+  const MaskRecipe* recipe = recipe_;
+  return recipe && recipe->write({mask, vocabulary().mask_words});
+}
+
 void Matcher::fill_mask(uint32_t* mask) {
   const auto guard = lock();
   cache_->masker.fill(compiled_->engine->splits(), entries_.back().position, mask);
-  const Position& position = load();
-  for (const auto [event, kernel] : position.events) {
-    if (event & kSpecialToken) set_bit(mask, event & ~kSpecialToken);
-  }
-  if (!position.can_end) return;
-  for (Id token : vocabulary().eos_ids) set_bit(mask, token);
+  find_recipe();
 }
 
 void Matcher::fill_mask_after(std::string_view prefix, uint32_t* mask) {
@@ -115,14 +122,14 @@ bool Matcher::push_bytes(std::string_view bytes) {
   if (cache_->parser.advance(load(), bytes) < bytes.size()) return false;
   const Id position = cache_->parser.intern(scratch_);
   text_ += bytes;
-  entries_.push_back({position, size32(text_)});
+  push({position, size32(text_)});
   return true;
 }
 
 bool Matcher::push_event(Id event) {
   Position next;
   if (!cache_->parser.take_event(load(), event, next)) return false;
-  entries_.push_back({cache_->parser.intern(next), size32(text_), event});
+  push({cache_->parser.intern(next), size32(text_), event});
   return true;
 }
 
@@ -132,7 +139,7 @@ bool Matcher::accept(Id token) {
   // An EOS that the grammar itself asks for is a token like any other.
   if (push_event(token | kSpecialToken)) return true;
   if (!is_eos(token) || !load().can_end) return false;
-  entries_.push_back({cache_->parser.intern({{}, {}, true}), size32(text_)});
+  push({cache_->parser.intern({{}, {}, true}), size32(text_)});
   return true;
 }
 
@@ -151,6 +158,7 @@ bool Matcher::rollback(size_t steps) {
   if (steps >= entries_.size()) return false;
   entries_.resize(entries_.size() - steps);
   text_.resize(entries_.back().text_size);
+  find_recipe();
   return true;
 }
 

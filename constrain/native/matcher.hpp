@@ -1,6 +1,8 @@
 // One text under one grammar: a list of interned positions, so rollback pops and fork copies.
-// Every method takes the engine's mutex, and changes nothing if it fails.
+// Every method but `fill_known_mask` takes the engine's mutex, and none changes anything if it fails.
 #pragma once
+
+#include <atomic>
 
 #include "engine.hpp"
 
@@ -9,10 +11,12 @@ namespace constrain {
 class Matcher {
  public:
   explicit Matcher(std::shared_ptr<CompiledGrammar> compiled);
+  Matcher(const Matcher& other);
 
   const Vocabulary& vocabulary() const { return *compiled_->engine->vocabulary; }
-  Matcher fork() const;
 
+  // False, with nothing written, unless the mask of this position has been filled before.
+  bool fill_known_mask(uint32_t* mask) const;
   void fill_mask(uint32_t* mask);
   void fill_mask_after(std::string_view prefix, uint32_t* mask);
   bool allows(Id token);
@@ -43,6 +47,8 @@ class Matcher {
 
   std::unique_lock<Mutex> lock() const { return std::unique_lock(compiled_->engine->mutex); }
   Position& load();
+  void push(const Entry& entry);
+  void find_recipe() { recipe_ = cache_->masker.recipe_of(entries_.back().position); }
   bool is_eos(Id token) const;
   bool waits_for(Id event);
   bool push_bytes(std::string_view bytes);
@@ -54,6 +60,7 @@ class Matcher {
   std::vector<Entry> entries_;
   std::string text_;
   Position scratch_;
+  std::atomic<const MaskRecipe*> recipe_ = nullptr;  // That of the last position.
 };
 
 }  // namespace constrain

@@ -1,7 +1,5 @@
 #include "members.hpp"
 
-#include <bit>
-
 namespace constrain {
 
 Members::Members(std::vector<Member> all, uint32_t named_count, Id opener_part, Id separator_part,
@@ -80,40 +78,64 @@ bool Members::counts_can_be_met(Ids progress) const {
   return uint64_t{progress[kCount]} + count_bits(open(progress)) >= low_;
 }
 
-// Taking a member gives up the open ones before it, so it must not need any of them.
-bool Members::keeps_order(Ids progress, Id member) const {
-  return std::ranges::none_of(members[member].needs,
-                              [&](Id need) { return need < member && test_bit(open(progress), need); });
+// In a fixed order, nothing can come before a named member that is owed.
+Id Members::end_of_candidates(Ids progress) const {
+  const Id first_owed = ordered_ ? next_bit(owed(progress), 0, named_count_) : named_count_;
+  return is_named(first_owed) ? first_owed + 1 : size32(members);
 }
 
-void Members::for_each_next(Arena& arena, Ids progress, const std::function<bool(Id, Id)>& found) const {
-  const bool counted = low_ > 1 || high_ != kUnbounded;
-  for (Id member = 0; member < members.size(); ++member) {
-    if (!test_bit(open(progress), member)) continue;
-    if ((!ordered_ || keeps_order(progress, member)) &&
-        (!counted || counts_can_be_met(after(progress, member)))) {
-      Id key = members[member].key;
-      if (!is_named(member)) {
-        const Id taken = progress[kTakenKeys];
-        key = arena.is_open_ended(key) ? arena.except_words(key, taken) : arena.minus(key, taken);
-      }
-      if (arena.is_live(key) && !found(member, key)) return;
-    }
-    if (ordered_ && is_named(member) && test_bit(owed(progress), member)) return;
+// Whether the list can still be closed after this open member.
+bool Members::may_come(Ids progress, Id member) const {
+  if (!is_restricted()) return true;
+  // In a fixed order it gives up the open members before it, so it must not need any of them.
+  const auto is_given_up = [&](Id need) {
+    return ordered_ && need < member && test_bit(open(progress), need);
+  };
+  return std::ranges::none_of(members[member].needs, is_given_up) &&
+         counts_can_be_met(after(progress, member));
+}
+
+void Members::for_each_next(Arena& arena, Ids progress, const std::function<bool(Id, Id)>& found,
+                            bool skip_named) const {
+  const Id end = end_of_candidates(progress), taken = progress[kTakenKeys];
+  for (Id member = skip_named ? named_count_ : 0; (member = next_bit(open(progress), member, end)) < end;
+       ++member) {
+    if (!may_come(progress, member)) continue;
+    Id key = members[member].key;
+    if (!is_named(member))
+      key = arena.is_open_ended(key) ? arena.except_words(key, taken) : arena.minus(key, taken);
+    if (arena.is_live(key) && !found(member, key)) return;
   }
 }
 
-KeyTree* Members::tree_for(Arena& arena, Ids named) const {
+void Members::for_each_nearest(Arena& arena, Ids progress, const std::function<bool(Id, Id)>& found) const {
+  const Id first_owed = next_bit(owed(progress), 0, named_count_);
+  if (is_named(first_owed) && progress[kCount] + count_bits(owed(progress)) >= low_) {
+    found(first_owed, members[first_owed].key);
+  } else {
+    for_each_next(arena, progress, found);
+  }
+}
+
+Id Members::union_of_next_keys(Arena& arena, Ids progress) const {
   // Fewer are quicker as literals, whose splits are known from other objects.
   constexpr size_t kManyKeys = 64;
-  if (named.size() < kManyKeys) return nullptr;
+  const Id end = std::min(end_of_candidates(progress), named_count_);
+  if (end < kManyKeys) return kNone;
+  std::vector<uint32_t> next(words_);
+  std::copy_n(open(progress), (end + 31) / 32, next.begin());
+  if (end % 32) next[end / 32] &= (1u << (end % 32)) - 1;
+  for (Id member = 0; is_restricted() && (member = next_bit(next.data(), member, end)) < end; ++member) {
+    if (!may_come(progress, member)) clear_bit(next.data(), member);
+  }
+  if (count_bits(next.data()) < kManyKeys) return kNone;
   if (!tree_) {
     std::vector<Id> keys;
     for (Id member = 0; member < named_count_; ++member) keys.push_back(members[member].key);
     tree_ = std::make_unique<KeyTree>(arena, keys);
     tree_is_usable_ = tree_->is_unambiguous() && !std::ranges::count(keys, Arena::kEpsilon);
   }
-  return tree_is_usable_ ? tree_.get() : nullptr;
+  return tree_is_usable_ ? tree_->union_of(arena, next) : kNone;
 }
 
 Progress Members::after(Ids progress, Id member) const {
@@ -144,37 +166,28 @@ Progress Members::with_key_taken(Arena& arena, Ids progress, std::string_view ke
   return next;
 }
 
-uint32_t Members::shortest_after(Arena& arena, Ids progress, Id member, const std::vector<uint32_t>& lengths,
-                                 uint32_t& owed_length) const {
-  const auto length_of = [&](Id each) {
-    if (!test_bit(owed(progress), each)) return 0u;
-    return add_lengths(add_lengths(lengths[separator], lengths[opener]),
-                       add_lengths(arena.distance(members[each].key), lengths[members[each].value]));
-  };
-  if (owed_length == kNone) {
-    owed_length = 0;
-    for (Id each = 0; each < members.size(); ++each) owed_length = add_lengths(owed_length, length_of(each));
-  }
-  const bool may_owe_more =
-      !members[member].needs.empty() || progress[kCount] + std::max(count_bits(owed(progress)), 1u) < low_;
-  return may_owe_more || owed_length >= kUnbounded - 1
-             ? shortest_rest(arena, after(progress, member), lengths)
-             : owed_length - length_of(member);
-}
-
-uint32_t Members::shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths) const {
+uint32_t Members::shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths,
+                                OwedLength& known) const {
   arena.poll();
-  uint32_t total = 0, count = progress[kCount];
+  const auto length_of = [&](Id member) {
+    return add_lengths(arena.distance(members[member].key), lengths[members[member].value]);
+  };
+  known.members.resize(words_);
+  for_each_difference(known.members, {owed(progress), words_}, [&](Id member) {
+    known.bytes =
+        test_bit(owed(progress), member) ? known.bytes + length_of(member) : known.bytes - length_of(member);
+  });
+  std::copy_n(owed(progress), words_, known.members.begin());
+  auto total = static_cast<uint32_t>(std::min<uint64_t>(known.bytes, kUnbounded - 1));
+  uint32_t count = progress[kCount] + count_bits(owed(progress));
+
+  // The shortest other members make up the minimum.
   std::vector<IdPair> fillers;
-  for (Id member = 0; member < members.size(); ++member) {
-    if (!test_bit(open(progress), member)) continue;
-    const uint32_t length = add_lengths(arena.distance(members[member].key), lengths[members[member].value]);
-    const bool is_owed = test_bit(owed(progress), member);
-    if (is_owed) total = add_lengths(total, length);
-    count += is_owed;
-    if (!is_owed || !is_named(member)) fillers.push_back({length, member});
+  for (Id member = 0; count < low_ && member < members.size(); ++member) {
+    if (test_bit(open(progress), member) && (!test_bit(owed(progress), member) || !is_named(member)))
+      fillers.push_back({length_of(member), member});
   }
-  if (count < low_) std::ranges::sort(fillers);
+  std::ranges::sort(fillers);
   for (auto filler = fillers.begin(); count < low_ && filler != fillers.end(); ++filler) {
     const uint32_t times = is_named(filler->second) ? 1 : low_ - count;
     total = add_lengths(total, filler->first, times);

@@ -19,9 +19,15 @@ struct Member {
   std::vector<Id> needs;
 };
 
-// How far a list has got, as words so that it can be interned: the count, the pattern of the keys that are
-// spoken for, the members that are still open, and those that are owed.
+// How far a list has got, as words so that it can be interned: the count, the pattern of the keys that
+// are named or already used, the members that are still open, and those that are owed.
 using Progress = std::vector<Id>;
+
+// The bytes of the owed members. From one progress to the next, only the members that differ are measured.
+struct OwedLength {
+  std::vector<uint32_t> members;
+  uint64_t bytes = 0;
+};
 
 class Members {
  public:
@@ -35,18 +41,19 @@ class Members {
   bool is_empty(Ids progress) const { return progress[kCount] == 0; }
   bool can_close(Ids progress) const;
   // Calls `found` with each member that may come next and its key, until that returns false.
-  void for_each_next(Arena& arena, Ids progress, const std::function<bool(Id member, Id key)>& found) const;
-  // The tree of the named keys, if these are so many that they are better scanned as one; else null.
-  KeyTree* tree_for(Arena& arena, Ids named) const;
+  void for_each_next(Arena& arena, Ids progress, const std::function<bool(Id member, Id key)>& found,
+                     bool skip_named = false) const;
+  // The same, but only with the first owed member where that is sure to begin a shortest ending.
+  void for_each_nearest(Arena& arena, Ids progress,
+                        const std::function<bool(Id member, Id key)>& found) const;
+  // The named keys that may come next as one pattern, if they are so many that this is quicker; else kNone.
+  Id union_of_next_keys(Arena& arena, Ids progress) const;
   const KeyTree& tree() const { return *tree_; }
   Progress after(Ids progress, Id member) const;
   Progress with_key_taken(Arena& arena, Ids progress, std::string_view key) const;
   // A lower bound on the bytes that are still needed.
-  uint32_t shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths) const;
-  // The same once `member` is taken. `owed_length` starts as kNone, and keeps what all members have in
-  // common.
-  uint32_t shortest_after(Arena& arena, Ids progress, Id member, const std::vector<uint32_t>& lengths,
-                          uint32_t& owed_length) const;
+  uint32_t shortest_rest(Arena& arena, Ids progress, const std::vector<uint32_t>& lengths,
+                         OwedLength& known) const;
 
   std::vector<Member> members;
   Id opener, separator;
@@ -58,7 +65,9 @@ class Members {
   const uint32_t* owed(Ids progress) const { return progress.data() + kBitsets + words_; }
   uint32_t count_bits(const uint32_t* bits) const;
   bool counts_can_be_met(Ids progress) const;
-  bool keeps_order(Ids progress, Id member) const;
+  Id end_of_candidates(Ids progress) const;
+  bool is_restricted() const { return low_ > 1 || high_ != kUnbounded || (ordered_ && has_needs_); }
+  bool may_come(Ids progress, Id member) const;
   void close_needs();
 
   uint32_t named_count_;

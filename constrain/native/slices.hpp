@@ -1,66 +1,86 @@
-// A shortcut for states that most tokens survive, such as the inside of a string or of a name.
+// The vocabulary, divided so that a state can allow most of its tokens without visiting them.
 //
-// A slice is the tokens made of one class of characters, lower-case letters for instance. If a state survives
-// every text of that class up to some length, then the slice's tokens up to that length are allowed as one
-// ready bitset, and the walk skips each subtree that holds nothing else.
+// A slice is the tokens that are made of one class of characters, lower-case letters for instance, after an
+// optional lead: a space or a mark that begins many tokens. If a state survives every text of that class up
+// to some length, the slice's tokens up to that length are allowed as one bitset. Each slice has a trie of
+// its own, so that a walk of the remaining tokens reads little memory.
 #pragma once
-
-#include <optional>
 
 #include "arena.hpp"
 #include "trie.hpp"
 
 namespace constrain {
 
-class Slices {
- public:
-  struct Shortcut {
-    const uint32_t* allowed;
-    const uint8_t* longest_below;  // By node; a subtree is covered if this is at most `length`.
-    uint8_t length;
-    Id pattern;
-  };
+inline constexpr size_t kCharClasses = 6;
+// Lengths are in characters. Few tokens are long, so all lengths from this one on count as equal.
+inline constexpr uint8_t kAnyLength = 34;
 
-  // A smaller subtree is walked faster than it is sliced.
-  static constexpr size_t kFewestTokens = 8192;
-
-  // For the tokens that run past one of the `roots`, none of which may lie under another.
-  Slices(Arena& arena, const Vocabulary& vocabulary, const Trie& trie, std::vector<Id> roots);
-
-  // Otherwise each slice is built when a state first fits it.
-  void build_all();
-  // The shortcut that covers the most tokens, if any is worth taking.
-  std::optional<Shortcut> find(Id state);
-  size_t bytes() const { return bytes_; }
-
- private:
-  struct Slice {
-    Id pattern = Arena::kNothing;
-    std::vector<uint8_t> longest_below;
-    std::vector<std::vector<uint32_t>> up_to_length;
-    std::vector<uint32_t> count_up_to_length;
-  };
-
-  uint8_t safe_length(Id state, Id pattern);
-  void build(Slice& slice);
-  uint8_t summarise(Slice& slice, Id node, Id state, uint32_t depth);
-
-  Arena& arena_;
-  const Vocabulary& vocabulary_;
-  const Trie& trie_;
-  std::vector<Id> roots_;
-  std::vector<Slice> slices_;
-  size_t bytes_ = 0;
+struct Slice {
+  Trie trie;
+  Id root;                             // The node after the lead.
+  Id char_class;                       // kNone for the tokens that fit no class.
+  std::vector<uint8_t> longest_under;  // By node: the length of its longest token.
+  std::vector<uint32_t> members;       // A bitset of its tokens, if they are many.
 };
 
-// The slices of a whole vocabulary. Those after the first byte serve a state such as the start of
-// `[._]?[a-z]+`, which no one class of characters fits: many tokens are a mark and then a word.
-struct WholeSlices {
-  WholeSlices(Arena& arena, const Vocabulary& vocabulary);
+class Slices {
+ public:
+  Slices(const std::vector<std::string>& tokens, const Trie& trie, const ByteSet& alphabet,
+         uint32_t mask_words);
 
-  Slices from_start, after_first_byte;
-  // For each first byte that `after_first_byte` covers, the tokens that begin with it.
-  std::array<std::vector<uint32_t>, 256> beginning_with;
+  // The indexes [first, second) of the slices that divide the tokens past a node of the vocabulary's trie.
+  // The root and the leads have some, and those of the root leave out the tokens with a lead.
+  IdPair under(Id node) const { return node < ranges_.size() ? ranges_[node] : IdPair{0, 0}; }
+  bool divides(Id node) const { return under(node).first != under(node).second; }
+  // Sets the bits of the slice's tokens that are no longer than `length`.
+  void allow(const Slice& slice, uint32_t length, uint32_t* mask) const;
+
+  std::vector<Slice> all;
+  std::array<uint8_t, kCharClasses> longest_of_class{};
+
+ private:
+  void add(const std::vector<std::string>& tokens, std::vector<Suffix> members, bool has_lead, Id char_class);
+
+  std::vector<IdPair> ranges_;
+  std::vector<std::vector<uint32_t>> up_to_length_;
+};
+
+// How far the texts of a class of characters keep a state alive.
+struct Survival {
+  uint8_t length = 0;     // All texts up to this length do.
+  bool is_exact = false;  // All longer ones die, and the terminal cannot finish within them.
+};
+
+// Finds survivals, and remembers them.
+class Survivals {
+ public:
+  Survivals(Arena& arena, const Slices& slices);
+
+  Survival find(Id state, Id char_class);
+  size_t bytes() const { return states_.bytes() + known_.capacity() * sizeof(known_[0]) + lists_.bytes(); }
+
+ private:
+  // Where the characters of a class lead from one state.
+  struct Successors {
+    Id list = kNone;  // kNone if one of the characters kills the state.
+    bool can_finish = false;
+  };
+  struct Known {
+    std::optional<Survival> survival;
+    std::optional<Successors> successors;
+  };
+
+  Known& known(Id state, Id char_class) { return memo_slot(known_, states_.intern(state), {})[char_class]; }
+  Survival measure(Id state, Id char_class);
+  Successors find_successors(Id state, Id char_class);
+  bool dies_at_once(Id state, Id char_class);
+
+  Arena& arena_;
+  const Slices& slices_;
+  std::array<Id, kCharClasses> characters_;
+  Interner<Id> states_;
+  Table<std::array<Known, kCharClasses>> known_;
+  ListInterner lists_;
 };
 
 }  // namespace constrain

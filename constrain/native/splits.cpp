@@ -7,26 +7,26 @@ constexpr uint32_t kMostSuffixesCopied = 128;
 
 }  // namespace
 
-Splits::Splits(Arena& arena, const Vocabulary& vocabulary, WholeSlices& whole_slices, WalkCounts& counts)
-    : arena_(arena), vocabulary_(vocabulary), whole_slices_(whole_slices), counts_(counts) {
+Splits::Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts)
+    : arena_(arena), vocabulary_(vocabulary), counts_(counts), survivals_(arena, vocabulary.slices) {
   subtrees_.intern({0, Trie::kRoot, 0});
+  tries_.push_back(&vocabulary.trie);
+  for (const Slice& slice : vocabulary.slices.all) tries_.push_back(&slice.trie);
 }
 
 size_t Splits::bytes() const {
-  size_t total =
-      keys_.bytes() + splits_.capacity() * sizeof(splits_[0]) + pool_.bytes() + suffix_lists_.bytes();
-  for (const auto& [subtree, slices] : slices_) total += slices->bytes();
-  return total + subtrees_.bytes() + trie_bytes_;
+  return keys_.bytes() + splits_.capacity() * sizeof(splits_[0]) + pool_.bytes() + suffix_lists_.bytes() +
+         subtrees_.bytes() + trie_bytes_ + survivals_.bytes() + coverings_.bytes();
 }
 
 const Trie& Splits::trie_of(Id subtree) {
   const auto [trie, root, depth] = subtrees_[subtree];
-  if (trie != 0) open(trie, root, &Trie::open_all_under);
+  if (holds_suffixes(trie)) open(trie, root, &Trie::open_all_under);
   return trie_at(trie);
 }
 
 void Splits::open(Id trie, Id node, void (Trie::*how)(Id)) {
-  Trie& growing = suffix_tries_[trie - 1];
+  Trie& growing = suffix_tries_[trie - 1 - vocabulary_.slices.all.size()];
   const size_t before = growing.bytes();
   (growing.*how)(node);
   trie_bytes_ += growing.bytes() - before;
@@ -46,74 +46,49 @@ Split Splits::get(Id subtree, Id state) {
 
 Split Splits::compute(Id subtree, Id state) {
   const auto [trie, root, depth] = subtrees_[subtree];
-  walked_index_ = trie;
-  walked_ = &trie_at(trie);
-  shortcut_ = find_shortcut(subtree, state);
+  enter_trie(trie);
+  covered_.clear();
   finishes_.clear();
   departures_.clear();
   inside_.clear();
   ending_.clear();
-  dense_.clear();
-  if (shortcut_) dense_.assign(shortcut_->allowed, shortcut_->allowed + vocabulary_.mask_words);
-  if (subtree == kWholeTokens && arena_.only_byte(state) < 0) {
-    walk_whole_tokens(state);
+  walk(root, state, depth, kNone);
+
+  Split split{
+      .bitset = bitset_of_covered(), .list = {}, .ending = pool_.store(ending_), .exits = find_exits()};
+  // A list is set bit by bit in every mask, and a bitset of its own takes the room of a whole mask.
+  if (inside_.size() <= vocabulary_.mask_words / (split.bitset.empty() ? 4 : 16)) {
+    split.list = pool_.store(inside_);
   } else {
-    walk(root, state, depth, kNone);
+    bitset_.assign(split.bitset.begin(), split.bitset.end());
+    bitset_.resize(vocabulary_.mask_words);
+    for (Id token : inside_) set_bit(bitset_.data(), token);
+    split.bitset = pool_.store(bitset_);
   }
   ++counts_.walks;
-
-  Split split{.sparse = {}, .ending = pool_.store(ending_), .exits = find_exits()};
-  if (dense_.empty() && inside_.size() <= vocabulary_.mask_words / 4) {
-    split.sparse = pool_.store(inside_);
-    return split;
-  }
-  ++counts_.dense_walks;
-  dense_.resize(vocabulary_.mask_words);
-  for (Id token : inside_) set_bit(dense_.data(), token);
-  split.dense = pool_.store(dense_).data();
+  counts_.dense_walks += !split.bitset.empty();
   return split;
 }
 
-std::optional<Slices::Shortcut> Splits::find_shortcut(Id subtree, Id state) {
-  if (past(subtree).size() < Slices::kFewestTokens) return std::nullopt;
-  if (subtree == kWholeTokens) return whole_slices_.from_start.find(state);
-  for (const auto& [sliced, slices] : slices_) {
-    if (sliced == subtree) return slices->find(state);
+Ids Splits::bitset_of_covered() {
+  if (covered_.empty()) return {};
+  Ids& known = memo_slot(covering_bitsets_, coverings_.intern(covered_), {});
+  if (known.empty()) {
+    bitset_.assign(vocabulary_.mask_words, 0);
+    for (size_t at = 0; at < covered_.size(); at += 2)
+      vocabulary_.slices.allow(vocabulary_.slices.all[covered_[at]], covered_[at + 1], bitset_.data());
+    known = pool_.store(bitset_);
   }
-  slices_.emplace_back(subtree, std::make_unique<Slices>(arena_, vocabulary_, trie_of(subtree),
-                                                         std::vector{root_of(subtree)}));
-  return slices_.back().second->find(state);
+  return known;
 }
 
-// As `walk`, but each first byte that the shortcut serves badly may take one of its own.
-void Splits::walk_whole_tokens(Id state) {
-  constexpr uint8_t kMostTokensLength = 12;
-  const Trie& trie = vocabulary_.trie;
-  const std::optional<Slices::Shortcut> common = shortcut_;
-  std::optional<Slices::Shortcut> own;
-  Id own_state = kNone;
-  for (Id child = trie.nodes[Trie::kRoot].children; child < trie.nodes[Trie::kRoot].children_end; ++child) {
-    if (common && common->longest_below[child] <= common->length) continue;
-    const uint8_t byte = trie.labels[child];
-    const Id next = arena_.step(state, byte);
-    if (next == Arena::kNothing) continue;
-    shortcut_ = common;
-    const uint8_t served =
-        common && arena_.step(common->pattern, byte) != Arena::kNothing ? common->length : 0;
-    const std::vector<uint32_t>& tokens = whole_slices_.beginning_with[byte];
-    if (served < kMostTokensLength && !tokens.empty()) {
-      if (std::exchange(own_state, next) != next) own = whole_slices_.after_first_byte.find(next);
-      if (own && own->length >= served) {
-        shortcut_ = own;
-        dense_.resize(tokens.size());
-        for (size_t word = 0; word < tokens.size(); ++word) dense_[word] |= own->allowed[word] & tokens[word];
-      }
-    }
-    visit(child, next, 1, kNone);
-  }
+void Splits::enter_trie(Id trie) {
+  walked_index_ = trie;
+  walked_ = &trie_at(trie);
+  longest_under_ = nullptr;
 }
 
-// Sorts the tokens that run past `node`, which `state` has reached alive.
+// Divides the tokens that run past `node`, where the terminal is in `state` and last could end at `finish`.
 void Splits::walk(Id node, Id state, uint32_t depth, Id finish) {
   const Trie& trie = *walked_;
   const Trie::Node parent = trie.nodes[node];
@@ -125,13 +100,39 @@ void Splits::walk(Id node, Id state, uint32_t depth, Id finish) {
     visit(child, next, depth + 1, finish);
     return leave(trie.nodes[child].end, parent.end, finish);
   }
+  if (walked_index_ == 0 && vocabulary_.slices.divides(node) && !arena_.only_literals(state))
+    return walk_slices(node, state, depth, finish);
   for (Id child = parent.children; child < parent.children_end; ++child) {
-    if (shortcut_ && shortcut_->longest_below[child] <= shortcut_->length) continue;
+    if (longest_under_ && longest_under_[child] <= covered_.back()) continue;
     if (const Id next = arena_.step(state, trie.labels[child]); next != Arena::kNothing) {
       visit(child, next, depth + 1, finish);
     } else if (finish != kNone) {
       leave(trie.nodes[child].begin, trie.nodes[child].end, finish);
     }
+  }
+}
+
+// The same at the root of the vocabulary's trie, or after a lead.
+void Splits::walk_slices(Id node, Id state, uint32_t depth, Id finish) {
+  const Slices& slices = vocabulary_.slices;
+  for (auto [index, end] = slices.under(node); index < end; ++index) {
+    const Slice& slice = slices.all[index];
+    const Survival survival =
+        slice.char_class == kNone ? Survival{} : survivals_.find(state, slice.char_class);
+    enter_trie(index + 1);
+    if (survival.length > 0) {
+      const uint32_t longest = slice.longest_under[slice.root];
+      covered_.insert(covered_.end(), {index, std::min(depth + survival.length, longest)});
+      if (covered_.back() == longest || (survival.is_exact && finish == kNone)) continue;
+      longest_under_ = slice.longest_under.data();
+    }
+    walk(slice.root, state, depth, finish);
+  }
+  enter_trie(0);
+  if (node != Trie::kRoot) return;
+  for (Id lead = walked_->nodes[node].children; lead < walked_->nodes[node].children_end; ++lead) {
+    const Id next = slices.divides(lead) ? arena_.step(state, walked_->labels[lead]) : Arena::kNothing;
+    if (next != Arena::kNothing) visit(lead, next, 1, kNone);
   }
 }
 
@@ -145,7 +146,7 @@ void Splits::visit(Id node, Id state, uint32_t depth, Id finish) {
   if (!arena_.nullable(state)) return walk(node, state, depth, finish);
 
   const Id own = size32(finishes_);
-  finishes_.push_back({node, finish, depth});
+  finishes_.push_back({{walked_index_, node, depth}, finish});
   if (state == Arena::kEpsilon) {
     leave(here.own_end, here.end, own);
   } else {
@@ -161,24 +162,21 @@ void Splits::visit(Id node, Id state, uint32_t depth, Id finish) {
 void Splits::leave(uint32_t begin, uint32_t end, Id finish) {
   if (finish == kNone || begin == end) return;
   finishes_[finish].leaving += end - begin;
-  departures_.push_back({begin, end, finish});
+  departures_.push_back({std::span(walked_->suffixes).subspan(begin, end - begin), finish});
 }
 
 Ids Splits::find_exits() {
   exits_.clear();
   leaving_.clear();
   for (const Finish& finish : finishes_) {
-    if (finish.leaving > kMostSuffixesCopied)
-      exits_.push_back(subtrees_.intern({walked_index_, finish.node, finish.depth}));
+    if (finish.leaving > kMostSuffixesCopied) exits_.push_back(subtrees_.intern(finish.subtree));
   }
-  for (const auto [begin, end, last] : departures_) {
+  for (const auto [suffixes, last] : departures_) {
     // More leave at each earlier finish, so the first that is used in place ends the chain.
     for (Id at = last; at != kNone && finishes_[at].leaving <= kMostSuffixesCopied;
          at = finishes_[at].previous) {
-      for (uint32_t index = begin; index < end; ++index) {
-        const auto [token, offset] = walked_->suffixes[index];
-        leaving_.push_back({token, offset + finishes_[at].depth});
-      }
+      for (const auto [token, offset] : suffixes)
+        leaving_.push_back({token, offset + finishes_[at].subtree.depth});
     }
   }
   if (!leaving_.empty()) exits_.push_back(subtrees_.intern({merge_suffixes(), Trie::kRoot, 0}));
@@ -188,13 +186,15 @@ Ids Splits::find_exits() {
 // Many states leave the same suffixes; with one trie between them, they share all later splits too.
 Id Splits::merge_suffixes() {
   // Only in a trie of suffixes can two paths leave the same one, or their order change.
-  if (walked_index_ != 0) sort_unique(leaving_);
+  if (holds_suffixes(walked_index_)) sort_unique(leaving_);
   words_.clear();
   for (const auto [token, offset] : leaving_) words_.insert(words_.end(), {token, offset});
   const Id index = suffix_lists_.intern(words_);
-  if (index == suffix_tries_.size())
-    trie_bytes_ += suffix_tries_.emplace_back(vocabulary_.tokens, leaving_).bytes();
-  return index + 1;
+  if (index == suffix_tries_.size()) {
+    tries_.push_back(&suffix_tries_.emplace_back(vocabulary_.tokens, leaving_));
+    trie_bytes_ += tries_.back()->bytes();
+  }
+  return size32(vocabulary_.slices.all) + 1 + index;
 }
 
 }  // namespace constrain

@@ -8,14 +8,13 @@
 #include <deque>
 #include <memory>
 
-#include "slices.hpp"
+#include "vocabulary.hpp"
 
 namespace constrain {
 
 struct Split {
-  // The tokens that the terminal takes whole: a bitset if they are many, and else a list.
-  const uint32_t* dense = nullptr;
-  Ids sparse;
+  // The tokens that the terminal takes whole: those of a bitset, which may be absent, and those of a list.
+  Ids bitset, list;
   // More such tokens: those that end just as one of the terminal's literals does.
   Ids ending;
   // The subtrees that hold what is left of the tokens that run past an end of the terminal.
@@ -36,7 +35,7 @@ class Splits {
  public:
   static constexpr Id kWholeTokens = 0;
 
-  Splits(Arena& arena, const Vocabulary& vocabulary, WholeSlices& whole_slices, WalkCounts& counts);
+  Splits(Arena& arena, const Vocabulary& vocabulary, WalkCounts& counts);
 
   Split get(Id subtree, Id state);
   // With the whole subtree opened.
@@ -50,22 +49,25 @@ class Splits {
  private:
   // A node at which the terminal can finish, and how many tokens below it the terminal cannot take whole.
   struct Finish {
-    Id node, previous;
-    uint32_t depth;
+    Subtree subtree;
+    Id previous;
     uint32_t leaving = 0;
   };
-  // The suffixes [begin, end) die in the terminal, so they go on from `finish` and from each one before it.
+  // These suffixes die in the terminal, so they go on from `finish` and from each one before it.
   struct Departure {
-    uint32_t begin, end;
+    std::span<const Suffix> suffixes;
     Id finish;
   };
 
-  const Trie& trie_at(Id index) const { return index == 0 ? vocabulary_.trie : suffix_tries_[index - 1]; }
+  // Trie 0 is the vocabulary's. Those of its slices come next, and then the tries of suffixes.
+  const Trie& trie_at(Id index) const { return *tries_[index]; }
+  bool holds_suffixes(Id trie) const { return trie > vocabulary_.slices.all.size(); }
   void open(Id trie, Id node, void (Trie::*how)(Id));
   Split compute(Id subtree, Id state);
-  std::optional<Slices::Shortcut> find_shortcut(Id subtree, Id state);
-  void walk_whole_tokens(Id state);
+  Ids bitset_of_covered();
+  void enter_trie(Id trie);
   void walk(Id node, Id state, uint32_t depth, Id finish);
+  void walk_slices(Id node, Id state, uint32_t depth, Id finish);
   void visit(Id node, Id state, uint32_t depth, Id finish);
   void leave(uint32_t begin, uint32_t end, Id finish);
   Ids find_exits();
@@ -73,26 +75,31 @@ class Splits {
 
   Arena& arena_;
   const Vocabulary& vocabulary_;
-  WholeSlices& whole_slices_;
   WalkCounts& counts_;
+  Survivals survivals_;
 
   Interner<IdPair> keys_;
   Table<std::optional<Split>> splits_;
-  Pool pool_;
+  Pool<Id> pool_;
   Interner<Subtree> subtrees_;
   ListInterner suffix_lists_;
+  std::vector<const Trie*> tries_;
   std::deque<Trie> suffix_tries_;
   size_t trie_bytes_ = 0;
-  std::vector<std::pair<Id, std::unique_ptr<Slices>>> slices_;
+  // Many states cover the same slices, and share the bitset of those.
+  ListInterner coverings_;
+  std::vector<Ids> covering_bitsets_;
 
   // The walk in progress.
   Id walked_index_ = 0;
   const Trie* walked_ = nullptr;
-  std::optional<Slices::Shortcut> shortcut_;
+  std::vector<Id> covered_;  // Pairs of a slice, and the length up to which its tokens are allowed unseen.
+  const uint8_t* longest_under_ = nullptr;  // Set within a slice that is covered in part.
+
   std::vector<Finish> finishes_;
   std::vector<Departure> departures_;
   std::vector<Suffix> leaving_;
-  std::vector<Id> dense_, inside_, ending_, exits_, words_;
+  std::vector<Id> bitset_, inside_, ending_, exits_, words_;
 };
 
 }  // namespace constrain

@@ -114,24 +114,25 @@ struct IdPair {
   auto operator<=>(const IdPair&) const = default;
 };
 
-// Storage for runs of words that never move.
+// Storage for runs of values that never move.
+template <class Value>
 class Pool {
  public:
-  Ids store(Ids words) {
-    if (words.empty()) return {};
-    if (blocks_.empty() || words.size() > blocks_.back().capacity() - blocks_.back().size()) {
-      Table<Id> block;
-      block.reserve(std::max(words.size(), std::clamp<size_t>(allocated_, 256, 1 << 18)));
+  std::span<const Value> store(std::span<const Value> run) {
+    if (run.empty()) return {};
+    if (blocks_.empty() || run.size() > blocks_.back().capacity() - blocks_.back().size()) {
+      Table<Value> block;
+      block.reserve(std::max(run.size(), std::clamp<size_t>(allocated_, 256, 1 << 18)));
       allocated_ += blocks_.emplace_back(std::move(block)).capacity();
     }
-    Table<Id>& block = blocks_.back();
-    return {&*block.insert(block.end(), words.begin(), words.end()), words.size()};
+    Table<Value>& block = blocks_.back();
+    return {&*block.insert(block.end(), run.begin(), run.end()), run.size()};
   }
 
-  size_t bytes() const { return allocated_ * sizeof(Id); }
+  size_t bytes() const { return allocated_ * sizeof(Value); }
 
  private:
-  std::vector<Table<Id>> blocks_;
+  std::vector<Table<Value>> blocks_;
   size_t allocated_ = 0;
 };
 
@@ -151,7 +152,7 @@ class ListInterner {
   size_t bytes() const { return pool_.bytes() + lists_.capacity() * sizeof(Ids) + index_.bytes(); }
 
  private:
-  Pool pool_;
+  Pool<Id> pool_;
   Table<Ids> lists_;
   HashIndex index_;
 };

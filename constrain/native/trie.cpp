@@ -27,13 +27,6 @@ void sort_by_key(std::vector<Keyed>& keyed) {
   keyed.swap(sorted);
 }
 
-std::vector<std::string> without_special(std::vector<std::string> tokens, const std::vector<Id>& special) {
-  for (Id token : special) {
-    if (token < tokens.size()) tokens[token].clear();
-  }
-  return tokens;
-}
-
 }  // namespace
 
 std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens) {
@@ -47,6 +40,12 @@ std::vector<Suffix> whole_tokens(const std::vector<std::string>& tokens) {
 Trie::Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members)
     : nodes{{kNone, 0, 0, 0, size32(members)}}, labels{0}, suffixes(std::move(members)), tokens_(tokens) {
   open(kRoot);
+}
+
+Trie Trie::opened(const std::vector<std::string>& tokens, std::vector<Suffix> members) {
+  Trie trie(tokens, std::move(members));
+  trie.open_all_under(kRoot);
+  return trie;
 }
 
 // One pass of a radix sort.
@@ -97,49 +96,6 @@ Id Trie::find(std::string_view prefix) const {
   for (size_t at = 0; at < prefix.size() && node != kNone; ++at)
     node = child(node, static_cast<uint8_t>(prefix[at]));
   return node;
-}
-
-Vocabulary::Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos,
-                       const std::vector<Id>& special, uint32_t width)
-    : tokens(without_special(std::move(spellings), special)),
-      eos_ids(std::move(eos)),
-      size(width),
-      mask_words(width / 32 + (width % 32 != 0)),
-      trie(tokens, whole_tokens(tokens)) {
-  if (tokens.size() > size || std::ranges::any_of(eos_ids, [&](Id token) { return token >= size; })) {
-    throw std::invalid_argument("a token id lies outside the vocabulary");
-  }
-  trie.open_all_under(Trie::kRoot);
-  for (const std::string& token : tokens) longest = std::max(longest, size32(token));
-  for (size_t node = 1; node < trie.labels.size(); ++node) alphabet.set(trie.labels[node]);
-}
-
-std::vector<Id> Vocabulary::starting_with(std::string_view prefix) const {
-  std::vector<Id> ids;
-  if (const Id node = trie.find(prefix); node != kNone) {
-    for (const Suffix& suffix : trie.under(node)) ids.push_back(suffix.token);
-  }
-  std::ranges::sort(ids);
-  return ids;
-}
-
-bool Vocabulary::split(std::string_view text, std::vector<Id>& ids) const {
-  std::vector<uint32_t> fewest(text.size() + 1, kUnbounded);
-  std::vector<Id> first_token(text.size());
-  fewest[text.size()] = 0;
-  for (size_t start = text.size(); start-- > 0;) {
-    Id node = Trie::kRoot;
-    for (size_t end = start + 1; end <= text.size(); ++end) {
-      node = trie.child(node, static_cast<uint8_t>(text[end - 1]));
-      if (node == kNone) break;
-      if (trie.ending_at(node).empty() || fewest[end] >= fewest[start]) continue;
-      fewest[start] = fewest[end] + 1;
-      first_token[start] = std::ranges::min(trie.ending_at(node), {}, &Suffix::token).token;
-    }
-  }
-  if (fewest[0] == kUnbounded) return false;
-  for (size_t at = 0; at < text.size(); at += tokens[ids.back()].size()) ids.push_back(first_token[at]);
-  return true;
 }
 
 }  // namespace constrain

@@ -34,6 +34,8 @@ class Trie {
   static constexpr Id kRoot = 0;
 
   Trie(const std::vector<std::string>& tokens, std::vector<Suffix> members);
+  // With every node open.
+  static Trie opened(const std::vector<std::string>& tokens, std::vector<Suffix> members);
 
   bool is_open(Id node) const { return nodes[node].children != kNone; }
   void open(Id node);
@@ -60,26 +62,6 @@ class Trie {
   }
 
   const std::vector<std::string>& tokens_;
-};
-
-// The tokens of a model. Special tokens are kept out of the trie, so no text can be mistaken for one.
-struct Vocabulary {
-  Vocabulary(std::vector<std::string> spellings, std::vector<Id> eos, const std::vector<Id>& special,
-             uint32_t width);
-  Vocabulary(const Vocabulary&) = delete;
-
-  bool is_ordinary(Id token) const { return token < tokens.size() && !tokens[token].empty(); }
-  std::vector<Id> starting_with(std::string_view prefix) const;
-  // The fewest tokens that spell `text`; false if none do.
-  bool split(std::string_view text, std::vector<Id>& ids) const;
-
-  std::vector<std::string> tokens;  // Empty for special tokens.
-  std::vector<Id> eos_ids;
-  uint32_t size;
-  uint32_t mask_words;
-  Trie trie;
-  uint32_t longest = 0;
-  ByteSet alphabet;
 };
 
 }  // namespace constrain

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from constrain.backends.base import Feed, Logits
-from constrain.decoding import Context, Result, Select, Settings, Step
+from constrain.decoding import Context, Result, Run, Select, Settings, Step
 from constrain.decoding.loop.scoring import OptionTree
 from constrain.decoding.records import Question, Request, Token
-from constrain.decoding.running import Driver
 from constrain.decoding.scheduler import Job
 from constrain.errors import LimitError
 from constrain.server.compiling import ANSWER, Turn
@@ -67,10 +66,8 @@ class Row:
         self._index, self._context, self._settings, self._wanted = index, context, settings, wanted
         self._grammar, self._parser = turn.grammar, turn.parser and turn.parser.for_another_reply()
         # A batched run scores a small choice first, and then picks from the logits of that one pass.
-        self._driver = Driver(
-            context, turn.grammar, settings, b"", inspect=False, batched=wanted.probabilities
-        )
-        self._decoder = self._driver.decoder
+        self._run = Run(context, turn.grammar, settings, batched=wanted.probabilities)
+        self._decoder = self._run.decoder
         self._output = self._decoder.output
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._reported = self._characters = 0
@@ -78,14 +75,14 @@ class Row:
 
     def job(self, stream: Callable[[Delta], None] | None) -> Job[Delta]:
         """Gives `stream` a delta before each pass, and returns the last one."""
-        steps, logits = self._driver.steps(), None
+        steps, logits = self._run.job(), None
         while event := self._advance(steps, logits):
             if stream and isinstance(event, Request):
                 settled = bisect_right(self._output.ends, self._decoder.writer.settled)
                 if settled > self._reported:
                     stream((yield from self._delta(settled, is_last=False)))
             logits = yield event
-        delta, result = (yield from self._delta(len(self._output.tokens), is_last=True)), self._result()
+        delta, result = (yield from self._delta(len(self._output.tokens), is_last=True)), self._run.result
         answer = next((span.text for span in result.spans if span.label == ANSWER), None)
         if answer is None:
             delta.tool_calls = self._calls
@@ -96,9 +93,6 @@ class Row:
         if self._wanted.probabilities:
             delta.extras = yield from self._probabilities(result)
         return delta
-
-    def _result(self) -> Result:
-        return Result(self._decoder, b"", self._driver.finish)
 
     def _advance(self, steps: Job[None], logits: Iterable[Logits] | None) -> Question | None:
         """The run's next question. A step is not passed on, since the scheduler would skip a pass for it."""
@@ -156,7 +150,7 @@ class Row:
         for span in result.spans:
             if isinstance(span.label, Select) and (options := span.label.options):
                 # `span.option_scores` would run the model outside the batch.
-                if (scores := self._decoder.scores.get((span.node, span.start))) is None:
+                if (scores := self._decoder.whole_spans.scores.get((span.node, span.start))) is None:
                     before = span.before()
                     tree = OptionTree(before, before.state, options, self._settings)
                     scores = tree.scores((yield from tree.ask()))
@@ -173,7 +167,7 @@ class Row:
     def explanation(self) -> dict[str, Any]:
         """The audit of the finished run. It calls the model itself, so it is not for the engine's thread."""
         found = explain(
-            self._context, self._grammar, self._settings, name="The answer", text=self._result().text
+            self._context, self._grammar, self._settings, name="The answer", text=self._run.result.text
         )
         return {
             "sentence": found.sentence,

@@ -95,7 +95,7 @@ class StockEngine:
         with self._runner.working():
             cache = self._prefix_cache()
             cache.load(feed)
-            block, moved = cache.originals()
+            block, moved = cache.unrotated()
             return saving.to_arrays(feed, self.exact, self._layout.by_layer(block), moved)
 
     def import_cache(self, feed: Feed, arrays: Mapping[str, NDArray[Any]]) -> None:

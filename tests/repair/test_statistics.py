@@ -11,7 +11,7 @@ from constrain.audit.cases.files import gather_rows
 from constrain.audit.compare.statistics import rate
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings
-from constrain.audit.run.examination import examine
+from constrain.audit.run.examination import examination
 from constrain.backends.mock import MockBackend
 from constrain.errors import CaseError
 from constrain.repair import RepairReport, summary
@@ -20,6 +20,7 @@ from constrain.repair.margin import check_threshold, fit_threshold
 from constrain.repair.records import Validation
 from constrain.repair.splitting import split_cases
 from constrain.repair.targets import examples_of
+from constrain.verify.batching import run_check
 
 
 def cases(count):
@@ -90,7 +91,7 @@ def test_a_missing_margin_is_put_down_to_its_cause(count, cause):
 def test_forced_text_is_no_choice_to_learn_from():
     case = Case(id="0", prompt="Pet:", regex=" the answer is the (cat|dog)")
     backend, trace = MockBackend(), ReferenceTrace()
-    examine(backend, case, AuditSettings(model="mock"), trace=trace)
+    run_check(examination(backend, case, AuditSettings(model="mock"), None, trace), backend)
     forced = [len(ids) - 1 for ids, step in trace.walk() if step.forced and len(step.valid.tokens) > 4]
     learnt = [target.position for example in examples_of(trace) for target in example.targets]
     assert forced

@@ -89,6 +89,8 @@ def main(argv):
         title=f"BFCL, {args.category}",
         command=shlex.join(["python", "examples/audit_tools.py", *argv]),
         verify=args.verify,
+        # Each question has tools of its own, so its prompt is most of the work.
+        shared_cache=True,
         max_tokens=400 if args.category == "parallel" else 128,
         progress=True,
         isolate=True,

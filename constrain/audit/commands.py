@@ -35,7 +35,7 @@ _OF_A_CHAT = ("tools", "tool_choice", "template_variables")
 _OF_A_DATASET = ("answer", "prompt", "messages", "options", "schema", "instruction", "shots", *_OF_A_CHAT)
 _PASSED_ON = (
     *("out", "baseline", "ray", "workers", "exact", "heal", "revision", "max_tokens", "probes", "verify"),
-    *("program", "max_changed", "max_drop", "until_decided"),
+    *("shared_cache", "program", "max_changed", "max_drop", "until_decided"),
 )
 
 
@@ -60,6 +60,8 @@ def audit_arguments(parser: argparse.ArgumentParser) -> None:
         f"case runs on stock alone (default: {VERIFY})")  # fmt: skip
     add("--probes", type=int, default=_DEFAULTS.probes, metavar="N",
         help="other chunkings of a prompt on stock, for the noise floor (default: %(default)s)")  # fmt: skip
+    add("--shared-cache", action="store_true",
+        help="compute each prompt once: the scorer reads the run's keys, and misses stale ones")  # fmt: skip
     add(
         "--ray",
         nargs="?",

@@ -361,6 +361,9 @@ class AuditSettings(Record):
     verify: Annotated[int, Field(ge=0, strict=True)] | Literal["all"] = "all"
     """How many cases run again on stock. With "all", as in the first reports, only stock runs."""
 
+    shared_cache: Annotated[bool, Field(strict=True)] = False
+    """The scorer reads the run's own keys, so a prompt is computed once, and a stale cache goes unseen."""
+
     candidates: dict[str, str] = {}
     """The folder, hub name or GGUF file that each labelled entry of the precisions stands for."""
 

@@ -51,7 +51,8 @@ class Evaluator:
             # A model is full of cycles, and this one needs the memory of the last.
             gc.collect()
             # Only answers and distributions are wanted here. The final audit looks for faults.
-            worker = Worker(None, name, self.settings, is_reference, self.program, shares_cache=True)
+            settings = self.settings.model_copy(update={"shared_cache": True})
+            worker = Worker(None, name, settings, is_reference, self.program)
             tasks = (Task(case, None if is_reference else traces.trace(case.digest())) for case in missing)
             bar = progress_bar(name, len(cases) - len(missing), len(cases), shown=self.progress)
             with in_this_process(worker) as run, bar as advance:

@@ -3,9 +3,11 @@
 import pytest
 
 from constrain import models, select
-from constrain.audit import audit, suite
+from constrain.audit import audit, read_report, suite
 from constrain.backends.transformers import TransformersBackend
+from constrain.errors import UsageError
 from constrain.integrations.pytest import assert_no_regression
+from constrain.runtime.runner import Runtime
 from tests.audit.helpers import found, run
 from tests.conftest import SMOLLM
 from tests.tiny_models import tiny_backend, tiny_folder, tiny_model, tiny_tokenizer
@@ -43,6 +45,31 @@ def test_stale_keys_in_a_real_cache_are_caught():
     earlier, logits = backend.tokenizer.encode(first.prompt, special=False, at_start=True), backend.logits
     backend.logits = lambda feed: logits(type(feed)([*earlier[:20], *feed.ids[20:]]))
     assert ("numerics", "fault") in found(run(backend, second))
+
+
+def test_a_shared_cache_reads_each_prompt_once_and_changes_no_figure(tmp_path, monkeypatch):
+    cases, evaluate, tokens = suite("extraction", 3), Runtime.evaluate, []
+
+    def counted(*arguments):
+        evaluation = evaluate(*arguments)
+        tokens.append(evaluation.tokens)
+        return evaluation
+
+    def audited(shared):
+        tokens.clear()
+        audit(cases, tiny_folder(), "fp32,nf4", out=tmp_path, max_tokens=40, verify=0, shared_cache=shared)
+        runs = [run for each in read_report(tmp_path).results for run in each.runs.values()]
+        return sum(tokens), runs
+
+    monkeypatch.setattr(Runtime, "evaluate", counted)
+    (twice, own), (once, shared) = audited(False), audited(True)
+    assert twice - once > own[0].prompt_tokens
+    compared = {"answer", "free_text", "steps", "on_reference", "flags"}
+    assert [run.model_dump(include=compared) for run in shared] == [
+        run.model_dump(include=compared) for run in own
+    ]
+    with pytest.raises(UsageError, match="shared_cache is for the runtime"):
+        audit(cases, "mock", out=tmp_path, verify="all", shared_cache=True)
 
 
 def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):

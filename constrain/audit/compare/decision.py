@@ -158,7 +158,8 @@ def _repair(overview: Overview, name: str, folder: Path) -> str | None:
         return f"constrain.repair.repair(cases, {settings.model!r}, {precision!r}, {', '.join(keywords)})"
     # What is left without the audit's own flags names the cases, the model, the task and the bar.
     own = ("--precisions", "--out", "--baseline", "--verify", "--probes", "--workers", "--ray")
-    if (words := _without_flags(overview.command, own, ("--exact", "--until-decided"))) is None:
+    switches = ("--exact", "--until-decided", "--shared-cache")
+    if (words := _without_flags(overview.command, own, switches)) is None:
         return None
     flags: dict[str, object] = {"--reference": reference, "--precision": precision, "--out": out}
     # A repair splits its cases in three, so it needs more than an audit does.

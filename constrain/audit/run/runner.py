@@ -52,8 +52,8 @@ def audit(
 
     `model` is a name, a path, or a function from a precision's name to a backend. The first precision that
     finishes is the reference. `isolate` runs the models in a child process, and `ray` (an address, or
-    "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens`, `probes`
-    and `verify`.
+    "local") on that many Ray `workers`. `settings` are `exact`, `heal`, `revision`, `max_tokens`, `probes`,
+    `verify` and `shared_cache`.
 
     With a `program`, a function `f(lm, row)` that returns an `lm`, the cases are its rows. `max_changed` (a
     share) and `max_drop` (points) set the bar that each candidate must meet, and `until_decided` stops once
@@ -98,7 +98,7 @@ def audit(
         )
         # If the baseline or the saved progress was made with verify="all", that is the default here too.
         on_stock = plan.model_copy(update={"settings": chosen.model_copy(update={"verify": "all"})})
-        if verify is None and (
+        if (verify is None and not chosen.shared_cache) and (
             (old and old.overview.settings.verify == "all") or Sweep(database, on_stock).has_begun()
         ):
             plan = on_stock
@@ -141,13 +141,15 @@ def _title(title: object, cases: object) -> str:
 def _settings(
     model: str | Loader, names: list[str], given: dict[str, Any], derived: dict[str, Any]
 ) -> AuditSettings:
-    for unknown in given.keys() - {"exact", "heal", "revision", "max_tokens", "probes"}:
+    for unknown in given.keys() - {"exact", "heal", "revision", "max_tokens", "probes", "shared_cache"}:
         raise UsageError(f"audit() has no argument {unknown!r}")
     name = model if isinstance(model, str) else getattr(model, "__name__", "model")
     try:
         settings = AuditSettings(model=name, by_function=not isinstance(model, str), **given, **derived)
     except ValidationError as error:
         raise UsageError(first_problem(error)) from None
+    if settings.shared_cache and settings.verify == "all":
+        raise UsageError('shared_cache is for the runtime, and verify="all" runs every case on stock')
     if isinstance(model, str):
         for name in names:
             check_name(name, settings)

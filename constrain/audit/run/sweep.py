@@ -52,8 +52,9 @@ class Sweep:
         if name not in self._stores:
             if self._reference is None and len(self._plan.precisions) > 1:
                 self._traced.add(name)
-            key, on_stock = self._key(name), self._plan.settings.verify == "all"
-            self._stores[name] = RunStore(self._database, key if on_stock else f"{key} batched")
+            key, settings = self._key(name), self._plan.settings
+            way = "" if settings.verify == "all" else " shared" if settings.shared_cache else " batched"
+            self._stores[name] = RunStore(self._database, key + way)
             self._stock_stores[name] = RunStore(self._database, f"{key} verified")
         return self._stores[name]
 

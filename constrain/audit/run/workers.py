@@ -69,9 +69,6 @@ class Worker:
     settings: AuditSettings
     is_reference: bool
     program: Program | None = None
-    shares_cache: bool = False
-    """The scorer reads the run's own keys. That halves the work, but it can no longer find a stale cache."""
-
     _held: "_Held | None" = None
 
     @property
@@ -113,7 +110,7 @@ class Worker:
         if self.tries_runtime and not (batched or verifies):
             model.notes.append("The runtime cannot run this model here, so every case ran alone.")
         replica = backend if batched else None
-        if batched and not self.shares_cache and hasattr(backend, "replica"):
+        if batched and not settings.shared_cache and hasattr(backend, "replica"):
             replica = backend.replica()
         self._held = _Held(verifies, backend, replica, model)
         return self._held

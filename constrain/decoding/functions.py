@@ -4,13 +4,13 @@ Each function runs in a greenlet: on the caller's thread, and one at a time. It 
 waits for logits.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from constrain.backends.base import Backend, Logits
+from constrain.backends.base import Backend
 from constrain.decoding.records import Step
 from constrain.decoding.scheduler import Job
 
@@ -46,11 +46,15 @@ def in_function_job(backend: Backend) -> bool:
 def run_in_function_job(job: Job[_Value]) -> _Value:
     """Run a job to its end, with its requests as those of the `function_job` that the caller is inside."""
     scheduler: Any = getcurrent().parent
-    logits: Iterable[Logits] | None = None
-    while True:
-        try:
-            event = job.send(logits)
-        except StopIteration as stop:
-            value: _Value = stop.value
-            return value
-        logits = None if isinstance(event, Step) else scheduler.switch(event)
+    try:
+        event = next(job)
+        while True:
+            try:
+                logits = None if isinstance(event, Step) else scheduler.switch(event)
+            except Exception as error:  # The job may recover, as a search does at the end of the context.
+                event = job.throw(error)
+            else:
+                event = job.send(logits)
+    except StopIteration as stop:
+        value: _Value = stop.value
+        return value

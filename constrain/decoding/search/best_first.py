@@ -35,16 +35,17 @@ class BestFirst:
         self._open: dict[Path, Branch] = {(): ROOT}
         self._evaluated: set[Path] = set()
         self._rollouts = {ROOT}
+        self._any_rollout_ended = False
         self.found: dict[bytes, float] = {}
         """A lower bound on the log-probability of each answer."""
 
     def run(self, max_nodes: float = math.inf) -> Job[bool]:
-        """Whether the best answer was proved so. Drafts and the rollout to a first answer are not counted."""
+        """Whether the best answer was proved so. Drafts and the first rollout are not counted."""
         width = int(min(_MOST_ROLLOUTS, 1 + max_nodes / _NODES_PER_ROLLOUT))
         while contenders := self._contenders():
             best = max(self.found.values(), default=-math.inf)
             rollouts = sorted((each for each in self._rollouts if each.log_prob > best), reverse=True)
-            uncounted = int(bool(rollouts) and not self.found)
+            uncounted = int(bool(rollouts) and not (self.found or self._any_rollout_ended))
             floor = rollouts[0].log_prob - _NEAR if uncounted else -math.inf
             wanted = dict.fromkeys([*rollouts, *nlargest(width, contenders, _LOG_PROB)])
             count = int(min(width, max_nodes + uncounted))
@@ -75,7 +76,9 @@ class BestFirst:
         branches = [each for each in self._tree.branches(path, logits) if each.log_prob > -math.inf]
         if (parent := self._open.pop(path)) in self._rollouts:
             self._rollouts.remove(parent)
-            self._rollouts.update(nlargest(1, (each for each in branches if each.path != path), _LOG_PROB))
+            onward = nlargest(1, (each for each in branches if each.path != path), _LOG_PROB)
+            self._rollouts.update(onward)
+            self._any_rollout_ended |= not onward
         for branch in branches:
             if branch.path is None:
                 add_to(self.found, branch.text, branch.log_prob)

@@ -186,9 +186,27 @@ def test_a_rival_that_runs_out_of_context_does_not_cost_the_answer():
     def script(context):
         return {"a": 0.3, "b": 0.6} if context.text.endswith(".") else {"b": 0.98, "c": 0.01}
 
-    out = models.Mock(tokens=[], script=script, context_size=8) + "." + likeliest("a|b[bc]{30}")
-    assert out["x"] == "a"
-    assert not out.answers("x").proved
+    @c.guidance
+    def program(lm):
+        return lm + "." + likeliest("a|b[bc]{30}")
+
+    lm = models.Mock(tokens=[], script=script, context_size=8)
+    for out in (lm + program(), *lm.map([program(), program()])):
+        assert out["x"] == "a"
+        assert not out.answers("x").proved
+
+
+def test_max_nodes_bounds_a_search_in_which_no_path_ends():
+    asked = set()
+
+    def script(context):
+        asked.add(context.text)
+        return {"a": 0.99, "b": 0.01}
+
+    lm = models.Mock(tokens=[], script=script, heal=False) + ">"
+    out = lm + c.token_limit(c.regex("[ab]{40}|c{25}", name="x", method="likelihood", max_nodes=20), 30)
+    assert out["x"] == "c" * 25
+    assert len(asked) <= 20 + 30
 
 
 def test_what_a_step_callback_wrote_is_not_searched_away():

@@ -111,7 +111,7 @@ def repair(
             names = [precision, *(step.name for step in validation if step.kept)]
             calls = [pair.call for pair in evaluator.pairs(names[-1], parts.validation)]
         if not (saved := work / "unrelated.json").exists():
-            write_whole(saved, [json.dumps(unrelated_kl(settings, reference, names))])
+            write_whole(saved, [json.dumps(unrelated_kl(settings, reference, names, progress=progress))])
         labelled = [f"{each}={settings.candidates[each]}" for each in names[1:]]
         audited = (checkpoint or work) / "audit"
         audit(

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from constrain.audit.records import AuditSettings
 from constrain.audit.run.precisions import load, load_runtime
+from constrain.audit.run.progress import progress_bar
 from constrain.verify.scorer import LogProbs, log_probs
 from constrain.verify.topk import TopKLogProbs
 
@@ -38,15 +39,18 @@ PASSAGES = (
 """A model wrote them for this purpose."""
 
 
-def unrelated_kl(settings: AuditSettings, reference: str, names: Sequence[str]) -> list[float]:
+def unrelated_kl(
+    settings: AuditSettings, reference: str, names: Sequence[str], *, progress: bool = False
+) -> list[float]:
     """For each model, the mean over the tokens. One model is loaded at a time."""
-    theirs = [TopKLogProbs.of(row) for row in _predictions(settings, reference)]
-    return [
-        statistics.fmean(
-            head.divergence(row) for head, row in zip(theirs, _predictions(settings, name), strict=True)
-        )
-        for name in names
-    ]
+    means = []
+    with progress_bar("unrelated text", 0, len(names), shown=progress, unit="models") as advance:
+        theirs = [TopKLogProbs.of(row) for row in _predictions(settings, reference)]
+        for name in names:
+            pairs = zip(theirs, _predictions(settings, name), strict=True)
+            means.append(statistics.fmean(head.divergence(row) for head, row in pairs))
+            advance()
+    return means
 
 
 def _predictions(settings: AuditSettings, name: str) -> Iterator[LogProbs]:

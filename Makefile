@@ -4,10 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find constrain -name '*.[ch]pp')
+WITH_EXTRAS := PYTHONPATH=$(abspath $(VENV))/extras OMP_NUM_THREADS=1 $(BIN)/python
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.9.0
 
-.PHONY: install demo test test-triton gpu-check lint format sanitize sanitize-threads install-check bench clean
+.PHONY: install demo test test-extras test-triton gpu-check lint format sanitize sanitize-threads install-check bench clean
 
 install: $(VENV)/.installed
 
@@ -39,12 +40,24 @@ $(VENV)/.triton: $(VENV)/.dev
 	$(BIN)/python -m pip show --quiet triton || $(PIP) --no-deps $(TRITON)
 	touch $@
 
+# transformers imports torchao wherever it is installed, so the optional libraries get a folder of their own.
+# The tests' models are tiny, so llama.cpp is built for a short compile.
+$(VENV)/.extras: $(VENV)/.dev
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0" PATH="$(abspath $(BIN)):$$PATH" \
+		$(PIP) --upgrade --no-deps --target $(VENV)/extras --group extras
+	touch $@
+
 demo: install
 	$(BIN)/constrain audit intents --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--precisions fp16,int8,nf4 --limit 200 --out out/demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# These tests would skip a library that is missing, hence the import before them.
+test-extras: $(VENV)/.extras
+	$(WITH_EXTRAS) -c "import compressed_tensors, gguf, llama_cpp, ray, torchao"
+	$(WITH_EXTRAS) -m pytest tests/audit/test_checkpoints.py tests/audit/test_ray.py tests/backends/llamacpp
 
 test-triton: $(VENV)/.triton
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/runtime/triton

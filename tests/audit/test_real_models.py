@@ -10,7 +10,7 @@ from constrain.integrations.pytest import assert_no_regression
 from constrain.runtime.runner import Runtime
 from tests.audit.helpers import found, run
 from tests.conftest import SMOLLM
-from tests.tiny_models import tiny_backend, tiny_folder, tiny_model, tiny_tokenizer
+from tests.tiny_models import tiny_backend, tiny_folder
 
 
 @pytest.mark.gpu
@@ -70,19 +70,6 @@ def test_a_shared_cache_reads_each_prompt_once_and_changes_no_figure(tmp_path, m
     ]
     with pytest.raises(UsageError, match="shared_cache is for the runtime"):
         audit(cases, "mock", out=tmp_path, verify="all", shared_cache=True)
-
-
-def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):
-    pytest.importorskip("llama_cpp")
-    pytest.importorskip("gguf")
-    from tests.backends.llamacpp.gguf_files import quantize, write_gguf
-
-    half = write_gguf(tmp_path / "tiny.gguf", tiny_model(), tiny_tokenizer())
-    names = ["fp32", str(half), str(quantize(half, "Q4_0"))]
-    overview = audit(suite("recall", 2, entries=3), tiny_folder(), names, out=tmp_path)
-    assert overview.passed, overview
-    _, close, coarse = (each.figures for each in overview.precisions)
-    assert close.against.kl.mean < 1e-3 < coarse.against.kl.mean
 
 
 def generated_and_selected(backend, case):

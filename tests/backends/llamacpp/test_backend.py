@@ -12,10 +12,11 @@ import torch
 
 import constrain
 from constrain import assistant, gen, json, models, select, user
+from constrain.audit import audit, suite
 from constrain.backends.base import Feed
 from constrain.backends.llamacpp import LlamaCppBackend
 from constrain.cli import main
-from tests.tiny_models import VOCABULARY_SIZE, tiny_backend, tiny_model, tiny_tokenizer
+from tests.tiny_models import VOCABULARY_SIZE, tiny_backend, tiny_folder, tiny_model, tiny_tokenizer
 
 pytest.importorskip("llama_cpp")
 pytest.importorskip("gguf")
@@ -230,3 +231,12 @@ def test_smollm(smollm, smollm_files, kind, tolerance):
     jsonschema.validate(standard_json.loads(warm["data"]), schema)
     backend.clear_cache()
     assert (lm + program).log_prob("data") == warm.log_prob("data")
+
+
+def test_a_gguf_file_is_scored_on_the_ids_of_a_transformers_reference(tmp_path):
+    half = write_gguf(tmp_path / "tiny.gguf", tiny_model(), tiny_tokenizer())
+    names = ["fp32", str(half), str(quantize(half, "Q4_0"))]
+    overview = audit(suite("recall", 2, entries=3), tiny_folder(), names, out=tmp_path)
+    assert overview.passed, overview
+    _, close, coarse = (each.figures for each in overview.precisions)
+    assert close.against.kl.mean < 1e-3 < coarse.against.kl.mean

@@ -147,7 +147,7 @@ def main() -> None:
         margin = check_threshold([pair.call for pair in pairs[report.test[-1].name]], report.margin.threshold)
         print(f"A margin of {margin.threshold} defers {share(margin.deferred)}.")
         print(f"That leaves {share(margin.changed)} changed.", flush=True)
-    if args.confirm:
+    if args.confirm and ROUNDED in pairs:
         answers = plain_answers(folder, [pair.case for pair in pairs[ROUNDED]])
         for name in (REFERENCE, ROUNDED):
             differing = sum(ours != pair.run.answer for ours, pair in zip(answers, pairs[name], strict=True))

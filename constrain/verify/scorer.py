@@ -60,6 +60,8 @@ def top_indexes(values: LogProbs, count: int, among: Among | None = None) -> NDA
     if among is not None:
         tokens = np.flatnonzero(among)
         return tokens[top_indexes(values[tokens], count)]
+    if count == 1 and len(values):
+        return values.argmax(keepdims=True)
     floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
     chosen = np.flatnonzero(values >= floor)
     return chosen[np.argsort(-values[chosen], kind="stable")[:count]]

@@ -30,7 +30,7 @@ class TopKLogProbs(Packed):
 
     @classmethod
     def of(cls, values: LogProbs, among: NDArray[np.bool_] | None = None) -> "TopKLogProbs":
-        """The distribution over all the tokens, or of those `among`, renormalised."""
+        """The distribution over all the tokens, or over those `among`, renormalised."""
         head = top_indexes(values, _LONGEST_HEAD, among)
         if among is None:
             head = head[: 1 + np.searchsorted(np.cumsum(np.exp(values[head])), 1 - _LIGHTEST_TAIL)]

@@ -74,7 +74,7 @@ def test_select_equals_free_generation_bit_for_bit(precision):
         backend.clear_cache()
         again = generate(context, select([free.text, free.text[:4] + "\n"]), settings())
         picked = [token for token in free.tokens() if not token.forced]
-        assert [token[:3] for token in again.tokens] == [token[:3] for token in picked]
+        assert [token[:3] for token in again.tokens()] == [token[:3] for token in picked]
 
 
 @pytest.mark.parametrize("style", ["Prepend", "Metaspace"])
@@ -97,7 +97,7 @@ def test_under_exact_neither_batches_nor_jump_forward_change_a_bit():
         batched = dict(generate_many([(context, grammar, settings()) for context in contexts], batch_size=3))
         for index, context in enumerate(contexts):
             backend.clear_cache()
-            assert batched[index].tokens == generate(context, grammar, settings(jump_forward=False)).tokens
+            assert batched[index].tokens() == generate(context, grammar, settings(jump_forward=False)).tokens()
 
 
 @pytest.mark.parametrize("policy", ["recompute", "shift"])
@@ -108,6 +108,6 @@ def test_overflow_is_repeatable(policy):
         gen(regex="[0-9]{30}"),
         Settings(on_overflow=policy, keep_head=2),
     )
-    warm = generate(*job).tokens, generate(*job).tokens
+    warm = generate(*job).tokens(), generate(*job).tokens()
     backend.clear_cache()
-    assert warm[0] == warm[1] == generate(*job).tokens
+    assert warm[0] == warm[1] == generate(*job).tokens()

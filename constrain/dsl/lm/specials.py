@@ -50,7 +50,8 @@ def _with_specials(root: Node, spellings: re.Pattern[str]) -> Node:
         node = waiting.pop()
         if isinstance(node, Markup) and spellings.search(node.text):
             changed.append(node)
-        for child in children(node):
+        # The members of a JSON object hold no markup.
+        for child in () if isinstance(node, nodes.Members) else children(node):
             waiting += [] if child in parents else [child]
             parents.setdefault(child, []).append(node)
     # Each node on the way to such markup gets a rule for its copy, so that cycles need no special care.
@@ -68,6 +69,6 @@ def _with_specials(root: Node, spellings: re.Pattern[str]) -> Node:
                 rule.body = type(node)(parts)
             case nodes.Repeat() | nodes.Marked():
                 rule.body = replace(node, body=parts[0])
-            case _:
+            case nodes.Rule():
                 rule.body = parts[0]
     return rules.get(root, root)

@@ -118,7 +118,7 @@ def test_a_batch_with_a_penalty_fetches_its_logits_at_once(logged):
 def test_each_forced_token_costs_one_transfer_and_one_wait(logged):
     rows = []
     events = logged(lambda lm: rows.append(lm + "The cat" + FORM))
-    steps = rows[0]._state.history.output.result.steps()
+    steps = rows[0]._state.history.run.result.steps()
     assert any(step.kind == "forced" and step.ahead for step in steps)
     assert events.count("UW") == events.count("W") == events.count("U") == len(steps)
     assert all(len(list(run)) == 1 for _, run in groupby(events.replace("M", "")))

@@ -64,7 +64,7 @@ def test_the_head_of_a_cut_token_does_not_pass_for_the_draft(draft):
     lm = models.Mock(tokens=[*following.values(), "cat", "cats"], script=script, exact=True, draft=draft)
     out = lm + "abcdefghijklmncat zzzzzzz#" + (gen("x", stop=",") + gen("y", regex="q*")) + "s"
     assert [lm.engine.vocabulary.tokens[token] for token in out.compute_token_ids()[-2:]] == [b"cat", b"s"]
-    assert any(step.ahead for step in out._state.history.output.result.steps()) == draft
+    assert any(step.ahead for step in out._state.history.run.result.steps()) == draft
 
 
 def test_a_select_keeps_the_passes_of_free_generation():

@@ -123,17 +123,17 @@ def _check_runs(
         before = scored.ids
 
     margins: list[float] = []
-    for output in reversed(list(lm._state.history or ())):
+    for earlier in reversed(list(lm._state.history or ())):
         # What a step callback wrote is no pick of the model's.
-        if output.given:
+        if earlier.given:
             continue
         probes = 0 if batched else settings.probes
         inspection = Inspection(
-            output.context, output.node, output.settings, stopwatch, probes=probes, batched=batched
+            earlier.context, earlier.node, earlier.settings, stopwatch, probes=probes, batched=batched
         )
-        yield from inspection.follow(output.context.text, record)
-        if (again := inspection.run.result.text) != output.result.text:
-            detail = f"The same grammar gave {quoted(output.result.text)} and then {quoted(again)}."
+        yield from inspection.follow(earlier.context.text, record)
+        if (again := inspection.run.result.text) != earlier.result.text:
+            detail = f"The same grammar gave {quoted(earlier.result.text)} and then {quoted(again)}."
             inspection.fault(0, (Cause.NUMERICS, detail))
         for span in inspection.run.result.spans:
             if isinstance(span.label, Capture):
@@ -142,7 +142,7 @@ def _check_runs(
             flag.model_copy(update={"step": flag.step + len(run.steps)}) for flag in inspection.flags
         ]
         run.steps += inspection.steps
-        margins += option_margins(output.result.spans)
+        margins += option_margins(earlier.result.spans)
     run.option_margin = min(margins, default=None)
     run.generation_seconds = run.constrained_seconds = stopwatch.seconds["program"]
     run.probe_seconds = stopwatch.seconds["probes"]

@@ -70,7 +70,7 @@ def _rows(
         if node is None:
             return row._with(state)
         result = yield from Run(state.context, node, state.settings, batched=True).until_text_is_known()
-        return row._with(running.add_output(state, RunRecord(state.context, node, state.settings, result)))
+        return row._with(running.add_run(state, RunRecord(state.context, node, state.settings, result)))
 
     for index, task in Scheduler(lm.engine, batch_size).run(map(job, prompts)):
         yield index, _row_error(task.error) if task.error else task.result()

@@ -40,13 +40,13 @@ class RunRecord(NamedTuple):
 class History:
     """The runs that made an `lm`, latest first."""
 
-    output: RunRecord
+    run: RunRecord
     earlier: "History | None"
 
     def __iter__(self) -> Iterator[RunRecord]:
         history: History | None = self
         while history is not None:
-            yield history.output
+            yield history.run
             history = history.earlier
 
 
@@ -136,7 +136,7 @@ class Choice:
 class Generated:
     """A span of a run."""
 
-    output: RunRecord
+    run: RunRecord
     span: SpanResult
     label: Capture
 
@@ -178,7 +178,7 @@ class Generated:
         node = self.span.node
         while not isinstance(node.label, kind) and isinstance(node.body, Marked):
             node = node.body
-        spans = self.output.result.spans if isinstance(node.label, kind) else ()
+        spans = self.run.result.spans if isinstance(node.label, kind) else ()
         return next((each for each in spans if (each.node, each.start) == (node, self.span.start)), self.span)
 
 
@@ -200,8 +200,8 @@ class TextRange:
 
     @property
     def cut_short(self) -> bool:
-        outputs = self.history or ()
-        return any(each.result.cut_short for each in outputs if len(each.context) >= len(self.start))
+        runs = self.history or ()
+        return any(each.result.cut_short for each in runs if len(each.context) >= len(self.start))
 
     @cached_property
     def log_prob(self) -> float:

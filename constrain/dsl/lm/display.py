@@ -37,15 +37,15 @@ def to_html(state: State) -> str:
     """The text, with each generated token shaded by its probability, which shows on hovering."""
     text, position = state.context.text, 0
     pieces: list[str] = []
-    for output in reversed(list(state.history or ())):
-        start = len(output.context)
+    for run in reversed(list(state.history or ())):
+        start = len(run.context)
         # A chat template may have rewritten an earlier turn, which is then shown as prompt.
-        if start >= position and text.startswith(output.result.text, start):
+        if start >= position and text.startswith(run.result.text, start):
             pieces += (
                 _escaped(text[position:start]),
-                *_token_spans(output.result.tokens(), output.result.text),
+                *_token_spans(run.result.tokens(), run.result.text),
             )
-            position = start + len(output.result.text)
+            position = start + len(run.result.text)
     pieces.append(_escaped(text[position:]))
     # A browser drops one newline straight after <pre>.
     return f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">\n{"".join(pieces)}</pre>'

@@ -253,12 +253,12 @@ class Model:
             generated = _generated(str(key), captured)
             options, text = generated.options, generated.text.encode()
             may_go_on = options is None or any(each != text and each.startswith(text) for each in options)
-            return least_margin(*generated.output, generated.span.start, generated.span.end + may_go_on)
+            return least_margin(*generated.run, generated.span.start, generated.span.end + may_go_on)
 
         if key is not None:
             return self._each(key, of_capture)
         self._latest(None)
-        return min(least_margin(*output) for output in self._state.history or ())
+        return min(least_margin(*run) for run in self._state.history or ())
 
     def cut_short(self, key: str | None = None) -> Any:
         """Whether `max_tokens` ended this capture or, by default, any part of the latest grammar."""
@@ -271,7 +271,7 @@ class Model:
         from constrain.verify.explanation import Explanation, explain
 
         def explained(captured: Captured) -> Explanation:
-            context, node, settings, _, given = _generated(key, captured).output
+            context, node, settings, _, given = _generated(key, captured).run
             if given:
                 raise UsageError(f"a step callback put text into {key!r}, so its picks cannot be audited")
             return explain(context, node, settings, name=key, text=captured.text)
@@ -302,10 +302,10 @@ class Model:
     def _latest(self, key: str | None) -> RunRecord:
         if key is not None:
             entry = self._entry(key)
-            return _generated(key, (entry or (None,))[-1] if isinstance(entry, tuple) else entry).output
+            return _generated(key, (entry or (None,))[-1] if isinstance(entry, tuple) else entry).run
         if self._state.history is None:
             raise UsageError("this lm has not generated anything")
-        return self._state.history.output
+        return self._state.history.run
 
     def set(self, key: str, value: Any) -> Self:
         """An `lm` with this capture. `list_append` adds to a list."""

@@ -91,9 +91,9 @@ def add_grammar(state: State, grammar: Grammar, watch: Watcher | None) -> State:
     if node is None:
         return state
     if watch is not None or state.steps is not None:
-        return add_output(state, _step_by_step(state, node, watch))
+        return add_run(state, _step_by_step(state, node, watch))
     context, settings = state.context, state.settings
-    return add_output(state, RunRecord(context, node, settings, generate(context, node, settings)))
+    return add_run(state, RunRecord(context, node, settings, generate(context, node, settings)))
 
 
 def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[State, Node | None]:
@@ -109,9 +109,9 @@ def add_prompt(state: State, grammar: Grammar, watch: Watcher | None) -> tuple[S
     return state, None if rest is None else resolve(rest, state.context)
 
 
-def add_output(state: State, output: RunRecord) -> State:
-    state = state._replace(context=output.result.context, history=History(output, state.history))
-    return _with_blocks_captured(state.with_captures(_captures_of(output)))
+def add_run(state: State, run: RunRecord) -> State:
+    state = state._replace(context=run.result.context, history=History(run, state.history))
+    return _with_blocks_captured(state.with_captures(_captures_of(run)))
 
 
 def with_context(state: State, context: Context, watch: Watcher | None) -> State:
@@ -129,11 +129,11 @@ def _with_blocks_captured(state: State) -> State:
     return state
 
 
-def _captures_of(output: RunRecord) -> Iterator[tuple[str, Captured, bool]]:
-    for span in output.result.spans:
+def _captures_of(run: RunRecord) -> Iterator[tuple[str, Captured, bool]]:
+    for span in run.result.spans:
         label = span.label
         if isinstance(label, Capture):
-            yield label.name, Generated(output, span, label), label.list_append
+            yield label.name, Generated(run, span, label), label.list_append
         elif isinstance(label, Gen) and label.stop_name is not None:
             end = span.before().append(span.text)
             yield label.stop_name, TextRange(end, end.append(span.stop_text or ""), None), False

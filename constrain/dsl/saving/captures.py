@@ -115,7 +115,7 @@ class _Writer:
         convert = captured.label.convert or str
         if (key := (id(texts), id(convert))) not in self._options_of:
             self._options_of[key] = Options(texts, tuple(_key(convert, text.decode()) for text in texts))
-        return Choice(captured.span.before(), self._options_of[key], captured.output.settings)
+        return Choice(captured.span.before(), self._options_of[key], captured.run.settings)
 
     def tables(self, context: Context) -> dict[str, Any]:
         no_chat = Conversation(Template(context.backend))

@@ -81,12 +81,16 @@ class ReplyGrammar:
         in_content: bool,
         answer: Node | None = None,
         reasons: bool = True,
+        masked: Callable[[Node], Node],
     ) -> Node:
-        """The whole turn, without its end token. Its content is `answer`, or else free text."""
+        """The whole turn, without its end token. Its content is `answer`, or else free text.
+
+        `masked` wraps free text that a token must not end by spelling a trigger and going on wrongly.
+        """
         format = self.format
         opener, closer = reasoning_markers(format)
         calls = sequence((blanks(), self.calls(tools, None if parallel else 1), self._after_calls()))
-        content = self._content(calls) if answer is None else answer
+        content = self._content(calls, masked) if answer is None else answer
         if format.content_opener and not in_content:
             content = sequence((blanks(), self.fixed(format.content_opener), content))
             if required and format.before_calls is not None:
@@ -117,12 +121,13 @@ class ReplyGrammar:
         closer = reasoning_markers(self.format)[1]
         return [text.encode() for text in dict.fromkeys(spelled) if text not in closer]
 
-    def _content(self, calls: Node) -> Node:
+    def _content(self, calls: Node, masked: Callable[[Node], Node]) -> Node:
         format = self.format
         opener, triggers = reasoning_markers(format)[0].strip(), triggers_in_content(format)
         starts = [] if format.content_opener else [opener, *map(trigger, format.heads)]
         closer = repeat(self.fixed(format.content_closer), 0, 1)
-        ways = [sequence((text_without(triggers, starts=starts), closer))]
+        free = text_without(triggers, starts=starts)
+        ways = [sequence((free if all(map(self.specials.fullmatch, triggers)) else masked(free), closer))]
         if format.before_calls is not None:
             text = text_without([*triggers, opener], starts=starts)
             ways.append(sequence((text, self.fixed(format.before_calls.strip()), calls)))

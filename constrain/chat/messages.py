@@ -34,7 +34,7 @@ def read_messages(messages: Iterable[Any]) -> list[Message]:
 def as_dict(value: Any, what: str) -> dict[str, Any]:
     """A mapping, or an object of OpenAI's or MCP's client, without the keys whose value is None."""
     if hasattr(type(value), "model_dump"):
-        value = value.model_dump(by_alias=True)
+        value = value.model_dump(by_alias=True, warnings=False)
     if not isinstance(value, Mapping):
         raise UsageError(f"{what} must be a dict, not {shown(value)}")
     return {key: item for key, item in value.items() if item is not None}
@@ -53,6 +53,8 @@ def plain_json(value: object, what: str) -> Any:
 def _read_message(given: object) -> Message:
     fields = as_dict(given, "it")
     calls = fields.pop("tool_calls", [])
+    # OpenAI's client adds this to a message whose content it has parsed.
+    fields.pop("parsed", None)
     if isinstance(fields.get("content"), list | tuple):
         fields |= _join_parts(fields["content"])
     for key, value in fields.items():

@@ -29,7 +29,12 @@ class ReplyParser:
     """
 
     def __init__(
-        self, grammar: ReplyGrammar, tools: Sequence[Signature], in_reasoning: bool, ends: Iterable[str] = ()
+        self,
+        grammar: ReplyGrammar,
+        tools: Sequence[Signature],
+        in_reasoning: bool,
+        ends: Iterable[str] = (),
+        continues: bool = False,
     ) -> None:
         self._format = format = grammar.format
         self._opener, self._closer = map(str.strip, reasoning_markers(format))
@@ -39,14 +44,14 @@ class ReplyParser:
         self._triggers = triggers_in_content(format) if tools else []
         bridge = repeat(grammar.fixed((format.before_calls or "").strip()), 0, 1)
         self._calls = sequence((bridge, blanks(), grammar.calls(tools))) if tools else None
-        self._in_reasoning = in_reasoning
+        self._in_reasoning, self._continues_content = in_reasoning, continues and not in_reasoning
         self._reset()
 
     def _reset(self) -> None:
         self._buffer, self._finished = "", False
         self._new: Reply = {"content": "", "reasoning": "", "tool_calls": []}
         # For the content and the reasoning, once begun, the whitespace that waits for more of them.
-        self._gaps: dict[str, str] = {}
+        self._gaps = {"content": ""} if self._continues_content else {}
         self._matcher: Matcher | None = None
         self._matched = 0
         self._state: _State = self._first_thought if self._in_reasoning else self._start
@@ -83,7 +88,10 @@ class ReplyParser:
 
     def _undecided(self, markers: Iterable[str]) -> bool:
         """Whether the buffer, which loses its leading whitespace, may still grow into one of the markers."""
-        self._buffer = self._buffer.lstrip()
+        rest = self._buffer.lstrip()
+        if self._continues_content:
+            self._gaps["content"] += self._buffer.removesuffix(rest)
+        self._buffer = rest
         return not self._finished and any(
             marker.startswith(self._buffer) and marker != self._buffer for marker in markers
         )

@@ -5,6 +5,7 @@ the request that caused it. Where `vllm_plugin` is enabled, it takes those reque
 """
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from constrain.dsl.values.grammars import Grammar
-from constrain.errors import ConstrainError, MissingDependencyError, UsageError
+from constrain.errors import ConstrainError, MissingDependencyError, UsageError, VocabularyError
 from constrain.integrations.masking import Follower, allow_only, masked, read_maskable
 from constrain.integrations.vllm_inputs import keyed_constraint, read_vocabulary
 from constrain.integrations.vllm_plugin import SWITCH, is_enabled
@@ -109,6 +110,9 @@ class ConstrainLogitsProcessor(LogitsProcessor):  # type: ignore[misc]
 def _grammar_of(params: Any) -> Grammar | None:
     if (constraint := keyed_constraint(params)) is None:
         return None
-    # Compiling finds what reading does not, such as a grammar that nothing matches.
-    text_matcher(grammar := read_maskable(constraint))
+    grammar = read_maskable(constraint)
+    # Compiling finds what reading does not, such as a grammar that nothing matches. Token ids have to wait
+    # for the model's vocabulary.
+    with suppress(VocabularyError):
+        text_matcher(grammar)
     return grammar

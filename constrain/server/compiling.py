@@ -6,6 +6,7 @@ import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -17,8 +18,9 @@ import anyio.to_thread
 from constrain.chat import ReplyFormat, ReplyParser
 from constrain.chat.grammar import ReplyGrammar
 from constrain.chat.tools import Signature
+from constrain.decoding.spans.labels import masked_text
 from constrain.dsl.tools.definitions import read_tools
-from constrain.errors import ConstrainError, LimitError
+from constrain.errors import ConstrainError, LimitError, VocabularyError
 from constrain.grammar.nodes import Marked, Node
 from constrain.integrations.constraints import Constraint
 from constrain.matching import text_matcher
@@ -48,6 +50,7 @@ class TurnSource(NamedTuple):
     in_reasoning: bool
     in_content: bool
     reasons: bool
+    continues: bool
 
 
 class Turn(NamedTuple):
@@ -77,17 +80,20 @@ def compile_turn(source: TurnSource) -> Turn:
         in_content=source.in_content,
         answer=answer,
         reasons=source.reasons,
+        masked=masked_text,
     )
     if answer is not None and node is answer:
         return Turn(answer.body)
-    return Turn(_tried(node), ReplyParser(grammar, tools, source.in_reasoning, source.ends))
+    return Turn(_tried(node), ReplyParser(grammar, tools, source.in_reasoning, source.ends, source.continues))
 
 
 def _tried(node: Node) -> Node:
     """Automata are built as they are used. What a first token needs of them counts as compiling."""
-    matcher = text_matcher(node)
-    matcher.fill_mask(matcher.vocabulary.new_mask())
-    matcher.completion()
+    # Token ids need the model's vocabulary, which this process does not have.
+    with suppress(VocabularyError):
+        matcher = text_matcher(node)
+        matcher.fill_mask(matcher.vocabulary.new_mask())
+        matcher.completion()
     return node
 
 

@@ -147,6 +147,11 @@ class GenerationRequest(_Fields):
             raise ValueError("give response_format or structured_outputs, not both")
         if "stream_options" in self.model_fields_set and not self.stream:
             raise ValueError("stream_options needs stream")
+        if self.structured_outputs and self.structured_outputs.method == "likelihood":
+            defaults = GenerationRequest.model_fields
+            for name in (*_SAMPLING, "top_k"):
+                if getattr(self, name) != defaults[name].default:
+                    raise ValueError(f"the likelihood method goes by raw probabilities, and takes no {name}")
         return self
 
     def constraint(self) -> Constraint | None:

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from time import thread_time
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from constrain.backends.base import Feed, Logits
 from constrain.decoding import Context, Result, Run, Select, Settings, Step
+from constrain.decoding.loop.sampling import leading
 from constrain.decoding.loop.scoring import OptionTree
 from constrain.decoding.records import Question, Request, Token
 from constrain.decoding.scheduler import Job
@@ -125,19 +127,20 @@ class Row:
     def _logprobs(self, first: int, last: int) -> Job[list[TokenLogProbs]]:
         """Tokens are scored once they are final, which also covers those that the model had no say in."""
         ids, tokens, scored = self._output.buffer.feed.ids, self._output.tokens, []
-        for start in range(first, last, _SCORED_AT_A_TIME):
-            some = tokens[start : min(start + _SCORED_AT_A_TIME, last)]
-            before_last = ids[: len(ids) - len(tokens) + start + len(some) - 1]
+        cuts = {*range(first, last, _SCORED_AT_A_TIME), last}
+        if len(ids) == len(tokens) and first == 0 < last:
+            # Healing has replaced the whole prompt, so the first token follows a start token of its own.
+            cuts.add(1)
+        for start, end in pairwise(sorted(cuts)):
+            some = tokens[start:end]
+            before_last = ids[: len(ids) - len(tokens) + end - 1]
             rows = yield Request(self._decoder.window.fit(Feed(before_last)), len(some))
             scored += [self._scored(*pair) for pair in zip(some, rows or (), strict=True)]
         return scored
 
     def _scored(self, token: Token, logits: Logits) -> TokenLogProbs:
         spellings, count = self._context.backend.vocabulary.tokens, self._wanted.top_logprobs
-        values, top = logits.numpy()[: len(spellings)], list[int]()
-        if count:
-            leading = np.flatnonzero(values >= np.partition(values, -count)[-count])
-            top = leading[np.argsort(-values[leading], kind="stable")][:count].tolist()
+        top = leading(logits.numpy()[: len(spellings)], count).tolist() if count else []
         own, *others = np.maximum(logits.log_probs([token.id, *top]), _LEAST_LOG_PROB).tolist()
         offset = self._characters
         self._characters += sum(byte & 0xC0 != 0x80 for byte in token.data)

@@ -149,6 +149,7 @@ class Service:
             in_reasoning=in_reasoning,
             in_content=context.in_content(format),
             reasons=reasons,
+            continues=continues,
         )
 
     def _rows(

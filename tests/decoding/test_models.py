@@ -97,7 +97,9 @@ def test_under_exact_neither_batches_nor_jump_forward_change_a_bit():
         batched = dict(generate_many([(context, grammar, settings()) for context in contexts], batch_size=3))
         for index, context in enumerate(contexts):
             backend.clear_cache()
-            assert batched[index].tokens() == generate(context, grammar, settings(jump_forward=False)).tokens()
+            assert (
+                batched[index].tokens() == generate(context, grammar, settings(jump_forward=False)).tokens()
+            )
 
 
 @pytest.mark.parametrize("policy", ["recompute", "shift"])

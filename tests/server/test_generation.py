@@ -26,6 +26,7 @@ PERSON = {
     "additionalProperties": False,
 }
 PETS = ["cat", "cats", "dog", "the fox"]
+LIKELIEST = {"choice": PETS, "method": "likelihood"}
 SUMS = 'start: INT ("+" INT)~2\nINT: /[0-9]{1,2}/'
 
 
@@ -86,20 +87,24 @@ def test_each_kind_of_constraint_holds(server):
     assert re.fullmatch(r"\d{3}-[a-c]+", answer({"regex": r"\d{3}-[a-c]+"}), re.DOTALL)
     lark.Lark(SUMS).parse(answer({"grammar": SUMS}))
     assert re.fullmatch("x[0-3]y?", answer({"grammar": '# A comment.\nroot ::= "x" [0-3] "y"?'}))
+    [token] = tiny_tokenizer().encode("a", add_special_tokens=False)
+    assert answer({"grammar": f'start: <[{token}]> "!"'}) == "a!"
     for text in (answer({"json": PERSON}), answer({"json": json.dumps(PERSON)})):
         jsonschema.validate(json.loads(text), PERSON)
     for text in (answer({"json_object": True}), answer(response_format={"type": "json_object"})):
         assert isinstance(json.loads(text), dict)
 
 
-def test_the_client_parses_a_pydantic_model(server):
+def test_the_client_parses_a_pydantic_model(server, lm):
     class Pet(pydantic.BaseModel):
         tame: bool
         legs: int = pydantic.Field(ge=0, le=8)
 
     messages = [{"role": "user", "content": "A cat"}]
     response = server.client.chat.completions.parse(model="m", messages=messages, response_format=Pet)
-    assert isinstance(response.choices[0].message.parsed, Pet)
+    message = response.choices[0].message
+    assert isinstance(message.parsed, Pet)
+    assert str(lm.chat([*messages, message, *messages])).count(message.content) == 1
 
 
 @pytest.mark.parametrize("budget", [14, 17, 23, 40])
@@ -230,6 +235,9 @@ def test_answers_are_those_that_the_audit_recorded(server, tmp_path):
         ({"structured_outputs": {"regex": "(a"}, "stream": True}, "regex"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         ({"structured_outputs": {"choice": []}}, "at least one option"),
+        ({"structured_outputs": LIKELIEST, "temperature": 1}, "takes no temperature"),
+        ({"structured_outputs": LIKELIEST, "logit_bias": {"5": 1}}, "takes no logit_bias"),
+        ({"structured_outputs": {"grammar": "start: <[99999999]>"}}, "99999999"),
         ({"structured_outputs": {"choice": list(map(str, range(300)))}}, "at most 256"),
         ({"structured_outputs": {"choice": ["no", "yes " * 3000]}}, "8,192 bytes"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "not supported"),

@@ -1,6 +1,8 @@
 """One answer's job, with no HTTP around it."""
 
 import json
+import math
+import pickle
 import random
 
 import jsonschema
@@ -10,7 +12,9 @@ import constrain
 from constrain.decoding import Context, Sampling, Settings, generate, limited
 from constrain.decoding.scheduler import run_alone
 from constrain.server import rows
-from constrain.server.compiling import Turn
+from constrain.server.compiling import Turn, TurnSource, compile_turn
+from tests.chat.templates import ASKED, FAMILIES, turn
+from tests.chat.templates import model as chat_model
 
 NESTED = {
     "type": "array",
@@ -56,6 +60,34 @@ def test_the_deltas_add_up_to_the_librarys_answer(grammar):
         if grammar is GRAMMARS[0]:
             jsonschema.validate(json.loads(result.text), NESTED)
     assert taken_back
+
+
+def test_a_token_that_replaces_the_whole_prompt_has_a_log_probability():
+    def script(context):
+        return {"b": 0.25} if context.text.endswith("zz") else {"zz": 0.5}
+
+    context = Context(constrain.models.Mock(tokens=["zz"], script=script, exact=True).engine).append("z")
+    row = rows.Row(
+        0, context, Turn(constrain.regex("zb").node), Settings(), rows.Wanted(0, False, False, True)
+    )
+    delta = run_alone(context.backend, row.job(None))
+    assert [each.log_prob for each in delta.logprobs] == pytest.approx([math.log(0.5), math.log(0.25)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_turn_of_each_format_comes_back_from_its_compiler(family):
+    calls = [{"name": "weigh", "arguments": {"item": "a"}}]
+    tools = [{"name": "weigh", "parameters": {"type": "object", "properties": {"item": {"type": "string"}}}}]
+    lm = chat_model(FAMILIES[family], [turn(family, [("weigh", {"item": "a"})])]).chat(ASKED, tools)
+    context = lm._state.context
+    grammar = context.template.grammar()
+    where = context.in_reasoning(grammar.format), context.in_content(grammar.format)
+    source = TurnSource(
+        grammar.format, grammar.specials, (), None, json.dumps(tools), False, True, *where, True, False
+    )
+    compiled = pickle.loads(pickle.dumps(compile_turn(pickle.loads(pickle.dumps(source)))))
+    row = rows.Row(0, context, compiled, Settings(), rows.Wanted(None, False, False, True))
+    assert run_alone(context.backend, row.job(None)).tool_calls == calls
 
 
 @pytest.mark.parametrize("method", ["greedy", "likelihood"])

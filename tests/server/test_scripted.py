@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from constrain.audit import audit, read_report
 from constrain.cli import main
 from tests.server.processes import running
-from tests.server.scripted import KEY
+from tests.server.scripted import KEY, mock
 
 NUMBER = {"type": "integer", "minimum": 0, "maximum": 99}
 TOOLS = [
@@ -93,6 +94,16 @@ def test_the_last_message_can_be_continued(server):
     extra = {"continue_final_message": True, "add_generation_prompt": False}
     assert reply(server, messages, extra=extra)[1] == " two"
     assert reply(server, messages, {"choice": [" one", " two"]}, extra)[1] == " two"
+    assert reply(server, messages, extra=extra, tools=TOOLS)[1] == " two"
+
+
+def test_an_audit_of_the_server_asks_for_no_reasoning(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONSTRAIN_API_KEY", KEY)
+    # Only the reasoning leads to the second option.
+    case = {"messages": [{"role": "user", "content": "«think»Hm.«/think»no"}], "select": ["a", "no"]}
+    audit([case], lambda precision: mock().engine, ["fp16", server.url], out=tmp_path)
+    runs = read_report(tmp_path).results[0].runs
+    assert [run.answer for run in runs.values()] == ["a", "a"]
 
 
 def test_tool_calls_follow_tool_choice(server):

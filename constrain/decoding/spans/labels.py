@@ -161,6 +161,11 @@ def gen_node(
     return nodes.Sequence((node, after)) if suffix else node
 
 
+def masked_text(body: Node) -> Node:
+    """A regular `body` that only a special token ends. Any other token that the grammar rejects is masked."""
+    return gen_node(body, unbanned=body)
+
+
 def through_specials(node: Node, spellings: Sequence[bytes], *, only_if_first: bool = False) -> Node:
     """`node`, where the free `gen` that it begins with goes on through these special tokens.
 

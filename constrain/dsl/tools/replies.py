@@ -12,6 +12,7 @@ from constrain.chat.messages import plain_json
 from constrain.chat.template import Template
 from constrain.chat.tools import TOOL_PROMPT_OPENING, Signature, ToolChoice, read_tool_choice
 from constrain.decoding import Context
+from constrain.decoding.spans.labels import masked_text
 from constrain.dsl.tools.definitions import Tools, read_tools
 from constrain.dsl.values.grammars import Grammar
 from constrain.errors import UsageError
@@ -60,6 +61,7 @@ def reply_grammar(context: Context, tools: Tools | None, tool_choice: ToolChoice
         parallel=parallel,
         in_reasoning=_in_reasoning(context, format),
         in_content=context.in_content(format),
+        masked=masked_text,
     )
     return Grammar(node)
 

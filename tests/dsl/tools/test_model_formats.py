@@ -110,6 +110,21 @@ def test_a_call_to_a_definition_is_returned_and_its_result_can_follow(family, ow
     assert str(out.chat([result])) == rendered(FAMILIES[family], [*ASKED, reply([A]), result], tools, True)
 
 
+def test_a_token_that_ends_the_trigger_and_goes_on_wrongly_does_not_end_the_turn():
+    family = "json between markers"
+    call = turn(family, [A]).rpartition("</think>")[2].strip()
+
+    def script(context):
+        written = context.text.rpartition(OPENING)[2]
+        if written == "<tool_call":
+            return {">!": 0.6, ">": 0.3}
+        return {call.removeprefix(written)[:1] or "<|im_end|>": 0.9}
+
+    options = {"chat_template": FAMILIES[family], "eos": "<|im_end|>", "special_tokens": ["<|im_start|>"]}
+    lm = c.models.Mock(tokens=[">!"], script=script, **options).chat(ASKED, [weigh])
+    assert (lm + c.capture(lm.reply_grammar(), "text"))["text"] == call
+
+
 def test_a_stream_shows_only_what_is_kept():
     family = "json between markers"
     lm = asked(family, [turn(family, [A, B], "So.", "Hm."), "Done."])

@@ -104,6 +104,9 @@ def request_for(
     if not case.messages:
         return "/completions", body | {"prompt": case.prompt} | ({"logprobs": TOP_TOKENS} if logprobs else {})
     body |= _conversation(case)
+    if model.owned_by == "constrain" and case.kind != "tools":
+        # The reference answers at once. Other servers may refuse this value.
+        body["reasoning_effort"] = "none"
     return "/chat/completions", body | ({"logprobs": True, "top_logprobs": TOP_TOKENS} if logprobs else {})
 
 

@@ -51,7 +51,7 @@ def test_without_healing_the_prompt_goes_in_whole():
 
 def test_the_cuts_of_healing_do_not_depend_on_the_constraint():
     model = scripted([":)"], {"A": ":", ":": "x"}, precision="int8")
-    assert run(model, select(["x", "y"]), "A:").steps[-1].feed == run(model, gen(), "A:").steps[1].feed
+    assert run(model, select(["x", "y"]), "A:").steps()[-1].feed == run(model, gen(), "A:").steps()[1].feed
 
 
 def test_a_stop_inside_a_healed_token_gives_the_prompt_its_tokens_back():

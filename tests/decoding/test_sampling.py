@@ -154,7 +154,7 @@ def test_penalties(options, text):
 
 
 def test_the_trace_shows_why_the_less_likely_token_won():
-    trace = run(fixed([3, 2, 4, -9]), select(["a", "b"]), "a", repetition_penalty=2, trace=2).steps[0].trace
+    trace = run(fixed([3, 2, 4, -9]), select(["a", "b"]), "a", repetition_penalty=2, trace=2).steps()[0].trace
     logits = {stage: {each.text: each.logit for each in entries} for stage, entries in trace.stages.items()}
     assert logits["raw"] == {"c": 4, "a": 3, "b": 2}
     assert logits["penalties"] == {"c": -math.inf, "a": 1.5, "b": 2}

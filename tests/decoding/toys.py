@@ -59,9 +59,12 @@ def run(backend, grammar, prompt=">", **options):
 
 def generate_many(runs, batch_size=16):
     """Each run's index and its result or error, from one batch."""
+
+    def job(arguments):
+        return (yield from Run(*arguments, batched=True).until_text_is_known())
+
     runs = list(runs)
-    jobs = (Run(*each, batched=True).until_text_is_known() for each in runs)
-    finished = Scheduler(runs[0][0].backend, batch_size).run(jobs)
+    finished = Scheduler(runs[0][0].backend, batch_size).run(map(job, runs))
     return [(index, task.error or task.result()) for index, task in finished]
 
 

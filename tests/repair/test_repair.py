@@ -93,11 +93,11 @@ def test_a_stopped_repair_resumes_to_the_same_bits(tmp_path, monkeypatch):
     def interrupt(module, name, at):
         original = getattr(module, name)
 
-        def counted(*arguments):
+        def counted(*arguments, **keywords):
             calls.append(name)
             if calls.count(name) == at:
                 raise KeyboardInterrupt
-            return original(*arguments)
+            return original(*arguments, **keywords)
 
         monkeypatch.setattr(module, name, counted)
 

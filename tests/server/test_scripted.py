@@ -99,11 +99,14 @@ def test_the_last_message_can_be_continued(server):
 
 def test_an_audit_of_the_server_asks_for_no_reasoning(server, tmp_path, monkeypatch):
     monkeypatch.setenv("CONSTRAIN_API_KEY", KEY)
-    # Only the reasoning leads to the second option.
-    case = {"messages": [{"role": "user", "content": "«think»Hm.«/think»no"}], "select": ["a", "no"]}
-    audit([case], lambda precision: mock().engine, ["fp16", server.url], out=tmp_path)
-    runs = read_report(tmp_path).results[0].runs
-    assert [run.answer for run in runs.values()] == ["a", "a"]
+    # After reasoning the model names its option. Asked at once, it takes the likelier whatever it was told.
+    texts = [f"«think»Hm.«/think»{option}" for option in ("a", "no")]
+    cases = [{"messages": [{"role": "user", "content": text}], "select": ["a", "no"]} for text in texts]
+    audit(cases, lambda precision: mock().engine, ["fp16", server.url], out=tmp_path)
+    reference, served = zip(
+        *([run.answer for run in each.runs.values()] for each in read_report(tmp_path).results), strict=True
+    )
+    assert served == reference != ("a", "no")
 
 
 def test_tool_calls_follow_tool_choice(server):

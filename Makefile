@@ -57,7 +57,7 @@ test: $(VENV)/.dev
 # These tests would skip a library that is missing, hence the import before them.
 test-extras: $(VENV)/.extras
 	$(WITH_EXTRAS) -c "import compressed_tensors, gguf, llama_cpp, ray, torchao"
-	$(WITH_EXTRAS) -m pytest tests/audit/test_checkpoints.py tests/audit/test_ray.py tests/backends/llamacpp
+	$(WITH_EXTRAS) -m pytest tests/audit/run/test_checkpoints.py tests/audit/run/test_ray.py tests/backends/llamacpp
 
 test-triton: $(VENV)/.triton
 	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/runtime/triton

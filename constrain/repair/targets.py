@@ -1,12 +1,12 @@
 """What a repair learns from: the ids that the reference read, and its distributions over valid tokens."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from constrain._sequences import common_length
 from constrain.audit.compare.traces import ReferenceTrace
 
 
@@ -44,11 +44,7 @@ def within_tokens(cases: Sequence[list[Example]], tokens: int) -> list[list[Exam
     before: tuple[int, ...] = ()
     for count, case in enumerate(cases, 1):
         for ids, _ in case:
-            tokens, before = tokens - len(ids) + shared_length(before, ids), ids
+            tokens, before = tokens - len(ids) + common_length(before, ids), ids
         if tokens <= 0:
             return list(cases[:count])
     return list(cases)
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(commonprefix([list(first), list(second)]))  # noqa: RUF071

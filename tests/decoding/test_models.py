@@ -5,7 +5,7 @@ import torch
 
 from constrain.backends.mock import MockBackend
 from constrain.decoding import Context, Select, Settings, generate, score_options
-from tests.backends.test_tokenizers import toy_sentencepiece, wrapped
+from tests.backends.transformers.test_tokenizers import toy_sentencepiece, wrapped
 from tests.decoding.toys import gen, generate_many, join, run, select, settings, span_of, spelled
 from tests.tiny_models import tiny_backend
 

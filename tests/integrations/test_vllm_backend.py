@@ -10,7 +10,7 @@ import pytest
 
 from constrain import LimitError, Matcher, MissingDependencyError, Vocabulary, regex
 from constrain.integrations import constraints, masking, vllm_plugin
-from tests.backends.test_tokenizers import packaged_file
+from tests.backends.transformers.test_tokenizers import packaged_file
 from tests.integrations.engines import EOS, PET, allowed, check, declare_plugins, starting
 from tests.tiny_models import VOCABULARY_SIZE, tiny_folder, tiny_tokenizer
 

@@ -18,7 +18,7 @@ from constrain.decoding.spans.output import Output
 from constrain.matching import Matcher
 from constrain.verify.prompts import check_prompt
 from tests.audit.helpers import PET, PETS, examine, found, run, scripted
-from tests.backends.test_tokenizers import toy_sentencepiece, wrapped
+from tests.backends.transformers.test_tokenizers import toy_sentencepiece, wrapped
 
 
 def plant_mask(monkeypatch, token):

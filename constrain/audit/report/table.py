@@ -163,7 +163,7 @@ def _cost(figures: Figures, model: Loaded | None) -> dict[str, str]:
         "Weights": f"{model.memory_bytes / 1e6:,.0f} MB" if model and model.memory_bytes else "",
         "Share of them quantized": percent(model.quantized_share) if model and model.quantized_share else "",
         f"{what}, a case": f"{plain / ran:.3g} s" if plain and ran else "",
-        "Whole audit over that": f"{whole / plain:.1f}x" if plain else "",
+        "Audit time / constrained run time": f"{whole / plain:.1f}x" if plain else "",
     }
 
 

@@ -358,6 +358,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = False) -> None:
         """Write the text, token ids, captures, open blocks and settings, and with `cache` the KV cache."""
+        # Saving imports pydantic, which would slow down `import constrain`.
         from constrain.dsl.saving.states import save_state
 
         save_state(self._state, check_path("path", path), cache)

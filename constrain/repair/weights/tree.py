@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from constrain._sequences import common_length
 from constrain.errors import ModelError
-from constrain.repair.targets import Example, Target, shared_length
+from constrain.repair.targets import Example, Target
 
 ATTENTION = "constrain_tree"
 """The `attn_implementation` of a model that is given a tree."""
@@ -58,7 +59,7 @@ def pack(examples: Iterable[Example], tokens: int) -> Iterator[TokenTree]:
             tree, path = TokenTree(), []
         if not path:
             limit = len(ids) + tokens
-        del path[shared_length([tree.ids[node] for node in path], ids) :]
+        del path[common_length(tuple(tree.ids[node] for node in path), ids) :]
         for position in range(len(path), len(ids)):
             path.append(len(tree.ids))
             tree.ids.append(ids[position])

@@ -76,7 +76,7 @@ class Batch(NamedTuple):
 
     pages: Sequence[PageData]
     copies: Sequence[tuple[PageData, PageData, int]]
-    """From one page to another, so many first tokens. They are made in order, after the keys are stored."""
+    """(source page, target page, how many leading tokens). They are made in order, after keys are stored."""
 
     wanted: Sequence[int]
     """The tokens whose logits are needed."""

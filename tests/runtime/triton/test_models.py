@@ -19,7 +19,7 @@ from constrain.runtime.kernels.triton import attention, kernels, rowwise
 from constrain.runtime.kernels.triton.cuda import Card
 from constrain.runtime.kernels.triton.kernels import TritonKernels
 from tests.backends.helpers import assert_close, assert_same, random_ids, uncached
-from tests.backends.test_overlap import Log
+from tests.backends.transformers.test_overlap import Log
 from tests.runtime.test_models import mean_kl, on_runtime, varied
 from tests.tiny_models import DEVICE, tiny_backend, tiny_model, tiny_tokenizer
 

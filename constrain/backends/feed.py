@@ -62,6 +62,13 @@ class Feed:
             return self
         return self._child(tuple(map(int, ids)), b"pass", self._length + len(ids))
 
+    def then_each(self, ids: Sequence[int]) -> "Feed":
+        """This feed and a pass for each id, so that paths which begin alike share passes in a cache."""
+        feed = self
+        for id_ in ids:
+            feed = feed.then([id_])
+        return feed
+
     def shifted(self, head: int, dropped: int) -> "Feed":
         """This feed and a `Shift`. A pass must follow before there are logits."""
         if head < 0 or dropped < 0 or head + dropped > self._length:

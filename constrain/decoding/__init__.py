@@ -1,6 +1,5 @@
 """From a context and a grammar to text: healing, sampling, the decode loop and whole-answer search."""
 
-from constrain._arguments import check_count
 from constrain.decoding.loop.result import Result, SpanResult
 from constrain.decoding.loop.scoring import OptionScores, score_options
 from constrain.decoding.prompt.context import Context
@@ -38,7 +37,6 @@ __all__ = [
     "Step",
     "Token",
     "Trace",
-    "check_count",
     "gen_node",
     "generate",
     "limited",

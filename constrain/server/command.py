@@ -7,10 +7,10 @@ import socket
 import warnings
 from dataclasses import fields
 
+from constrain._arguments import check_count
 from constrain.audit.records import AuditSettings
 from constrain.audit.run.precisions import check_name, is_gguf, load_model
 from constrain.audit.run.remote.client import KEY_VARIABLE, is_url
-from constrain.decoding import check_count
 from constrain.errors import ConstrainWarning, MissingDependencyError, UsageError
 from constrain.server.options import ServerOptions
 

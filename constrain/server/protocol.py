@@ -181,7 +181,7 @@ class ChatRequest(GenerationRequest):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    # These labels ask nothing of the answer, and the other fields may say what is so anyway.
+    # The first three are only labels. The rest take just the values that match what the server does.
     metadata: dict[str, str] = {}
     safety_identifier: str = ""
     prompt_cache_key: str = ""

@@ -140,7 +140,7 @@ class Row:
 
     def _scored(self, token: Token, logits: Logits) -> TokenLogProbs:
         spellings, count = self._context.backend.vocabulary.tokens, self._wanted.top_logprobs
-        top = leading(logits.numpy()[: len(spellings)], count).tolist() if count else []
+        top = leading(logits.numpy()[: len(spellings)].astype(np.float64), count).tolist() if count else []
         own, *others = np.maximum(logits.log_probs([token.id, *top]), _LEAST_LOG_PROB).tolist()
         offset = self._characters
         self._characters += sum(byte & 0xC0 != 0x80 for byte in token.data)

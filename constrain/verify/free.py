@@ -105,7 +105,7 @@ class FreeRun:
             settled = self.answer is not None or bool(data.strip()) or self._invalid >= _LOOK_AHEAD
         return not ends and self._left > 0 and (not settled or self._wants_more(self.text))
 
-    def parting(self, made: Sequence[decoding.Step]) -> tuple[int, Finding] | None:
+    def first_divergence(self, made: Sequence[decoding.Step]) -> tuple[int, Finding] | None:
         """Where and why a run with no flag at that step left this one."""
         for index, (theirs, ours) in enumerate(zip(self._picks, made, strict=False)):
             if theirs.ids != ours.feed.ids:

@@ -18,10 +18,10 @@ from constrain.verify.prompts import check_prompt, spelled
 from constrain.verify.records import Cause, Flag, Probe, ScoredStep
 from constrain.verify.scorer import (
     BatchedScorer,
-    Follower,
     Ids,
     LogProbs,
     Scorer,
+    SharedScorer,
     log_probs,
     max_logprob_delta,
     other_cuts,
@@ -45,7 +45,6 @@ _WINDOW = 8
 class Scored(NamedTuple):
     """A step, and what is known of it only until the next one."""
 
-    made: decoding.Step
     ids: Ids
     position: Position
     values: LogProbs
@@ -86,7 +85,7 @@ class Inspection:
         self.flags: list[Flag] = []
 
     def follow(
-        self, prompt: str, on_step: Callable[[Scored], None], followers: Sequence[Follower] = ()
+        self, prompt: str, on_step: Callable[[Scored], None], followers: Sequence[SharedScorer] = ()
     ) -> Check[None]:
         """`prompt` is the text that the model should have been given."""
         if detail := check_prompt(self._backend, self._context.ids, prompt):
@@ -194,7 +193,7 @@ class Inspection:
         self.steps.append(step)
         self.made.append(replace(made, logits=None, mask=None, moves=()))
         self._offsets.append(len(position.text))
-        return Scored(made, ids, position, values, step)
+        return Scored(ids, position, values, step)
 
     def _stale(self, made: decoding.Step, values: LogProbs, run: LogProbs) -> Finding | None:
         """Rounding cannot explain a large difference from a scorer that made the very same passes."""

@@ -61,7 +61,7 @@ def top_indexes(values: LogProbs, count: int, among: Among | None = None) -> NDA
         tokens = np.flatnonzero(among)
         return tokens[top_indexes(values[tokens], count)]
     if count == 1 and len(values):
-        return values.argmax(keepdims=True)
+        return np.array([values.argmax()])
     floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
     chosen = np.flatnonzero(values >= floor)
     return chosen[np.argsort(-values[chosen], kind="stable")[:count]]
@@ -179,32 +179,32 @@ def _evaluate(wanted: Sequence[Ids]) -> Job[dict[Ids, Logits]]:
     return found
 
 
-class Follower:
+class SharedScorer:
     """Answers a `Walk` from the scorer's passes over a run while their ids agree, and then from a fork."""
 
     def __init__(self, scorer: Scorer | BatchedScorer, walk: Walk) -> None:
         self._scorer, self._walk = scorer, walk
         self._wanted = next(walk, None)
-        self._parted = False
+        self._has_forked = False
 
     def before_scoring(self, ids: Ids) -> None:
         if ids != self._wanted:
-            self._part()
+            self._fork_scorer()
 
     def after_scoring(self, values: LogProbs) -> None:
-        if not self._parted:
+        if not self._has_forked:
             self._send(values)
 
     def finish(self) -> Check[None]:
-        self._part()
+        self._fork_scorer()
         while self._wanted is not None:
             yield from self._scorer.prepare([self._wanted])
             self._send(log_probs(self._scorer.logits(self._wanted)))
 
-    def _part(self) -> None:
-        if not self._parted and self._wanted is not None:
+    def _fork_scorer(self) -> None:
+        if not self._has_forked and self._wanted is not None:
             self._scorer = self._scorer.fork()
-        self._parted = True
+        self._has_forked = True
 
     def _send(self, values: LogProbs) -> None:
         try:

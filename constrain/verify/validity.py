@@ -39,15 +39,15 @@ def _first_bytes(vocabulary: Vocabulary) -> NDArray[np.intp]:
     return first
 
 
-def _steered_end(matcher: Matcher) -> bool:
-    """Whether a gen that steers round forbidden text may end here. Only a special token ends it."""
+def _is_masked_end(matcher: Matcher) -> bool:
+    """Whether a gen with forbidden text may end here. Only a special token ends it."""
     labels = (boundary.node.label for boundary in matcher.boundaries() if boundary.closing)
-    return any(isinstance(label, Gen) and label.steer for label in labels)
+    return any(isinstance(label, Gen) and label.masks_at_end for label in labels)
 
 
 def may_end_at(matcher: Matcher, *, claimed: bool) -> bool:
     """Whether any token ends the text here. The run's claim counts only inside a larger grammar."""
-    if matcher.can_end and not _steered_end(matcher):
+    if matcher.can_end and not _is_masked_end(matcher):
         return True
     return claimed and (matcher.can_end or any(boundary.closing for boundary in matcher.boundaries()))
 
@@ -110,21 +110,17 @@ class Position:
             self.candidates[longer if own is None else [*longer, own]] = True
         else:
             self.candidates[: len(vocabulary.tokens)] = True
-        self._decided = ~self.candidates
+        self.decided = ~self.candidates
         self._continues = np.zeros_like(self.candidates)
         if not prefix:
             # Most refusals come at the first byte, so those are made all at once.
             refused = [not self._viable(byte) for byte in _BYTES]
-            self._decided |= np.array([*refused, False])[_first_bytes(vocabulary)]
+            self.decided |= np.array([*refused, False])[_first_bytes(vocabulary)]
 
     @property
     def valid(self) -> NDArray[np.bool_]:
         """The tokens known so far to be valid."""
         return self.candidates if self.may_end else self._continues
-
-    @property
-    def decided(self) -> NDArray[np.bool_]:
-        return self._decided
 
     @property
     def forced(self) -> bool:
@@ -147,22 +143,22 @@ class Position:
         return bool(self.valid[token])
 
     def _decide(self, token: int) -> None:
-        if self._decided[token]:
+        if self.decided[token]:
             return
-        self._decided[token] = True
+        self.decided[token] = True
         data = self.data(token)
         if token == self.own or any(self._takes(matcher, token, data) for matcher in self._matchers):
             self._continues[token] = not (self.may_end and token in self.vocabulary.eos_ids)
         elif not data:
             self.candidates[token] = False
         elif token not in self.vocabulary.special_ids and (viable := self._viable(data)) < len(data):
-            self._decided[self.vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
+            self.decided[self.vocabulary.starting_with(self.prefix + data[: viable + 1])] = True
 
     def _takes(self, matcher: Matcher, token: int, data: bytes) -> bool:
         if self.prefix:
             return matcher.viable_length(data) == len(data)
         return matcher.allows(token) or (
-            bool(data) and token in self.vocabulary.special_ids and _steered_end(matcher)
+            bool(data) and token in self.vocabulary.special_ids and _is_masked_end(matcher)
         )
 
     def _viable(self, data: bytes) -> int:
@@ -217,7 +213,7 @@ class Position:
     def _search(self, values: LogProbs, weigh: Callable[[Among], float]) -> None:
         """Decide tokens until the two best that continue are known, and nearly all of their mass."""
         size = _FIRST_BATCH
-        while (undecided := ~self._decided).any():
+        while (undecided := ~self.decided).any():
             found = top_indexes(values, 2, self._continues)
             has_best = len(found) == 2 and values[found[1]] > largest(values, undecided)
             if has_best and weigh(undecided) <= _TOLERANCE * weigh(self.valid):

@@ -34,7 +34,7 @@ def gen(name=None, regex=None, stop=None, steer=False, **options):
     return gen_node(
         None if regex is None else read_regex(regex),
         stop=Options(tuple(each.encode() for each in stops)) if isinstance(stops, list) else stops,
-        unbanned=read_regex(regex) if steer else None,
+        allowed_text=read_regex(regex) if steer else None,
         capture=name and Capture(name),
         **options,
     )

@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from constrain._arguments import check_path, shown
+from constrain._arguments import check_count, check_path, shown
 from constrain.audit.cases.case import OF_A_CHAT, Case, errors_at
 from constrain.audit.cases.files import FileCases, as_text, make_cases, read_table
 from constrain.audit.cases.values import folded
 from constrain.chat import read_messages
-from constrain.decoding import check_count
 from constrain.errors import CaseError, UsageError
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d][\w .-]*)\}")

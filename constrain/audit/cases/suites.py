@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 
-from constrain._arguments import shown
+from constrain._arguments import check_count, shown
 from constrain.audit.cases.case import Case
-from constrain.decoding import check_count
 from constrain.errors import UsageError
 
 SUITES = ("recall", "classification", "extraction", "intents")

@@ -9,9 +9,8 @@ from itertools import chain, islice
 from typing import Any
 from unittest.mock import patch
 
-from constrain._arguments import shown
+from constrain._arguments import check_count, shown
 from constrain.audit.run.workers import Executor, Outcome, Task, Worker, in_lists
-from constrain.decoding import check_count
 from constrain.errors import MissingDependencyError, ModelError, UsageError
 
 LOCAL = "local"
@@ -108,40 +107,40 @@ def _spread(
     lists = in_lists(chain(first, tasks), size)
     waiting = deque((task, 0) for task in islice(lists, 1))
 
-    def hire(deaths: int) -> None:
+    def start_actor(deaths: int) -> None:
         try:
-            member = actor.remote(worker)
+            handle = actor.remote(worker)
         except TypeError:
             raise UsageError("with ray, model must be a name or a function that can be pickled") from None
-        calls[member.ready.remote()] = member, None, deaths
+        calls[handle.ready.remote()] = handle, None, deaths
 
     try:
         for _ in range(count):
-            hire(0)
+            start_actor(0)
         while waiting or any(task for _, task, _ in calls.values()):
             [call], _ = ray.wait(list(calls))
-            member, task, deaths = calls.pop(call)
+            handle, task, deaths = calls.pop(call)
             try:
                 answer = ray.get(call)
             except ray.exceptions.RayError as error:
-                ray.kill(member)
+                ray.kill(handle)
                 if deaths == _RETRIES:
                     raise ModelError(f"its Ray workers failed: {_gist(error)}") from None
-                hire(0 if task else deaths + 1)
+                start_actor(0 if task else deaths + 1)
                 waiting += [(task, deaths + 1)] if task else []
                 answer = None
             else:
-                idle.append(member)
+                idle.append(handle)
             if isinstance(answer, ModelError):
                 raise answer
             while idle and waiting:
-                member, (task, deaths) = idle.pop(), waiting.popleft()
-                calls[member.work.remote(task)] = member, task, deaths
+                handle, (task, deaths) = idle.pop(), waiting.popleft()
+                calls[handle.work.remote(task)] = handle, task, deaths
                 waiting += [(following, 0) for following in islice(lists, 0 if waiting else 1)]
             yield from answer or ()
     finally:
-        for member in [*idle, *(member for member, _, _ in calls.values())]:
-            ray.kill(member)
+        for handle in [*idle, *(handle for handle, _, _ in calls.values())]:
+            ray.kill(handle)
 
 
 def _gist(error: Exception) -> str:

@@ -8,7 +8,7 @@ from constrain.audit.compare.observed import explain_observed
 from constrain.audit.compare.teacher_forcing import TeacherForcedScorer, reference_step
 from constrain.audit.compare.traces import ReferenceTrace
 from constrain.audit.records import AuditSettings, CaseRun
-from constrain.audit.run.questions import Question
+from constrain.audit.run.prepared import PreparedCase
 from constrain.backends.base import Backend
 from constrain.backends.common import is_out_of_memory
 from constrain.decoding.loop.scoring import SMALL_TREE, OptionTree
@@ -30,7 +30,7 @@ from constrain.verify.free import FreeRun
 from constrain.verify.inspection import Inspection, Scored
 from constrain.verify.prompts import check_split
 from constrain.verify.records import Cause
-from constrain.verify.scorer import Follower
+from constrain.verify.scorer import SharedScorer
 
 _OF_THE_CASE = (
     BudgetError,
@@ -85,29 +85,29 @@ def _examine(
 ) -> Check[CaseRun]:
     stopwatch, decode = Stopwatch(), decoding.Settings(heal=settings.heal)
     with stopwatch.timing("generation"):
-        question = Question(backend, case)
-        context, grammar = question.context, question.grammar
-        node, prompt_tokens = question.decoding_node(settings.max_tokens), len(context.ids)
+        prepared = PreparedCase(backend, case)
+        context, grammar = prepared.context, prepared.grammar
+        node, prompt_tokens = prepared.decoding_node(settings.max_tokens), len(context.ids)
     probes = 0 if batched else settings.probes
     inspection = Inspection(context, node, decode, stopwatch, probes=probes, batched=batched)
     budget = max(settings.max_tokens, *(len(option.encode()) + 1 for option in case.select or [""]))
     free = FreeRun(context, grammar, needs_more_text(case), heal=settings.heal, max_tokens=budget)
     forced = TeacherForcedScorer(backend.vocabulary, grammar, reference)
-    prompt = question.prompt_text()
-    made = yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
-    _check_split(inspection, question, prompt, made)
-    yield from _check_answer(inspection, case, question, free, made)
+    prompt = prepared.prompt_text()
+    yield from _follow(inspection, stopwatch, prompt, free, forced, trace)
+    _check_split(inspection, prepared, prompt)
+    yield from _check_answer(inspection, case, prepared, free)
     choice: dict[str, Any] = {"confidence": min(inspection.confidence, 1.0)} if case.select else {}
     if case.method == "likelihood":
         choice = yield from _check_likelihood(inspection, stopwatch, context, decode, batched)
 
     text, seconds = inspection.run.result.text, stopwatch.seconds
-    answer = question.answer(text)
+    answer = prepared.answer(text)
     audit_seconds = stopwatch.elapsed - sum(seconds.values())
     # Chunking changes nothing on the runtime, so an observed output is explained in the run on stock.
     explains = case.observed is not None and not batched
     free_text = free.text.decode(errors="replace")
-    free_answer = None if free.answer is None else question.answer(free.answer.decode(errors="replace"))
+    free_answer = None if free.answer is None else prepared.answer(free.answer.decode(errors="replace"))
     if case.kind == "tools":
         free_right = None if case.expected is None else free_answer is not None and case.is_right(free_answer)
     else:
@@ -123,7 +123,7 @@ def _examine(
         steps=inspection.steps,
         on_reference=forced.comparisons,
         flags=sorted(inspection.flags, key=lambda flag: (flag.step, flag.kind == "note")),
-        observed=explain_observed(case, context, grammar, made, answer) if explains else None,
+        observed=explain_observed(case, context, grammar, inspection.made, answer) if explains else None,
         generation_seconds=seconds["generation"] + seconds["free"],
         constrained_seconds=seconds["generation"],
         audit_seconds=audit_seconds,
@@ -139,9 +139,9 @@ def _follow(
     free: FreeRun,
     forced: TeacherForcedScorer,
     trace: ReferenceTrace | None,
-) -> Check[list[decoding.Step]]:
-    """Make all three runs, and give the steps of the constrained one."""
-    freely, on_reference = (Follower(inspection.scorer, each.walk()) for each in (free, forced))
+) -> Check[None]:
+    """Make the constrained run, the free one, and the one on the reference's ids."""
+    freely, on_reference = (SharedScorer(inspection.scorer, each.walk()) for each in (free, forced))
     made = inspection.made
 
     def on_step(scored: Scored) -> None:
@@ -156,14 +156,13 @@ def _follow(
     yield from on_reference.finish()
     for index, finding in forced.findings:
         inspection.flag(index, finding)
-    return made
 
 
-def _check_split(inspection: Inspection, question: Question, prompt: str, made: list[decoding.Step]) -> None:
+def _check_split(inspection: Inspection, prepared: PreparedCase, prompt: str) -> None:
     if any((flag.cause, flag.kind) == (Cause.BOUNDARY, "fault") for flag in inspection.flags):
         return
-    context = question.context
-    detail = check_split(context.backend, context.ids, prompt, question.data)
+    context, made = prepared.context, inspection.made
+    detail = check_split(context.backend, context.ids, prompt, prepared.data)
     # Healing takes tokens off the end. If it takes them all, the model reads a start token instead.
     first = made[0].feed.ids[: len(context.ids)] if made and made[0].kind not in ("scored", "closing") else ()
     if len(first) > 1 and first != context.ids[: len(first)]:
@@ -172,27 +171,27 @@ def _check_split(inspection: Inspection, question: Question, prompt: str, made: 
         inspection.fault(0, (Cause.BOUNDARY, detail))
 
 
-def _check_answer(
-    inspection: Inspection, case: Case, question: Question, free: FreeRun, made: list[decoding.Step]
-) -> Check[None]:
-    result = inspection.run.result
+def _check_answer(inspection: Inspection, case: Case, prepared: PreparedCase, free: FreeRun) -> Check[None]:
+    result, made = inspection.run.result, inspection.made
     answer = result.text.encode()
-    problem = question.problem(result.text)
-    if problem or not takes_whole(text_matcher(question.grammar), result.text):
+    problem = prepared.problem(result.text)
+    if problem or not takes_whole(text_matcher(prepared.grammar), result.text):
         detail = f"The answer does not satisfy the constraint{f': {problem}' if problem else ''}."
         inspection.flag(max(0, len(made) - 1), (Cause.MASK, detail))
     # The last span to close is the whole answer.
     yield from inspection.check_myopia(result.spans[-1], range(len(made)))
     # A select by likelihood need not follow the free run.
-    parted = case.method != "likelihood" and free.answer not in (None, answer) and free.parting(made)
+    divergence = (
+        case.method != "likelihood" and free.answer not in (None, answer) and free.first_divergence(made)
+    )
     # Steering explains a difference from a valid free answer only if that had whitespace trimmed off its end.
     explained = [
         flag.step
         for flag in inspection.flags
         if flag.kind != "note" or (flag.cause is Cause.STEERED and free.trimmed)
     ]
-    if parted and not any(step <= parted[0] for step in explained):
-        inspection.flag(*parted)
+    if divergence and not any(step <= divergence[0] for step in explained):
+        inspection.flag(*divergence)
 
 
 def _check_likelihood(

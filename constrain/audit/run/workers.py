@@ -27,8 +27,8 @@ from constrain.audit.run.precisions import (
     runs_on_transformers,
     url_of,
 )
+from constrain.audit.run.prepared import note_fallback
 from constrain.audit.run.programs import Program, examine_program
-from constrain.audit.run.questions import note_fallback
 from constrain.audit.run.remote.client import CONNECTIONS
 from constrain.audit.run.remote.examination import RemoteModel
 from constrain.audit.run.weights import describe_weights, note_unpacked

@@ -9,9 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from constrain._arguments import shown
 from constrain.backends.base import Batch, Feed, Logits, Stream
-from constrain.backends.common import RowByRow, check_count, check_feed, check_paths, hash_tokens
+from constrain.backends.common import RowByRow, check_count, check_feed, check_paths, check_size, hash_tokens
 from constrain.backends.llamacpp import loading
 from constrain.backends.llamacpp.context import Context, Snapshot, common_start
 from constrain.backends.llamacpp.tokenizer import LlamaCppTokenizer, read_vocabulary
@@ -47,14 +46,9 @@ class LlamaCppBackend:
         cache_bytes: int = 1 << 30,
         **options: Any,
     ) -> None:
-        size = loading.DEFAULT_CONTEXT if n_ctx is None else n_ctx
-        for name, value, least in (
-            ("n_ctx", size, 0),
-            ("n_gpu_layers", n_gpu_layers, -1),
-            ("cache_bytes", cache_bytes, 0),
-        ):
-            if isinstance(value, bool) or not isinstance(value, int) or value < least:
-                raise UsageError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
+        size = check_size("n_ctx", loading.DEFAULT_CONTEXT if n_ctx is None else n_ctx, 0)
+        n_gpu_layers = check_size("n_gpu_layers", n_gpu_layers, -1)
+        self._cache_bytes = check_size("cache_bytes", cache_bytes, 0)
         path = loading.checked_path(model)
         self._llama = llama = loading.load(path, {"n_ctx": size, "n_gpu_layers": n_gpu_layers, **options})
         self.context_size: int = n_ctx or min(
@@ -65,7 +59,6 @@ class LlamaCppBackend:
         self.identity = loading.identify(path, llama, hash_tokens(self.vocabulary.tokens))
         self._context = Context(llama)
         self.counters = self._context.counters
-        self._cache_bytes = cache_bytes
         self._snapshots: OrderedDict[Feed, Snapshot] = OrderedDict()
         self._logits: OrderedDict[bytes, Logits] = OrderedDict()
         self._streamer: weakref.ref[_Stream] | None = None
@@ -85,13 +78,7 @@ class LlamaCppBackend:
 
     def branches(self, feed: Feed, paths: Sequence[Sequence[int]]) -> Iterator[Logits]:
         check_paths(feed, paths, self.context_size)
-        return (self._after(feed, path) for path in paths)
-
-    def _after(self, feed: Feed, path: Sequence[int]) -> Logits:
-        # Passes of one token, so that paths which begin alike share them.
-        for id_ in path:
-            feed = feed.then([id_])
-        return self.logits(feed)
+        return (self.logits(feed.then_each(path)) for path in paths)
 
     def batch(self) -> Batch:
         return RowByRow(self)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from constrain.backends.base import Counters, Feed, Logits
-from constrain.backends.common import ArrayLogits
+from constrain.backends.common import ArrayLogits, check_ids
 from constrain.backends.llamacpp.loading import library
-from constrain.errors import ModelError, UsageError
+from constrain.errors import ModelError
 
 
 class Snapshot(NamedTuple):
@@ -51,8 +51,7 @@ class Context:
         while (parent := missing[-1].parent) is not None and len(parent) > len(self.feed):
             missing.append(parent)
         for step in missing:
-            if min(step.last) < 0 or max(step.last) >= self._width:
-                raise UsageError(f"a pass needs token ids from 0 to {self._width - 1}")
+            check_ids(step.last, self._width)
         for step in reversed(missing):
             logits = self._run(step, count if step is feed else 0)
         return logits

@@ -4,10 +4,10 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from constrain._arguments import shown
+from constrain._arguments import encode, shown
 from constrain.backends.chat import render_template
 from constrain.backends.llamacpp.loading import library
-from constrain.errors import ModelError, UsageError, VocabularyError
+from constrain.errors import ModelError, VocabularyError
 from constrain.matching import Vocabulary
 
 _PIECE_BYTES = 4096
@@ -46,10 +46,7 @@ class LlamaCppTokenizer:
         self._adds_space = self._spelled(self._line_break) != b"\n"
 
     def encode(self, text: str, *, special: bool, at_start: bool) -> list[int]:
-        try:
-            data = text.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(f"the text has a lone surrogate at character {error.start}") from None
+        data = encode(text)
         if at_start or not self._adds_space:
             ids = self._split(data, special)
         else:

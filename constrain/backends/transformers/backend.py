@@ -211,7 +211,7 @@ class TransformersBackend:
         self._check(feed)
         check_paths(feed, paths, self.context_size)
         if not self._engine.can_pack:
-            return (self.logits(_token_by_token(feed, path)) for path in paths)
+            return (self.logits(feed.then_each(path)) for path in paths)
         return (logits for tree in small_trees(paths) for logits in self._tree(feed, tree))
 
     def _tree(self, feed: Feed, paths: Sequence[Path]) -> list[Logits]:
@@ -274,10 +274,3 @@ def _cards_of(model: Any) -> list[torch.device]:
 
 def _loaded(load: Callable[..., tuple[Any, Any]], name: Any, tokenizer: Any) -> Any:
     return load(name, tokenizer)[0]
-
-
-def _token_by_token(feed: Feed, path: Path) -> Feed:
-    """Passes of one token, so that paths which begin alike share them in the cache."""
-    for id_ in path:
-        feed = feed.then([id_])
-    return feed

@@ -53,7 +53,7 @@ class Decoder:
         self.output = Output(backend, state, healing_points)
         self.writer = Writer(backend, self.cursor, self.output)
         self.writer.begin_with(given)
-        self._sampler = Sampler(vocabulary, settings.sampling, state.drawn)
+        self._sampler = Sampler(vocabulary, settings.sampling, state.rng_position)
         self._drafter = Drafter(context, settings, self.cursor, self.output, self._heals_in_one_pass)
         self._fetcher = LogitsFetcher(self.output, self.window)
         self.whole_spans = WholeSpans(context, settings, self.writer, self._sampler)
@@ -196,7 +196,7 @@ class Decoder:
         """The rest of the text, if only its split into tokens is left to the model."""
         cursor, matcher = self.cursor, self.cursor.matcher
         tail = matcher.forced_bytes()
-        if not tail or self.writer.overhanging:
+        if not tail or self.writer.has_unmatched_bytes:
             return None
         matcher.accept_bytes(tail)
         decided = matcher.must_end
@@ -219,4 +219,4 @@ class Decoder:
         output = self.output
         ended_freely = self.writer.ended_freely and output.ends_in_a_pick
         sealed = len(output.buffer) if ended_freely else self.context.state.sealed
-        return TokenState(output.buffer, sealed, output.retokenize_count, self._sampler.drawn)
+        return TokenState(output.buffer, sealed, output.retokenize_count, self._sampler.rng_position)

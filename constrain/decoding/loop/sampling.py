@@ -32,9 +32,9 @@ class Pick(NamedTuple):
     trace: Trace | None = None
 
 
-def uniform(seed: int, position: int, lap: int) -> float:
+def uniform(seed: int, position: int, revisits: int) -> float:
     """A number in [0, 1) that is a function of its arguments, on every platform and in every release."""
-    digest = blake2b(f"{seed} {position} {lap}".encode(), digest_size=8).digest()
+    digest = blake2b(f"{seed} {position} {revisits}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
@@ -49,7 +49,7 @@ def draw(probabilities: Values, number: float) -> int:
 class Sampler:
     """Picks the tokens of one run."""
 
-    def __init__(self, vocabulary: Vocabulary, sampling: Sampling, drawn: tuple[int, int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, sampling: Sampling, rng_position: tuple[int, int]) -> None:
         for token, _ in sampling.logit_bias:
             if token >= vocabulary.size:
                 raise UsageError(
@@ -57,7 +57,7 @@ class Sampler:
                 )
         self._vocabulary = vocabulary
         self._sampling = sampling
-        self.drawn = drawn
+        self.rng_position = rng_position
 
     def needs_all_logits(self, temperature: float) -> bool:
         return bool(temperature or self._sampling.changes_logits or self._sampling.trace)
@@ -83,7 +83,7 @@ class Sampler:
         if not self.needs_all_logits(temperature):
             return Pick(*best)
         if (on_device := getattr(logits, "drawn", None)) is not None:
-            self.drawn = self._next_place(len(buffer))
+            self.rng_position = self._next_place(len(buffer))
             return Pick(on_device, float(logits.log_probs([on_device])[0]))
         raw = logits.numpy()
         # The stages work on the tokens that are left, which ascend.
@@ -113,13 +113,13 @@ class Sampler:
         return Pick(token, float(logits.log_probs([token])[0]), trace)
 
     def next_number(self, position: int) -> float:
-        self.drawn = self._next_place(position)
-        return uniform(self._sampling.seed, *self.drawn)
+        self.rng_position = self._next_place(position)
+        return uniform(self._sampling.seed, *self.rng_position)
 
     def _next_place(self, position: int) -> tuple[int, int]:
         # After a stop or an end, a position comes up again. Its old number would repeat the old outcome.
-        last, lap = self.drawn
-        return position, lap + (position <= last)
+        last, revisits = self.rng_position
+        return position, revisits + (position <= last)
 
     def _trace(self, stages: dict[str, Values], pick: int) -> Trace:
         leaders = {pick}.union(

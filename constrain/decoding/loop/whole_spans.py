@@ -48,7 +48,7 @@ class WholeSpans:
         return {}
 
     def next_due(self, last_token_start: int) -> OpenSpan | None:
-        """Such a span that the last token has run into, or that must come next.
+        """A span that is chosen as a whole, if the last token has run into it or it must come next.
 
         One that the run's given text reaches into, or whose search found nothing, is decoded token by token.
         """

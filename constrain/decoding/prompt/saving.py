@@ -127,7 +127,11 @@ def dump_chain(chain: Chain) -> dict[str, Any]:
         append: dict[str, Any] = {"pieces": [list(piece) for piece in pieces]}
         if state is not None:
             append |= {"feed": number(state.buffer.closed), "pending": list(state.buffer.pending)}
-            append |= {"sealed": state.sealed, "loose": state.retokenize_count, "drawn": list(state.drawn)}
+            append |= {
+                "sealed": state.sealed,
+                "loose": state.retokenize_count,
+                "drawn": list(state.rng_position),
+            }
         appends.append(append)
     chat = _dump_chat(chain.chat)
     return {"version": VERSION, "passes": chain.passes, "feeds": feeds, "appends": appends, "chat": chat}

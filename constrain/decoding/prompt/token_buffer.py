@@ -53,5 +53,5 @@ class TokenState(NamedTuple):
     retokenize_count: int = 0
     """How many ids at the end the model did not pick. They are tokenised again with the text that follows."""
 
-    drawn: tuple[int, int] = (-1, 0)
+    rng_position: tuple[int, int] = (-1, 0)
     """The position of the last random number, and how often sampling has gone back over old positions."""

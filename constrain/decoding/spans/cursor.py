@@ -162,7 +162,7 @@ class Cursor:
 
     def takes_any_token(self) -> bool:
         """Whether any token may be picked here, since one that does not continue the text ends it."""
-        return self.ending() is not None and not any(label.steer for _, label in self.active(Gen))
+        return self.ending() is not None and not any(label.masks_at_end for _, label in self.active(Gen))
 
     def is_bound_to(self, span: OpenSpan) -> bool:
         """Whether the text is inside the span, has passed through it, or has no way round it."""

@@ -37,13 +37,13 @@ class Gen:
     stop_name: str | None = None
     """The capture that the text of the stop belongs in."""
 
-    unbanned: Node | None = None
+    allowed_text: Node | None = None
     """If some text is banned, what the model may write where the span could end: all else, or a stop."""
 
     @property
-    def steer(self) -> bool:
+    def masks_at_end(self) -> bool:
         """Whether some tokens are masked even where the span could end."""
-        return self.unbanned is not None
+        return self.allowed_text is not None
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -129,7 +129,7 @@ def gen_node(
     suffix: str = "",
     capture: Capture | None = None,
     stop_name: str | None = None,
-    unbanned: Node | None = None,
+    allowed_text: Node | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
@@ -137,14 +137,14 @@ def gen_node(
     """The node of a `gen`. `body`, which is any text by default, and `stop` must be regular.
 
     The text ends at the first point where it is a match of `body` followed by `stop` or `suffix`. The stop is
-    left out. The suffix always follows, outside the capture and the budget. A token that leaves `unbanned`,
-    which must hold all of `body`, is masked instead of ending the text.
+    left out. The suffix always follows, outside the capture and the budget. A token that leaves
+    `allowed_text`, which must hold all of `body`, is masked instead of ending the text.
     """
     after = nodes.Literal(suffix.encode())
     if suffix:
         stop = after if stop is None else nodes.Choice((stop, after))
     if stop is None:
-        node: Node = Marked(_FREE_TEXT if body is None else body, Gen(None, stop_name, unbanned))
+        node: Node = Marked(_FREE_TEXT if body is None else body, Gen(None, stop_name, allowed_text))
     else:
         if automata.matches(stop, b""):
             raise GrammarError("a stop must not match the empty text")
@@ -152,7 +152,9 @@ def gen_node(
         overrun_grammar = nodes.Sequence((text, stop, _ANY_BYTES))
         ending = Stop(nodes.Terminal(stop), nodes.Terminal(overrun_grammar))
         label = Gen(
-            ending, stop_name, None if unbanned is None else nodes.Choice((unbanned, ending.overrun_grammar))
+            ending,
+            stop_name,
+            None if allowed_text is None else nodes.Choice((allowed_text, ending.overrun_grammar)),
         )
         node = Marked(nodes.Terminal(nodes.Difference(text, overrun_grammar)), label)
     node = tempered(limited(node, max_tokens), temperature, top_p)
@@ -163,7 +165,7 @@ def gen_node(
 
 def masked_text(body: Node) -> Node:
     """A regular `body` that only a special token ends. Any other token that the grammar rejects is masked."""
-    return gen_node(body, unbanned=body)
+    return gen_node(body, allowed_text=body)
 
 
 def through_specials(node: Node, spellings: Sequence[bytes], *, only_if_first: bool = False) -> Node:

@@ -49,7 +49,7 @@ class Writer:
         return self._ended or (self.cursor.matcher.must_end and not self.cursor.active(Gen))
 
     @property
-    def overhanging(self) -> bool:
+    def has_unmatched_bytes(self) -> bool:
         """Whether the output has bytes that the grammar did not take, such as the beginning of a stop."""
         return len(self.output.data) > self.cursor.offset
 
@@ -61,7 +61,9 @@ class Writer:
     @property
     def settled(self) -> int:
         """How many bytes of the output nothing can take back, or 0 where that is not known."""
-        is_safe = not self.overhanging and budget.keeps_text(self._vocabulary, self.cursor, self.output)
+        is_safe = not self.has_unmatched_bytes and budget.keeps_text(
+            self._vocabulary, self.cursor, self.output
+        )
         return self.visible if is_safe else 0
 
     def overrun_grammar(self) -> tuple[Node, bytes] | None:
@@ -78,8 +80,8 @@ class Writer:
     def _overrun_grammar(self) -> tuple[Node, bytes] | None:
         cursor, data = self.cursor, self.output.data
         for span, label in cursor.active(Gen):
-            if label.unbanned and cursor.can_close(span):
-                return label.unbanned, bytes(data[span.start :])
+            if label.allowed_text and cursor.can_close(span):
+                return label.allowed_text, bytes(data[span.start :])
             if label.stop:
                 return label.stop.overrun_grammar, bytes(data[span.start :])
         for span, choice in cursor.active(Select)[:1]:
@@ -105,11 +107,11 @@ class Writer:
     ) -> bool:
         """Write a pick. False if it ended a span instead, in which case at most a head of it stays."""
         cursor, output = self.cursor, self.output
-        start, overhanging = cursor.offset, self.overhanging
+        start, has_unmatched_bytes = cursor.offset, self.has_unmatched_bytes
         self.ended_freely = False
         if token in self._vocabulary.special_ids:
-            self._drop_overhang()
-            is_end = overhanging or (token in self._vocabulary.eos_ids and cursor.matcher.can_end)
+            self._drop_unmatched_bytes()
+            is_end = has_unmatched_bytes or (token in self._vocabulary.eos_ids and cursor.matcher.can_end)
             if is_end or not cursor.feed_special(token):
                 self._close(ending)
                 return False
@@ -117,10 +119,10 @@ class Writer:
             self._begun_stop = None
             return True
 
-        # Where nothing can end yet, a token overhangs only if it holds a stop or the end of an option.
+        # Where nothing can end yet, only a token with a stop or the end of an option runs past the grammar.
         ending = ending or next((span for span, _ in cursor.active(Select)), None)
         output.add(token, log_prob, forced=forced, picked=True)
-        if not overhanging:
+        if not has_unmatched_bytes:
             cursor.feed(output.tokens[-1].data)
         found = self._begun_stop = self._find_stop(start)
         if found and found.end is not None:
@@ -128,7 +130,7 @@ class Writer:
             self.stop_texts[found.span.node, found.start] = stop_text
             self._close_at(found.span, found.start)
             return False
-        if not self.overhanging:
+        if not self.has_unmatched_bytes:
             return True
         if found:
             cursor.rewind(found.start)
@@ -162,8 +164,8 @@ class Writer:
                 return offset
         return start
 
-    def _drop_overhang(self) -> None:
-        if self.overhanging:
+    def _drop_unmatched_bytes(self) -> None:
+        if self.has_unmatched_bytes:
             self.output.rewrite(self.cursor.offset)
 
     def _close_at(self, span: RewindableMatcher | None, offset: int) -> None:
@@ -208,7 +210,7 @@ class Writer:
 
     def close_at_limit(self, span: OpenSpan, limit: int) -> int:
         """End a span within its budget. Returns the offset from which the text is not the model's."""
-        self._drop_overhang()
+        self._drop_unmatched_bytes()
         at = self.cursor.offset
         if not self.cursor.can_close(span) or self.output.count(span.start, at) > limit:
             at = budget.close_within_budget(self._backend, self.cursor, self.output, span, limit)

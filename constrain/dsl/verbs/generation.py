@@ -82,9 +82,9 @@ def gen(
         capture: nodes.Capture | None = label, stop: Node | None = ending, ban: Node | None = None
     ) -> Node:
         ban = nodes.Choice((ban, forbidden)) if ban and forbidden else ban or forbidden
-        unbanned = _body(None, ban)
+        allowed_text = _body(None, ban)
         return gen_node(
-            unbanned if regex is None else _body(regex, ban),
+            allowed_text if regex is None else _body(regex, ban),
             stop=stop,
             suffix=_plain(suffix or "", "suffix").decode(),
             capture=capture,
@@ -92,7 +92,7 @@ def gen(
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
-            unbanned=unbanned,
+            allowed_text=allowed_text,
         )
 
     grammar = Grammar(node())

@@ -60,10 +60,12 @@ class Grid:
         return self.levels[rounded.codes.long()] * self.spread(rounded.scales, rounded.codes)
 
 
-def round_matrices(weights: Sequence[Tensor], hessian: Tensor, drift: Tensor, grid: Grid) -> list[Rounded]:
+def round_matrices(
+    weights: Sequence[Tensor], hessian: Tensor, correlation: Tensor, grid: Grid
+) -> list[Rounded]:
     """For matrices that read the same inputs x, those on the grid that come closest to the wanted outputs y.
 
-    `hessian` is the sum of x xᵀ. With W the matrices one above another, `drift` is the sum of (y - W x) xᵀ.
+    `hessian` is the sum of x xᵀ. With W the matrices stacked, `correlation` is the sum of (y - W x) xᵀ.
     """
     energy, heights = hessian.diagonal(), [len(each) for each in weights]
     damped = hessian + torch.diag(_DAMPING * energy.median() + _JITTER * energy + _TINY)
@@ -71,7 +73,7 @@ def round_matrices(weights: Sequence[Tensor], hessian: Tensor, drift: Tensor, gr
     order = energy.argsort(stable=True)
     factor = torch.linalg.cholesky(damped[order][:, order].double()).float()
     best = torch.cat(list(weights))
-    best[:, order] += torch.cholesky_solve(drift.T[order], factor).T
+    best[:, order] += torch.cholesky_solve(correlation.T[order], factor).T
     parts = torch.split(best, heights)
     scales = [_search_scales(part, damped.diagonal(), grid) for part in parts]
     spread = torch.cat([*map(grid.spread, scales, parts)])

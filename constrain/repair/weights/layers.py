@@ -24,7 +24,7 @@ from constrain.repair.weights.gptq import Grid, Rounded, round_matrices
 from constrain.repair.weights.tree import TokenTree, pack
 
 _TOKENS_IN_A_TREE = 4096
-_LEAST_DOUBT = 1e-3
+_LEAST_UNCERTAINTY = 1e-3
 _CPU = torch.device("cpu")
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -91,13 +91,14 @@ def token_weights(tree: TokenTree) -> Tensor:
     """How much each token counts in the Hessian.
 
     Counted for every case, a few-shot prefix would drown the cases' own text, so a token counts as the root
-    of the number that share it. The tokens before a choice get as much again as all, by how open it is.
+    of the number that share it. The same total weight is then added over the positions of choices, in
+    proportion to the reference's uncertainty there.
     """
     weights = torch.tensor(tree.counts).sqrt()
-    doubt = torch.zeros_like(weights)
+    uncertainty = torch.zeros_like(weights)
     for node, target in tree.targets:
-        doubt[node] += max(1 - float((target.probabilities**2).sum()), _LEAST_DOUBT) ** 0.5
-    return weights + doubt * weights.sum() / doubt.sum() if tree.targets else weights
+        uncertainty[node] += max(1 - float((target.probabilities**2).sum()), _LEAST_UNCERTAINTY) ** 0.5
+    return weights + uncertainty * weights.sum() / uncertainty.sum() if tree.targets else weights
 
 
 def _start(model: Any, layers: nn.ModuleList, tree: TokenTree) -> _Batch:
@@ -139,11 +140,11 @@ class _LayerPair:
             weights = [_matrix(self._rounded.get_submodule(name)) for name in names]
             if names is groups[-1] and len(names) == 1 and self._adds_to_output(names[0], probe):
                 # This matrix can also take back the error that the residual stream has gathered.
-                hessian, drift = self._against_outputs(names[0], batches, outputs)
+                hessian, correlation = self._against_outputs(names[0], batches, outputs)
             else:
-                hessian, input_drift = self._against_inputs(names[0], batches)
-                drift = torch.cat(weights) @ input_drift
-            matrices |= zip(names, round_matrices(weights, hessian, drift, grid), strict=True)
+                hessian, input_correlation = self._against_inputs(names[0], batches)
+                correlation = torch.cat(weights) @ input_correlation
+            matrices |= zip(names, round_matrices(weights, hessian, correlation, grid), strict=True)
             for name, weight in zip(names, weights, strict=True):
                 weight.copy_(grid.values(matrices[name]))
         for batch, output in zip(batches, outputs, strict=True):
@@ -210,9 +211,9 @@ class _LayerPair:
 
 def _moments(batches: list[_Batch], pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """From each batch's inputs x and errors e, the weighted sums of x xᵀ and of e xᵀ over the tokens."""
-    hessian = drift = torch.zeros(())
+    hessian = correlation = torch.zeros(())
     for batch, pair in zip(batches, pairs, strict=True):
         inputs, errors = (each.flatten(0, -2) for each in pair)
         weighted = inputs * batch.weights.to(inputs.device)[:, None]
-        hessian, drift = hessian + inputs.T @ weighted, drift + errors.T @ weighted
-    return hessian, drift
+        hessian, correlation = hessian + inputs.T @ weighted, correlation + errors.T @ weighted
+    return hessian, correlation

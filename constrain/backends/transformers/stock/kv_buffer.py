@@ -96,8 +96,8 @@ class KVBuffer:
     def view(self, start: int, end: int, row: int = 0) -> Block:
         return [tensor[:, row, :, start:end] for tensor in self._tensors]
 
-    def read(self, start: int, end: int, row: int = 0) -> Block:
-        return [part.clone(memory_format=torch.contiguous_format) for part in self.view(start, end, row)]
+    def read(self, start: int, end: int) -> Block:
+        return [part.clone(memory_format=torch.contiguous_format) for part in self.view(start, end)]
 
     def clear_row(self, row: int, start: int = 0) -> None:
         """Masked attention still multiplies by these, so a NaN left by another text would spread."""

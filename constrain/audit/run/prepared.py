@@ -20,7 +20,7 @@ def note_fallback(backend: Backend, case: Case, model: Loaded) -> None:
         model.notes.append(note)
 
 
-class Question:
+class PreparedCase:
     """`context` holds the prompt, and `grammar` is the constraint."""
 
     def __init__(self, backend: Backend, case: Case) -> None:

@@ -255,9 +255,11 @@ Id Arena::except_words(Id base, Id excluded) {
 
 Id Arena::with_word(Id known, std::string_view word) {
   std::vector<Id> path{known};
-  for (char byte : word) path.push_back(derive(path.back(), static_cast<uint8_t>(byte)));
-  Id rest = any_of({path.back(), kEpsilon});
-  for (size_t at = word.size(); at-- > 0;) {
+  size_t at = 0;
+  for (; at < word.size() && path.back() != kNothing; ++at)
+    path.push_back(derive(path.back(), static_cast<uint8_t>(word[at])));
+  Id rest = any_of({path.back(), literal(word.substr(at))});
+  while (at-- > 0) {
     const auto byte = static_cast<uint8_t>(word[at]);
     std::vector<Id> branches{path[at]};
     flatten(Kind::Any, branches);

@@ -34,8 +34,9 @@ struct Item {
   auto operator<=>(const Item&) const = default;
 };
 
-// Why a terminal's text is kept: it is a key that must not repeat, or it says which named member this is.
-enum class Recording : uint32_t { No, OpenEndedKey, BoundedKey, NamedKey };
+// Why a terminal's text is kept: it is a key that must not repeat, perhaps the last one that its member has
+// left, or it says which named member this is.
+enum class Recording : uint32_t { No, Key, LastKey, NamedKey };
 
 // An item waits for a terminal, an event or a rule.
 struct Scan {

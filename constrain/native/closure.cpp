@@ -296,10 +296,13 @@ void Closure::scan_keys(Frame after_key, Item after) {
     scan(key, recording, {chart_.frames.intern(after_key), after.origin, after.history});
   };
   const auto scan_member = [&](Id member, Id key) {
-    scan_key(member, key,
-             list.is_named(member)                                  ? Recording::No
-             : chart_.arena.is_open_ended(list.members[member].key) ? Recording::OpenEndedKey
-                                                                    : Recording::BoundedKey);
+    if (list.is_named(member)) {
+      scan_key(member, key, Recording::No);
+    } else {
+      Arena& arena = chart_.arena;
+      const bool is_last = !arena.is_open_ended(list.members[member].key) && arena.list_texts(key, 1);
+      scan_key(member, key, is_last ? Recording::LastKey : Recording::Key);
+    }
     return true;
   };
   const Ids progress = chart_.progresses[after_key.state];

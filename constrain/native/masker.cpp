@@ -102,10 +102,9 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
     }
     const bool is_key = thread.recording != Recording::No;
     Split taken;
-    if (is_key && after_key) {
-      suspect_all(subtree);
-    } else if (thread.recording == Recording::BoundedKey) {
-      // This key may be the last one left, and then no separator can follow it.
+    if (thread.recording == Recording::LastKey || (is_key && after_key)) {
+      // No separator can follow the last key, and a second key in one token may repeat the first.
+      if (after_key) suspect_inside(subtree, split);
       suspects_.insert(suspects_.end(), split.ending.begin(), split.ending.end());
       for (Id rest : split.exits) suspect_all(rest);
     } else if (taken_keys != Arena::kNothing) {
@@ -140,6 +139,11 @@ void Masker::allow_special_tokens(const Position& position) {
 
 void Masker::suspect_all(Id subtree) {
   for (const Suffix& suffix : splits_->past(subtree)) suspects_.push_back(suffix.token);
+}
+
+void Masker::suspect_inside(Id subtree, const Split& split) {
+  if (!split.bitset.empty()) return suspect_all(subtree);
+  suspects_.insert(suspects_.end(), split.list.begin(), split.list.end());
 }
 
 void Masker::recheck_suspects(Id position, uint32_t* mask) {

@@ -42,6 +42,7 @@ class Masker {
   void allow(const Split& split);
   void allow_special_tokens(const Position& position);
   void suspect_all(Id subtree);
+  void suspect_inside(Id subtree, const Split& split);
   void recheck_suspects(Id position, uint32_t* mask);
   void keep_recipe(const std::shared_ptr<Splits>& splits, Id position, Ids mask);
   void walk(const Trie& trie, Id node, size_t depth);

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -63,6 +63,7 @@ class Vocabulary:
         self._cache_bytes = cache_bytes
         self._native = _engine.Vocabulary(self.tokens, self.eos_ids, tuple(self.special_ids), self.size)
         self._patterns = PatternCache(self._native, min(cache_bytes, sys.maxsize))
+        self._compiler = Compiler(self._patterns, TokenTable(self.tokens, self.special_ids).resolve)
 
     @classmethod
     def from_tokenizer(
@@ -118,10 +119,6 @@ class Vocabulary:
         return CacheInfo(
             patterns.size_in_bytes() + patterns.engine.split_bytes(), *patterns.engine.walk_counts()
         )
-
-    @cached_property
-    def _compiler(self) -> Compiler:
-        return Compiler(self._patterns, TokenTable(self.tokens, self.special_ids).resolve)
 
     def _checked_ids(self, argument: str, ids: Iterable[int]) -> tuple[int, ...]:
         try:

@@ -43,6 +43,10 @@ Id Arena::make(const Shape& shape) {
 
 Arena::State Arena::describe(const Shape& shape) const {
   State state;
+  const auto narrow_kinds_to = [&](Id part) {
+    state.kinds &= kinds(part);
+    state.last_kinds &= last_kinds(part);
+  };
   switch (shape.kind) {
     case Kind::Nothing:
       state.shortest = kUnbounded;
@@ -50,15 +54,16 @@ Arena::State Arena::describe(const Shape& shape) const {
       return state;
     case Kind::Epsilon:
       state.only_literals = true;
+      state.kinds = state.last_kinds = 0;
       break;
     case Kind::Set: {
+      const auto bits = byte_sets_[shape.a];
+      Id count = 0, last = 0;
+      state.kinds = 0;
+      for (Id byte = 0; (byte = next_bit(bits.data(), byte, 256)) < 256; last = byte++, ++count)
+        state.kinds |= kind_of(static_cast<uint8_t>(byte));
+      state.last_kinds = state.kinds;
       state.shortest = 1;
-      int count = 0, last = 0;
-      for (int word = 0; const uint32_t bits : byte_sets_[shape.a]) {
-        count += std::popcount(bits);
-        if (bits) last = 32 * word + std::countr_zero(bits);
-        ++word;
-      }
       state.only_literals = count == 1;
       if (count == 1) state.only_byte = static_cast<int16_t>(last);
       break;
@@ -69,33 +74,44 @@ Arena::State Arena::describe(const Shape& shape) const {
       state.plain = head.plain && tail.plain;
       state.only_literals = head.only_literals && tail.only_literals;
       if (!head.nullable) state.only_byte = head.only_byte;
+      state.kinds = head.kinds | tail.kinds;
+      state.last_kinds = tail.nullable ? head.last_kinds | tail.last_kinds : tail.last_kinds;
       break;
     }
     case Kind::Any:
       state.shortest = kUnbounded;
       state.only_literals = true;
+      state.kinds = state.last_kinds = 0;
       for (Id part : lists_[shape.a]) {
+        state.kinds |= kinds(part);
+        state.last_kinds |= last_kinds(part);
         state.shortest = std::min(state.shortest, states_[part].shortest);
         state.plain = state.plain && states_[part].plain;
         state.only_literals = state.only_literals && states_[part].only_literals;
       }
       break;
     case Kind::All:
-      for (Id part : lists_[shape.a]) state.shortest = std::max(state.shortest, states_[part].shortest);
+      for (Id part : lists_[shape.a]) {
+        state.shortest = std::max(state.shortest, states_[part].shortest);
+        narrow_kinds_to(part);
+      }
       state.plain = false;
       break;
     case Kind::Repeat:
       state.shortest = add_lengths(0, states_[shape.a].shortest, shape.b);
       state.plain = states_[shape.a].plain;
+      narrow_kinds_to(shape.a);
       break;
     case Kind::Minus:
     case Kind::Except:
       state.shortest = std::max<uint32_t>(states_[shape.a].shortest, nullable(shape.b));
       state.plain = false;
+      narrow_kinds_to(shape.a);
       break;
     case Kind::Length:
       state.shortest = std::max(states_[shape.a].shortest, add_lengths(states_[shape.d].shortest, shape.b));
       state.plain = false;
+      narrow_kinds_to(shape.a);
       break;
     case Kind::Words:
       state.shortest = word_lists_[shape.a].shortest({shape.b, shape.c, shape.d});

@@ -36,6 +36,19 @@ inline constexpr auto kPreferredBytes = [] {
   return bytes;
 }();
 
+// A coarse set of bytes, with one bit for each kind.
+using ByteKinds = uint8_t;
+inline constexpr ByteKinds kControlBytes = 1, kQuote = 2, kEveryKind = 0xFF;
+
+constexpr ByteKinds kind_of(uint8_t byte) {
+  if (byte < ' ') return kControlBytes;
+  if (byte == '"') return kQuote;
+  if (byte >= 'a' && byte <= 'z') return 4;
+  if (byte >= 'A' && byte <= 'Z') return 8;
+  if (byte >= '0' && byte <= '9') return 16;
+  return byte >= 0x80 ? 32 : 64;
+}
+
 class Arena {
  public:
   static constexpr Id kNothing = 0;
@@ -82,6 +95,9 @@ class Arena {
   int only_byte(Id state) const { return states_[state].only_byte; }
   // Whether the state is a union of literals, and so matches few texts.
   bool only_literals(Id state) const { return states_[state].only_literals; }
+  // No match holds a byte of another kind, and none ends with one.
+  ByteKinds kinds(Id state) const { return states_[state].kinds; }
+  ByteKinds last_kinds(Id state) const { return states_[state].last_kinds; }
   ByteSet next_bytes(Id state);
   // One byte of each class of bytes that neither state tells apart, in the order of `kPreferredBytes`.
   const std::vector<uint8_t>& distinct_bytes(Id state, Id other);
@@ -140,6 +156,7 @@ class Arena {
     uint32_t row = 0;
     uint32_t shortest = 0;  // Exact if `plain`, else a lower bound.
     int16_t only_byte = -1;
+    ByteKinds kinds = kEveryKind, last_kinds = kEveryKind;
     bool nullable = false;
     bool plain = true;
     bool only_literals = false;

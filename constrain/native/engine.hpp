@@ -35,7 +35,7 @@ class Engine {
 
   // Whatever an earlier result pointed to may be gone after this call.
   const std::shared_ptr<Splits>& splits();
-  size_t split_bytes() const { return splits_ ? splits_->bytes() : 0; }
+  size_t split_bytes() const { return splits_->bytes(); }
 
   Mutex mutex;
   const std::shared_ptr<const Vocabulary> vocabulary;

@@ -17,8 +17,11 @@ void write_union(std::span<const Ids> bitsets, std::span<const Ids> lists, std::
   } else {
     std::ranges::copy(bitsets[0], mask.begin());
   }
-  for (size_t at = 1; at < bitsets.size(); ++at)
-    std::ranges::transform(mask, bitsets[at], mask.begin(), std::bit_or());
+  // GCC runs this loop a word at a time if it is written with `std::ranges::transform`.
+  for (size_t at = 1; at < bitsets.size(); ++at) {
+    const uint32_t* const more = bitsets[at].data();
+    for (size_t word = 0; word < mask.size(); ++word) mask[word] |= more[word];
+  }
   for (Ids tokens : lists) {
     for (Id token : tokens) set_bit(mask.data(), token);
   }

@@ -27,13 +27,21 @@ const std::array<CharRanges, kCharClasses> kClasses = {
     CharRanges{{'0', '9'}},
     CharRanges{{'a', 'z'}, {'A', 'Z'}},
     with_unicode({{'a', 'z'}, {'A', 'Z'}}),
-    with_unicode({{'!', '!'}, {'#', '['}, {']', '~'}}),  // What needs no escape in a JSON string.
+    with_unicode({{'!', '!'}, {'#', '['}, {']', '~'}}),
+    // What needs no escape in a JSON string, and ends no line.
+    CharRanges{{' ', '!'}, {'#', '['}, {']', 0x2027}, {0x202A, 0x10FFFF}},
 };
 
 // A character that the token only begins counts too.
 uint8_t length_of(std::string_view token) {
   const auto count = std::ranges::count_if(token, [](char byte) { return (byte & 0xC0) != 0x80; });
   return static_cast<uint8_t>(std::min<ptrdiff_t>(count, kAnyLength));
+}
+
+ByteKinds kinds_in(std::string_view text) {
+  ByteKinds kinds = 0;
+  for (char byte : text) kinds |= kind_of(static_cast<uint8_t>(byte));
+  return kinds;
 }
 
 bool is_lead(const Trie& trie, Id node) {
@@ -99,6 +107,13 @@ Slices::Slices(const std::vector<std::string>& tokens, const Trie& trie, const B
         add(tokens, std::move(alike), node != Trie::kRoot, char_class);
       }
     }
+    // Most of the others hold a line break. Without a quote before it, no string can take or end in them.
+    const auto breaking = std::ranges::stable_partition(others, [&](const Suffix& whole) {
+      const ByteKinds kinds = kinds_in(std::string_view(tokens[whole.token]).substr(node != Trie::kRoot));
+      return (kinds & (kControlBytes | kQuote)) != kControlBytes;
+    });
+    if (!breaking.empty()) add(tokens, {breaking.begin(), breaking.end()}, node != Trie::kRoot, kNone);
+    others.erase(breaking.begin(), breaking.end());
     if (!others.empty()) add(tokens, std::move(others), node != Trie::kRoot, kNone);
     ranges_[node].second = size32(all);
   }
@@ -109,6 +124,11 @@ void Slices::add(const std::vector<std::string>& tokens, std::vector<Suffix> mem
   Slice& slice =
       all.emplace_back(Slice{Trie::opened(tokens, std::move(members)), has_lead, char_class, {}, {}});
   const Trie& trie = slice.trie;
+  for (const Suffix& whole : trie.suffixes) {
+    const ByteKinds kinds = kinds_in(std::string_view(tokens[whole.token]).substr(has_lead));
+    slice.kinds_in_all &= kinds;
+    slice.kinds_in_any |= kinds;
+  }
   if (char_class == kNone) return;
 
   // Children come after their parents.

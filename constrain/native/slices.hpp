@@ -1,9 +1,10 @@
 // The vocabulary, divided so that a state can allow most of its tokens without visiting them.
 //
 // A slice is the tokens that are made of one class of characters, lower-case letters for instance, after an
-// optional lead: a space or a mark that begins many tokens. If a state survives every text of that class up
-// to some length, the slice's tokens up to that length are allowed as one bitset. Each slice has a trie of
-// its own, so that a walk of the remaining tokens reads little memory.
+// optional lead: a space or a mark that begins many tokens. If a state survives every text of that
+// class up to some length, the slice's tokens up to that length are allowed as one bitset. If they all hold a
+// kind of byte that the state never takes, they are refused together. Each slice has a trie of its own, so
+// that a walk of the remaining tokens reads little memory.
 #pragma once
 
 #include "arena.hpp"
@@ -11,7 +12,7 @@
 
 namespace constrain {
 
-inline constexpr size_t kCharClasses = 6;
+inline constexpr size_t kCharClasses = 7;
 // Lengths are in characters. Few tokens are long, so all lengths from this one on count as equal.
 inline constexpr uint8_t kAnyLength = 34;
 
@@ -21,6 +22,8 @@ struct Slice {
   Id char_class;                       // kNone for the tokens that fit no class.
   std::vector<uint8_t> longest_under;  // By node: the length of its longest token.
   std::vector<uint32_t> members;       // A bitset of its tokens, if they are many.
+  // After the lead: the kinds of byte that each token holds, and those that any does.
+  ByteKinds kinds_in_all = kEveryKind, kinds_in_any = 0;
 };
 
 class Slices {

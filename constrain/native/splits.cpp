@@ -117,9 +117,13 @@ void Splits::walk_slices(Id node, Id state, uint32_t depth, Id finish) {
   const Slices& slices = vocabulary_.slices;
   for (auto [index, end] = slices.under(node); index < end; ++index) {
     const Slice& slice = slices.all[index];
+    enter_trie(index + 1);
+    if ((slice.kinds_in_all & ~arena_.kinds(state)) && !(slice.kinds_in_any & arena_.last_kinds(state))) {
+      leave(0, size32(slice.trie.suffixes), finish);
+      continue;
+    }
     const Survival survival =
         slice.char_class == kNone ? Survival{} : survivals_.find(state, slice.char_class);
-    enter_trie(index + 1);
     if (survival.length > 0) {
       const uint32_t longest = slice.longest_under[slice.root];
       covered_.insert(covered_.end(), {index, std::min(depth + survival.length, longest)});

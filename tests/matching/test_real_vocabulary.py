@@ -40,10 +40,13 @@ def whole_characters(data):
         [r"[^ ]+", " ", r"[^q]*q"],
         [r"[A-Za-z_.-]{1,9}", r"\("],
         [r"[A-Z_][a-z]{0,6}", r"( [^ ]+){1,3}"],
+        [r'[a-z. ]*"', r"[^a]*"],
+        [r" |[A-Z ]*[0-9]", r"[^\t]*"],
+        [r'[);]|[^\n"]{1,5}"', r"\n+|[a-z]"],
     ],
 )
 def test_masks_equal_partial_matching_by_the_regex_module(vocabulary, terminals):
-    oracle = regex.compile("".join(terminals))
+    oracle = regex.compile("".join(f"(?:{source})" for source in terminals))
     grammar = Sequence(tuple(Terminal(read_regex(source)) for source in terminals))
     texts = {token: whole_characters(data) for token, data in enumerate(vocabulary.tokens) if token}
     texts = {token: text for token, text in texts.items() if text is not None}

@@ -7,6 +7,7 @@ import lark
 import pytest
 
 from constrain.errors import UnsatisfiableError
+from constrain.grammar.build import choice
 from constrain.grammar.lark import read_lark
 from constrain.grammar.regex.lexeme import read_lexeme
 from constrain.grammar.regex.parser import Parser
@@ -97,6 +98,31 @@ def test_an_ignored_terminal_is_exactly_what_re_matches_among_its_neighbours(see
     pattern = rng.choice(["", "^", r"\b", "(?<!a)"]) + ".?.?" * (seed % 2) + random_regex(rng, atoms)
     if re.search(r"\(\?<[=!][^)]{2,}", pattern):  # may see two characters back
         pattern = f"..{pattern}"
+    check_against_re(pattern, rng)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_name_between_word_boundaries_is_exactly_what_re_matches(seed):
+    rng = random.Random(seed)
+    atoms = ["a", "b", "[ab]", r"\w", *rng.choice([[], [], [" "], ["."]])]
+    keywords, name = (random_regex(rng, atoms, 2, looks=False) for _ in range(2))
+    guards = rng.sample([r"\b", rf"(?!({keywords})\b)", r"(?!ab\b)", "(?!b)"], rng.randrange(3))
+    check_against_re(rf"{''.join(guards)}(?:{name})\b", rng)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_terminal_with_overlapping_alternatives_matches_as_in_re(seed):
+    rng = random.Random(seed)
+    for _ in range(50):
+        parts = [rng.choices(["a", "b", "ab", "a+", "b?", "[ab]{2}", " *"], k=2) for _ in range(3)]
+        pattern = "|".join(map("".join, parts))
+        lexeme = read_lexeme(choice(Parser(pattern, keep_lazy=True).alternatives()), "the pattern")
+        for text in all_texts("ab ", 4):
+            found = re.match(pattern, text)
+            assert lexeme_matches(lexeme, "", text, "") == bool(found and found[0] == text), (pattern, text)
+
+
+def check_against_re(pattern, rng):
     (regex,) = Parser(pattern, re.ASCII, keep_lazy=True).alternatives()
     lexeme = read_lexeme(regex, "the pattern", longest=True)
     for before in ["", "a", " ", "ab"]:

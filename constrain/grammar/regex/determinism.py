@@ -4,12 +4,25 @@ It holds where the next character settles every choice. It spares most terminals
 counted repeats and long lists of words would be costly.
 """
 
-from itertools import pairwise
+from itertools import combinations, pairwise
 
+from constrain.grammar import automata
 from constrain.grammar.budget import Budget
-from constrain.grammar.nodes import Chars, Choice, Literal, Node, Repeat, Sequence
+from constrain.grammar.nodes import (
+    ANY_CHAR,
+    ANY_TEXT,
+    Chars,
+    Choice,
+    Intersection,
+    Literal,
+    Node,
+    Repeat,
+    Sequence,
+)
 from constrain.grammar.ranges import Ranges, meet, merged, of_text
 from constrain.grammar.regex.syntax import Shapes
+
+_MOST_COMPARED = 8
 
 
 def is_deterministic(regex: Node, shapes: Shapes, budget: Budget) -> bool:
@@ -39,10 +52,10 @@ class _Proof:
             case Choice() if words := _words(node):
                 return _longest_word_wins(words, bool(after))
             case Choice(alternatives):
-                settled = self._begin_apart(alternatives, after) or (
-                    not after and self._longest_first(alternatives)
+                return False not in [self.holds(other, after) for other in alternatives] and (
+                    self._begin_apart(alternatives, after)
+                    or (not after and (self._longest_first(alternatives) or _none_shadowed(alternatives)))
                 )
-                return settled and False not in [self.holds(other, after) for other in alternatives]
             case Repeat(body, low, high):
                 if not self._shapes.of(body).shortest or (low != high and meet(self._first(body), after)):
                     return False
@@ -79,6 +92,14 @@ class _Proof:
                     first = self._first(body)
             self._firsts[node] = first
         return self._firsts[node]
+
+
+def _none_shadowed(alternatives: tuple[Node, ...]) -> bool:
+    """Whether no alternative matches just the beginning of a later one's text, as in `0x[0-9]+|[0-9]+`."""
+    return len(alternatives) <= _MOST_COMPARED and all(
+        automata.is_empty(Intersection((later, Sequence((earlier, ANY_CHAR, ANY_TEXT)))))
+        for earlier, later in combinations(alternatives, 2)
+    )
 
 
 def _words(node: Node) -> list[bytes]:

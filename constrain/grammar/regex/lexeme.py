@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from constrain.errors import GrammarError
 from constrain.grammar.budget import Budget
-from constrain.grammar.nodes import Choice, Node, Repeat, Sequence
-from constrain.grammar.ranges import Ranges, merged
+from constrain.grammar.build import bottom_up, children, choice, parts_of, sequence
+from constrain.grammar.nodes import ANY_CHAR, Chars, Choice, Difference, Literal, Node, Repeat, Sequence
+from constrain.grammar.ranges import Ranges, complement, meet, merged, of_text
 from constrain.grammar.regex.determinism import is_deterministic
 from constrain.grammar.regex.dfa import Dfa, explore
 from constrain.grammar.regex.machine import MATCH, NO_CLAIMS, Behind, Claim, Machine, Thread, full_matches
-from constrain.grammar.regex.syntax import Look, Shapes
+from constrain.grammar.regex.syntax import Look, Shapes, WordBoundary
 
 # The place of a thread that matched a shorter text, provided that its claims come true.
 _PASSED = -1
@@ -88,18 +89,58 @@ def read_lexeme(regex: Node, what: str, *, longest: bool = False) -> Lexeme:
     plain = not (longest or shapes.of(regex).looks or shapes.of(regex).lazy)
     if plain and is_deterministic(regex, shapes, budget):
         return Lexeme([Variant(regex)])
+    if word := _whole_word(regex, shapes):
+        return Lexeme([word])
     machine = Machine(regex, budget)
-    if _reach_back(regex, shapes) > 1:
+    if (reach := _reach_back(regex, shapes)) > 1:
         raise GrammarError("a lookbehind can see only one character of the text before its terminal")
     variants = []
     shadowed = None
-    for precede, dfa in _by_preceding(machine, longest):
+    for precede, dfa in _by_preceding(machine, longest, reach > 0):
         if plain and (shadowed := _shadowed(machine, dfa)) is None:
             return Lexeme([Variant(regex)])
         dfa = _with_few_follows(dfa)
         for follow in filter(None, dict.fromkeys(dfa.labels)):
             variants.append(Variant(dfa.texts(follow, budget), precede, None if follow.always else follow))
     return Lexeme(variants, shadowed)
+
+
+def _whole_word(regex: Node, shapes: Shapes) -> Variant | None:
+    r"""Keywords and names, such as `\bif\b` and `(?!(if|else)\b)\w+\b`, without an automaton.
+
+    Where only word characters come before a `\b`, the one text that can match is the whole word at hand.
+    """
+    *parts, end = parts_of(regex) or [regex]
+    if not isinstance(end, WordBoundary):
+        return None
+    others = complement(end.word)
+    precede, keywords = None, []
+    while parts:
+        match parts[0]:
+            case WordBoundary(word=end.word):
+                precede = Precede(others, start=True)
+            case Look(Sequence((*keyword, WordBoundary(word=end.word))), ahead=True, negated=True):
+                keywords.append(sequence(keyword))
+            case _:
+                break
+        del parts[0]
+    body = sequence(parts)
+    shape = shapes.of(either := Choice((body, *keywords)))
+    if not shape.shortest or shape.looks or shape.lazy or meet(_characters(either), others):
+        return None
+    follow = Follow.unless_next([others, end.word], [False, True])
+    return Variant(Difference(body, choice(keywords)) if keywords else body, precede, follow)
+
+
+def _characters(regex: Node) -> Ranges:
+    """All that a match can hold, and perhaps more."""
+    found: list[tuple[int, int]] = []
+    for node in bottom_up(regex):
+        if isinstance(node, Literal):
+            found += of_text(node.data.decode())
+        elif not children(node):
+            found += (node if isinstance(node, Chars) else ANY_CHAR).ranges
+    return merged(found)
 
 
 def _with_few_follows(dfa: Dfa[Follow | None]) -> Dfa[Follow | None]:
@@ -134,13 +175,15 @@ def _reach_back(node: Node, shapes: Shapes) -> float:
     return own + _reach_back(node.body, shapes)
 
 
-def _by_preceding(machine: Machine, longest: bool) -> list[tuple[Precede | None, Dfa[Follow | None]]]:
+def _by_preceding(
+    machine: Machine, longest: bool, looks_back: bool
+) -> list[tuple[Precede | None, Dfa[Follow | None]]]:
     """One automaton for each set of preceding characters that makes a difference."""
     automaton = cache(_FirstWay(machine, longest).automaton)
     start = machine.behind_at_start()
     distinct = [automaton(start)]
     preceding: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for index, ranges in enumerate(machine.classes):
+    for index, ranges in enumerate(machine.classes if looks_back else ()):
         dfa = automaton(machine.step_behind(start, index))
         if dfa not in distinct:
             distinct.append(dfa)

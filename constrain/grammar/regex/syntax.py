@@ -1,4 +1,4 @@
-"""The two nodes that a parsed regex has on top of the grammar tree's, and measurements of such a tree."""
+"""The nodes that a parsed regex has on top of the grammar tree's, and measurements of such a tree."""
 
 import math
 from dataclasses import dataclass
@@ -53,6 +53,13 @@ class Lazy(Repeat):
     __slots__ = ()
 
 
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class WordBoundary(Choice):
+    r"""The two ways to match `\b`, where words are made of the characters of `word`."""
+
+    word: Ranges
+
+
 START = Look(ANY_CHAR, ahead=False, negated=True)
 END = Look(ANY_CHAR, ahead=True, negated=True)
 END_OF_LAST_LINE = Look(sequence([repeat(literal("\n"), 0, 1), END]), ahead=True, negated=False)
@@ -61,9 +68,10 @@ END_OF_LAST_LINE = Look(sequence([repeat(literal("\n"), 0, 1), END]), ahead=True
 def word_edge(word: Ranges, *edges: tuple[bool, bool]) -> Node:
     """A place that fits one of `edges`: is there a word character before it, and is there one after?"""
     char = chars(word)
-    return choice(
+    ways = tuple(
         Sequence((Look(char, False, not before), Look(char, True, not after))) for before, after in edges
     )
+    return WordBoundary(ways, word) if {*edges} == {(False, True), (True, False)} else choice(ways)
 
 
 class Shape(NamedTuple):

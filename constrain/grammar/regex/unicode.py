@@ -37,8 +37,8 @@ ECMASCRIPT_SHORTHANDS = ASCII_SHORTHANDS | {
 
 # No character from here on has another case.
 _END_OF_CASES = 0x1F000
-# The other planes are empty or for private use, so they hold no letter, mark, digit or space.
-_ASSIGNED = (range(0x40000), range(0xE0000, 0xE1000))
+# The other code points are surrogates, unassigned or for private use: none is a letter, mark, digit or space.
+_ASSIGNED = (range(0xD800), range(0xF900, 0x40000), range(0xE0000, 0xE1000))
 
 
 def _characters(block: range) -> str:

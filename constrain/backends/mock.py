@@ -36,12 +36,14 @@ class Context:
     """What a script is asked to continue."""
 
     def __init__(self, feed: Feed, tokens: Sequence[bytes], before: "Context | None" = None) -> None:
-        """If `feed` goes on from that of `before`, only its last pass has to be read."""
+        """Only the passes in which `feed` differs from that of `before` have to be read."""
         self.feed = feed
-        if before is None or before.feed != feed.parent or isinstance(feed.last, Shift):
-            self.packed_ids, self.data, new = b"", b"", feed.ids
+        if before and (difference := _difference(before.feed, feed)):
+            gone, new = difference
+            self.packed_ids = before.packed_ids[: len(before.packed_ids) - 8 * len(gone)]
+            self.data = before.data[: len(before.data) - sum(len(tokens[id_]) for id_ in gone)]
         else:
-            self.packed_ids, self.data, new = before.packed_ids, before.data, feed.last
+            self.packed_ids, self.data, new = b"", b"", list(feed.ids)
         self.packed_ids += np.array(new, np.int64).tobytes()
         self.data += b"".join([tokens[id_] for id_ in new])
         """The ids spelled out, special tokens too."""
@@ -53,6 +55,20 @@ class Context:
     @property
     def text(self) -> str:
         return self.data.decode(errors="replace")
+
+
+def _difference(old: Feed, new: Feed) -> tuple[list[int], list[int]] | None:
+    """The ids that each feed has after the steps that they share. None if a shift lies among them."""
+    feeds = [old, new]
+    backwards: tuple[list[int], list[int]] = [], []
+    while feeds[0] != feeds[1]:
+        longer = len(feeds[1]) > len(feeds[0])
+        parent, last = feeds[longer].parent, feeds[longer].last
+        if parent is None or isinstance(last, Shift):
+            return None
+        feeds[longer] = parent
+        backwards[longer].extend(reversed(last))
+    return backwards[0][::-1], backwards[1][::-1]
 
 
 Script = Callable[[Context], Mapping[Any, float] | ArrayLike | None]

@@ -1,4 +1,5 @@
 import math
+import random
 import subprocess
 import sys
 
@@ -83,3 +84,15 @@ def test_it_counts_work_and_overflows_as_a_real_model_does():
 def test_it_needs_no_torch():
     program = "import sys, constrain.backends.mock as m; m.MockBackend(); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_script_sees_its_feed_whatever_was_evaluated_before():
+    seen, rng, feeds = [], random.Random(0), [Feed([1])]
+    backend = MockBackend(script=seen.append)
+    for _ in range(300):
+        feed = rng.choice(feeds[-4:])
+        feed = rng.choice([feed, feed, feed.truncated(rng.randrange(len(feed))), feed.shifted(0, 1)])
+        feeds.append(feed := feed.then(rng.choices(range(800), k=rng.randint(1, 3))))
+        backend.logits(feed)
+        assert seen[-1].ids == feed.ids
+        assert seen[-1].data == b"".join(backend.vocabulary.tokens[id_] for id_ in feed.ids)

@@ -112,6 +112,8 @@ class Arena {
   bool is_nearer(Id state, uint8_t byte);
   // Whether endless texts follow every state on the way, until the match is over.
   bool is_open_ended(Id pattern);
+  // False if there is one text, or if all texts share a long beginning.
+  bool has_several_texts(Id state);
   std::optional<std::vector<std::string>> list_texts(Id pattern, size_t at_most);
 
   // Every loop that can run long calls this, at a point where an exception leaves the caches whole.

@@ -300,7 +300,7 @@ void Closure::scan_keys(Frame after_key, Item after) {
       scan_key(member, key, Recording::No);
     } else {
       Arena& arena = chart_.arena;
-      const bool is_last = !arena.is_open_ended(list.members[member].key) && arena.list_texts(key, 1);
+      const bool is_last = !arena.is_open_ended(list.members[member].key) && !arena.has_several_texts(key);
       scan_key(member, key, is_last ? Recording::LastKey : Recording::Key);
     }
     return true;

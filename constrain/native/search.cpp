@@ -258,6 +258,18 @@ bool Arena::is_open_ended(Id pattern) {
   return endless;
 }
 
+bool Arena::has_several_texts(Id state) {
+  constexpr size_t kLongestBeginning = 256;
+  for (size_t length = 0; length < kLongestBeginning && state != kEpsilon; ++length) {
+    const ByteSet bytes = next_bytes(state);
+    if (bytes.count() + nullable(state) > 1) return true;
+    uint8_t byte = 0;
+    while (byte < 255 && !bytes[byte]) ++byte;
+    state = step(state, byte);
+  }
+  return false;
+}
+
 std::optional<std::vector<std::string>> Arena::list_texts(Id pattern, size_t at_most) {
   std::vector<std::string> texts;
   std::vector<std::pair<Id, std::string>> pending;

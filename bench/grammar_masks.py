@@ -5,12 +5,14 @@ texts, so the first mask and the mean between them include every cold walk of th
 """
 
 import argparse
+import gc
 import json
 import random
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import NamedTuple
 
 import constrain
@@ -87,8 +89,9 @@ def shipped_grammars(tokenizer: Tokenizer) -> Iterator[Workload]:
     for name in grammars.NAMES:
         samples = grammars.samples(name)
         source = grammars.source(name, **samples.parameters)
-        # In another process, so that this one has not read the grammar's terminals when it is timed.
-        with ProcessPoolExecutor(1) as elsewhere:
+        # In another process, so that this one has not read the grammar's terminals when it is timed. After
+        # a fork, this one would pay for a page fault at its first write to each page.
+        with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
             texts = samples.accept + elsewhere.submit(wanderings, source, common).result()
         for_peer = source if name in _READ_BY_PEER else plain_lark(source)
         yield Workload(f"Lark: {name}", lambda source=source: constrain.lark(source), for_peer, texts)
@@ -124,6 +127,7 @@ def main() -> None:
         *substrings(rng, words),
         *shipped_grammars(tokenizer),
     ]
+    gc.freeze()  # or a collection would go through the texts of all workloads
     headings = [
         "Grammar",
         "Texts",

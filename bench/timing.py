@@ -33,11 +33,11 @@ class Timings:
         return [
             masks.mean(),
             *np.percentile(masks, [50, 99, 99.9, 100]),
-            *np.percentile(first_masks, [50, 99]),
+            *np.percentile(first_masks, [50, 99, 99.9]),
         ]
 
 
-HEADINGS = ["Mask mean", "p50", "p99", "p99.9", "Worst", "First mask p50", "p99"]
+HEADINGS = ["Mask mean", "p50", "p99", "p99.9", "Worst", "First mask p50", "p99", "p99.9"]
 
 
 def time_grammar(engine: Engine, build: Callable[[], Any], texts: Sequence[list[int]]) -> Timings | None:

@@ -35,6 +35,10 @@ _KINDS: dict[str, tuple[Any, str]] = {
 class Context:
     """What a script is asked to continue."""
 
+    packed_ids: bytes
+    data: bytes
+    """The ids spelled out, special tokens too."""
+
     def __init__(self, feed: Feed, tokens: Sequence[bytes], before: "Context | None" = None) -> None:
         """Only the passes in which `feed` differs from that of `before` have to be read."""
         self.feed = feed
@@ -46,7 +50,6 @@ class Context:
             self.packed_ids, self.data, new = b"", b"", list(feed.ids)
         self.packed_ids += np.array(new, np.int64).tobytes()
         self.data += b"".join([tokens[id_] for id_ in new])
-        """The ids spelled out, special tokens too."""
 
     @cached_property
     def ids(self) -> tuple[int, ...]:

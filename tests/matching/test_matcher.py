@@ -397,6 +397,25 @@ def test_threads_share_a_grammar():
     assert together == [walk(Vocabulary(tokens), seed) for seed in range(8)]
 
 
+def test_threads_write_known_masks_while_the_cache_is_dropped():
+    tokens, grammar = all_strings(b"abc", 4), pattern("([ab]{1,9}c){1,50}")
+
+    def walk(start, seed):
+        matcher, rng, found = start.fork(), random.Random(seed), []
+        masks = np.stack([start.vocabulary.new_mask()] * 16)
+        for _ in range(40):
+            Matcher.fill_masks([matcher, start] * 8, masks)
+            found.append(masks.tobytes())
+            matcher.accept(rng.choice(sorted(allowed(matcher))))
+        return found
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(
+            threads.map(partial(walk, Matcher(Vocabulary(tokens, cache_bytes=0), grammar)), range(4))
+        )
+    assert together == [walk(Matcher(Vocabulary(tokens), grammar), seed) for seed in range(4)]
+
+
 def test_threads_share_a_vocabulary():
     tokens = all_strings(b"abc", 4)
     sources = [f"(a|bc?){{2,{count}}}c" for count in range(3, 40)]

@@ -22,6 +22,7 @@ import constrain
 from bench.timing import print_table
 from bench.vocabularies import Tokenizer, load_tokenizer
 from constrain import Grammar, LimitError, Matcher, Vocabulary
+from constrain.matching import text_matcher
 
 MEMORY_CAP = 4 << 30
 SECONDS_CAP = 60
@@ -140,6 +141,20 @@ def capped(job: Job, tokenizer: Tokenizer, vocabulary: Vocabulary) -> str:
     return str(receiver.recv()) if receiver.poll() else "failed"
 
 
+def object_times(count: int) -> list[str | float]:
+    """For an object that owes `count` keys in any order: its shortest ending, and the mock's writing it."""
+    names = [f"key{number}" for number in range(count)]
+    digit = {"type": "integer", "minimum": 0, "maximum": 9}
+    schema = {"type": "object", "properties": dict.fromkeys(names, digit), "required": names}
+    grammar = constrain.json("x", schema=schema | {"additionalProperties": False}, key_order="any")
+    matcher, lm = text_matcher(grammar), constrain.models.Mock()
+    started = time.process_time()
+    (ending,) = matcher.completion()
+    completed = time.process_time()
+    (lm + grammar).value("x")
+    return [f"{count:,}", len(ending), 1000 * (completed - started), 1000 * (time.process_time() - completed)]
+
+
 def soak(tokenizer: Tokenizer, count: int) -> None:
     # A small budget, so that the caches fill and are dropped several times.
     vocabulary = Vocabulary(tokenizer.tokens, [tokenizer.eos_id], tokenizer.special_ids, cache_bytes=32 << 20)
@@ -171,6 +186,9 @@ def main() -> int:
         scaled = [capped(job(each), tokenizer, vocabulary) for each in (size // 10, size, size * 10)]
         rows.append([title.format(size), *scaled])
     print_table("CPU time, and growth of the process", ["Case", "A tenth", "This size", "Ten times"], rows)
+    object_times(5)
+    headings = ["Properties", "Bytes", "`completion()`", "Generating with the mock"]
+    print_table("Milliseconds of CPU time", headings, [object_times(count) for count in (50, 500)])
     if arguments.soak:
         soak(tokenizer, arguments.soak)
     return any("failed" in row or "refused" in row[:-1] for row in rows)

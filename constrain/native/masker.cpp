@@ -17,8 +17,11 @@ void write_union(std::span<const Ids> bitsets, std::span<const Ids> lists, std::
   } else {
     std::ranges::copy(bitsets[0], mask.begin());
   }
-  for (size_t at = 1; at < bitsets.size(); ++at)
-    std::ranges::transform(mask, bitsets[at], mask.begin(), std::bit_or());
+  // GCC runs this loop a word at a time if it is written with `std::ranges::transform`.
+  for (size_t at = 1; at < bitsets.size(); ++at) {
+    const uint32_t* const more = bitsets[at].data();
+    for (size_t word = 0; word < mask.size(); ++word) mask[word] |= more[word];
+  }
   for (Ids tokens : lists) {
     for (Id token : tokens) set_bit(mask.data(), token);
   }
@@ -102,10 +105,9 @@ void Masker::collect(Id position, Id subtree, size_t depth, bool after_key) {
     }
     const bool is_key = thread.recording != Recording::No;
     Split taken;
-    if (is_key && after_key) {
-      suspect_all(subtree);
-    } else if (thread.recording == Recording::BoundedKey) {
-      // This key may be the last one left, and then no separator can follow it.
+    if (thread.recording == Recording::LastKey || (is_key && after_key)) {
+      // No separator can follow the last key, and a second key in one token may repeat the first.
+      if (after_key) suspect_inside(subtree, split);
       suspects_.insert(suspects_.end(), split.ending.begin(), split.ending.end());
       for (Id rest : split.exits) suspect_all(rest);
     } else if (taken_keys != Arena::kNothing) {
@@ -140,6 +142,11 @@ void Masker::allow_special_tokens(const Position& position) {
 
 void Masker::suspect_all(Id subtree) {
   for (const Suffix& suffix : splits_->past(subtree)) suspects_.push_back(suffix.token);
+}
+
+void Masker::suspect_inside(Id subtree, const Split& split) {
+  if (!split.bitset.empty()) return suspect_all(subtree);
+  suspects_.insert(suspects_.end(), split.list.begin(), split.list.end());
 }
 
 void Masker::recheck_suspects(Id position, uint32_t* mask) {

@@ -30,9 +30,8 @@ $(VENV)/.dev: pyproject.toml | install
 
 # guidance pins an older llguidance, so it gets a folder of its own.
 $(VENV)/.peers: $(VENV)/.dev
-	$(PIP) llguidance
+	$(PIP) llguidance glrmask
 	$(PIP) --upgrade --target $(VENV)/guidance guidance==0.3.1
-	$(PIP) --no-deps xgrammar apache-tvm-ffi
 	touch $@
 
 # A build of torch for CUDA brings the Triton that goes with it.
@@ -89,13 +88,10 @@ install-check:
 # MASKBENCH is the path of the schemas; docs/performance.md says where to get them.
 bench: $(VENV)/.peers
 	$(if $(MASKBENCH),,$(error Give the path of the schemas: make bench MASKBENCH=maskbench.jsonl))
-	mkdir -p out
-	$(BIN)/python -m bench.masks $(MASKBENCH) --plot out/mask-times.png
-	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --cold
-	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000 --vocabulary llama4
-	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 500 --largest 10000 --engines constrain llguidance xgrammar-dynamic
-	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 100 --largest 10000 --engines constrain llguidance xgrammar
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 2000
+	$(BIN)/python -m bench.masks $(MASKBENCH) --sample 200 --largest 10000 --engines constrain llguidance glrmask
 	$(BIN)/python -m bench.grammar_masks
+	$(BIN)/python -m bench.mask_threads $(MASKBENCH)
 	PYTHONPATH=$(VENV)/guidance $(BIN)/python -m bench.end_to_end --repeats 1
 
 clean:

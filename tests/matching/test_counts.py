@@ -9,7 +9,7 @@ import pytest
 
 import constrain as c
 from bench.vocabularies import load_tokenizer
-from constrain.errors import LimitError, UnsatisfiableError
+from constrain.errors import BudgetError, LimitError, UnsatisfiableError
 from constrain.grammar.nodes import ANY_CHAR, Difference, Intersection, Length, Terminal
 from constrain.grammar.regex import read_regex
 from constrain.matching import text_matcher
@@ -71,6 +71,34 @@ def test_what_is_built_can_be_finished(llama, seed):
     except UnsatisfiableError:
         return
     assert is_valid(schema, json.loads(walk(matcher, rng)))
+
+
+@pytest.fixture(scope="module")
+def llama_mock(llama):
+    tokenizer, special = llama[0], set(llama[0].special_ids)
+    return c.models.Mock(tokens=[each for id_, each in enumerate(tokenizer.tokens) if id_ not in special])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_budget_is_refused_at_the_start_or_closes_a_valid_text(llama_mock, seed):
+    rng = random.Random(seed)
+    schema, budget = random_string_schema(rng) | {"minLength": rng.choice([5, 35])}, rng.choice([12, 40])
+    try:
+        grammar = c.json("x", schema=schema, max_tokens=budget)
+    except UnsatisfiableError:
+        return
+    before = llama_mock.engine.counters.passes
+    try:
+        assert is_valid(schema, (llama_mock + grammar).value("x"))
+    except BudgetError:
+        assert llama_mock.engine.counters.passes == before
+
+
+def test_hundreds_of_counted_words_are_generated_within_a_length():
+    schema = {"type": "string", "pattern": r"^(\S+\s+){299,499}\S+$", "maxLength": 4000}
+    text = (c.models.Mock() + c.json("x", schema=schema)).value("x")
+    assert 300 <= len(text.split()) <= 500
+    assert len(text) <= 4000
 
 
 @pytest.mark.parametrize("low", [0, 5])

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 import pytest
@@ -58,19 +60,19 @@ def test_a_fork_while_another_thread_fills_masks_leaves_the_child_working():
 
     def fill():
         matcher, mask = c.Matcher(vocabulary, c.regex("[0-9a-f]*0[0-9a-f]{20}")), vocabulary.new_mask()
-        for token in range(len(TOKENS), 10**9):
+        rng = random.Random(0)
+        while not stop.is_set():
             matcher.fill_mask(mask)
-            if stop.is_set() or not matcher.accept(token):
-                return
+            assert matcher.accept(len(TOKENS) + rng.randrange(len(words)))
 
-    thread = threading.Thread(target=fill)
-    thread.start()
-    try:
-        for _ in range(5):
-            if not (child := os.fork()):
-                signal.alarm(20)
-                os._exit(int(not c.Matcher(vocabulary, c.regex("a")).accept_bytes(b"a")))
-            assert os.waitpid(child, 0)[1] == 0
-    finally:
-        stop.set()
-        thread.join()
+    with ThreadPoolExecutor(1) as pool:
+        filling = pool.submit(fill)
+        try:
+            for _ in range(5):
+                if not (child := os.fork()):
+                    signal.alarm(20)
+                    os._exit(int(not c.Matcher(vocabulary, c.regex("a")).accept_bytes(b"a")))
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            stop.set()
+    filling.result()

@@ -54,7 +54,9 @@ def test_the_command_repairs_and_its_figures_hold_in_plain_transformers(tmp_path
     out = tmp_path / "out"
     flags = ["--reference", "fp32", "--no-heal", "--verify", "1", "--seed", "3", "--margin-rate", "5%"]
     assert cli.main(["repair", str(file), "--model", tiny_folder(), "--out", str(out), *flags]) == 0
-    assert f"The repaired model is {out}." in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert f"The repaired model is {out}." in printed.out
+    assert "rounding: 2/2" in printed.err
     assert sorted(each.name for each in tmp_path.iterdir()) == ["cases.json", "out"]
     assert ".partial" not in (out / "audit/report.html").read_text(encoding="utf-8")
 
@@ -113,6 +115,15 @@ def test_a_stopped_repair_resumes_to_the_same_bits(tmp_path, monkeypatch):
     assert (calls.count("round_matrices"), calls.count("_cross_entropy")) == (6 + 4, 3 + 1)
     for name in ("model.safetensors", "adapter/adapter_model.safetensors"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+@pytest.mark.gpu
+def test_both_steps_lower_the_divergence_on_this_device(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    keeping(monkeypatch, "rounded", "adapted")
+    report = repair(cases(120), tiny_folder(), out=tmp_path / "out", adapter=True, adapter_steps=10, **QUICK)
+    plain, rounded, adapted = (step.kl for step in report.validation)
+    assert max(rounded, adapted) < 0.8 * plain
 
 
 @pytest.mark.parametrize("precision", ["fp4", "int8"])

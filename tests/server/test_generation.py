@@ -251,6 +251,15 @@ def test_what_cannot_be_honoured_is_a_400(server, body, words):
     assert words in refusal.value.body["message"]
 
 
+def test_max_context_bounds_the_prompt_and_the_answer():
+    with running(*SERVE, "--model", tiny_folder(), "--max-context", 60) as server:
+        endless = server.chat("Hi", max_tokens=None, logit_bias={tiny_tokenizer().vocab["a"]: 100})
+        assert (endless.usage.total_tokens, endless.choices[0].finish_reason) == (60, "length")
+        with pytest.raises(openai.BadRequestError) as refusal:
+            server.chat("Hi", max_tokens=60)
+    assert refusal.value.code == "context_length_exceeded"
+
+
 @pytest.mark.parametrize(
     "body",
     [

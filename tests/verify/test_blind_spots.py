@@ -171,7 +171,7 @@ def test_a_special_tokens_spelling_in_a_users_text_raises_no_alarm(prompt):
 
 @pytest.mark.parametrize("by_function", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.skipif(DEVICE != "cpu", reason="the runtime runs on the CPU")
+@pytest.mark.skipif(DEVICE != "cpu", reason="the fault is planted in a model on the CPU")
 def test_a_runtime_that_attends_to_one_token_only(tmp_path, monkeypatch, precision, by_function):
     monkeypatch.setattr("constrain.audit.report.page.plots", lambda overview: [])
     model = (

@@ -4,7 +4,7 @@ The model writes freely. Only a span that is not complete at its limit is touche
 latest token from which a shortest ending still fits, and given that ending.
 """
 
-from itertools import islice
+import numpy as np
 
 from constrain.backends.base import Backend
 from constrain.backends.common import tokens_of
@@ -94,15 +94,16 @@ def _ending(backend: Backend, matcher: Matcher, room: int, *, search: bool) -> l
 def _search(vocabulary: Vocabulary, start: Matcher, room: int) -> list[int] | None:
     """A beam search for few tokens, since a shortest text such as `aaaaa` may have more than `hello`."""
     beam, mask = [(start.fork(), list[int]())], vocabulary.new_mask()
+    lengths = np.fromiter(map(len, vocabulary.tokens), np.int64)
     for depth in range(1, min(room, _SEARCH_STATES // _BEAM) + 1):
         reached = []
         for matcher, ids in beam:
             matcher.fill_mask(mask)
-            allowed = tokens_of(mask, vocabulary.size).tolist()
-            allowed.sort(key=lambda token: -len(vocabulary.tokens[token]))
-            if depth == 1 and (last := _finishing(matcher, allowed)) is not None:
+            allowed = tokens_of(mask, vocabulary.size)
+            allowed = allowed[np.argsort(-lengths[allowed], kind="stable")]
+            if depth == 1 and (last := _finishing(matcher, allowed.tolist())) is not None:
                 return [last]
-            for token in islice(allowed, _TRIED_PER_STATE):
+            for token in allowed[:_TRIED_PER_STATE].tolist():
                 after = matcher.fork()
                 after.accept(token)
                 rest = shortest_ending(vocabulary, after)

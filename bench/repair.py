@@ -56,10 +56,10 @@ def round_on_text(model: str, text: str, folder: Path) -> None:
 
 
 @torch.no_grad()
-def plain_answers(folder: Path, cases: list[Case], dtype: str) -> list[str]:
+def plain_answers(folder: Path, cases: list[Case]) -> list[str]:
     """The top option of each case, by transformers alone. An option is known by its first token."""
     tokenizer, options = AutoTokenizer.from_pretrained(folder), cases[0].select
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     labels = [tokenizer.encode(option, add_special_tokens=False)[0] for option in options]
     prompts = [tokenizer.encode(case.prompt) for case in cases]
     prefix = commonprefix(prompts)  # noqa: RUF071
@@ -147,11 +147,11 @@ def main() -> None:
         margin = check_threshold([pair.call for pair in pairs[report.test[-1].name]], report.margin.threshold)
         print(f"A margin of {margin.threshold} defers {share(margin.deferred)}.")
         print(f"That leaves {share(margin.changed)} changed.", flush=True)
-    for dtype in ("auto", "float32") if args.confirm and ROUNDED in pairs else ():
-        answers = plain_answers(folder, [pair.case for pair in pairs[ROUNDED]], dtype)
+    if args.confirm and ROUNDED in pairs:
+        answers = plain_answers(folder, [pair.case for pair in pairs[ROUNDED]])
         for name in (REFERENCE, ROUNDED):
             differing = sum(ours != pair.run.answer for ours, pair in zip(answers, pairs[name], strict=True))
-            print(f"In transformers ({dtype}), {share(rate(differing, len(answers)))} differ from {name}.")
+            print(f"Plain transformers differs from {name} on {share(rate(differing, len(answers)))}.")
 
 
 if __name__ == "__main__":
